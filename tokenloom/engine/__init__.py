@@ -1,0 +1,1 @@
+"""The engine: everything between a request and its tokens, without Ray."""

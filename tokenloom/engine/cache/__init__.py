@@ -1,0 +1,1 @@
+"""The bookkeeping of KV blocks. No torch here."""

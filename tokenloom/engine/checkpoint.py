@@ -1,0 +1,90 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub, and reads its JSON."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenloom.engine.config import Config
+from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models import read_spec
+from tokenloom.engine.models.spec import ModelSpec
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's description. Opening one fetches no weights, so a wrong one fails early."""
+
+    config: Config
+    folder: Path
+    spec: ModelSpec
+    generation: dict[str, Any]  # generation_config.json, or config.json without one
+
+    @classmethod
+    def open(cls, config: Config) -> "Checkpoint":
+        folder = _folder(config.model, config.revision, _SMALL_FILES)
+        described = read_json(folder / "config.json") | (config.hf_overrides or {})
+        spec = read_spec(described)
+        if (config.max_model_len or 0) > spec.max_positions:
+            raise ConfigError(
+                f"max_model_len {config.max_model_len} is above the model's {spec.max_positions}; "
+                "to go past it, give RoPE scaling or max_position_embeddings in hf_overrides"
+            )
+        path = folder / "generation_config.json"
+        generation = read_json(path) if path.exists() else described
+        if generation.get("eos_token_id") is None:
+            generation["eos_token_id"] = described.get("eos_token_id")
+        return cls(config, folder, spec, generation)
+
+    def tokenizer_folder(self) -> Path:
+        name = self.config.tokenizer
+        return self.folder if name is None else _folder(name, None, _SMALL_FILES)
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+        folder = _folder(self.config.model, self.config.revision, _WEIGHT_FILES)
+        index = folder / "model.safetensors.index.json"
+        if index.exists():
+            names = set(read_json(index).get("weight_map", {}).values())
+            return [folder / name for name in sorted(names)]
+        files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+        if not files:
+            raise ConfigError(f"{self.config.model} has no .safetensors files; no other format loads")
+        return files
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, a BOM and UTF-16 are understood
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object")
+    return content
+
+
+def _folder(name: str, revision: str | None, patterns: list[str]) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise ConfigError(f"revision applies to a Hugging Face name, but {name!r} is a folder")
+        return path
+    if path.exists() or name.startswith(("/", ".", "~")):
+        raise ConfigError(f"{name!r} is not a folder")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
+    except Exception as error:  # the hub's client raises many kinds, its HTTP library's too
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise ConfigError(
+            f"{name!r} is not a folder, and cannot be fetched from the Hugging Face hub; check "
+            f"the name, and HF_TOKEN if it is gated ({type(error).__name__}: {reason})"
+        ) from None

@@ -1,0 +1,135 @@
+"""The settings of one model: for `LLM`, for `build_app` and as command-line flags."""
+
+import dataclasses
+import os
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom.engine.errors import ConfigError, quoted, unknown_name
+
+VLLM_NAMES = {
+    "tensor_parallel_size": "tp",
+    "pipeline_parallel_size": "pp",
+    "max_num_seqs": "max_batch_size",
+    "max_num_batched_tokens": "max_num_tokens",
+    "enable_prefix_caching": "prefix_cache",
+    "kv_cache_memory_bytes": "kv_cache_bytes",
+}
+_CACHE_SIZES = ("kv_cache_tokens", "kv_cache_bytes", "gpu_memory_utilization")
+
+
+def _setting(default: Any, about: str, choices: tuple[Any, ...] = (), most: float = 0) -> Any:
+    return dataclasses.field(
+        default=default, metadata={"about": about, "choices": choices, "most": most}
+    )
+
+
+@dataclass(frozen=True, init=False)
+class Config:
+    """A setting left at None is chosen from the model and the device."""
+
+    model: str = _setting("", "A Hugging Face name, or a folder of safetensors.")
+    revision: str | None = _setting(None, "A branch, tag or commit of a Hugging Face model.")
+    served_model_name: str | None = _setting(None, "The model's name over HTTP.")
+    tokenizer: str | None = _setting(None, "Another name or folder to take the tokenizer from.")
+    chat_template: str | None = _setting(None, "A Jinja template, or a file that holds one.")
+    hf_overrides: dict[str, Any] | None = _setting(None, "Entries that replace config.json's.")
+    model_sampling_defaults: bool = _setting(
+        True, "Take sampling defaults from generation_config.json."
+    )
+    dtype: str = _setting(
+        "auto",
+        "Of weights and KV. auto is 16 bits on a GPU and float32 on a CPU.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+    )
+    device: str = _setting("auto", "auto takes a GPU if there is one.", ("auto", "cpu", "cuda"))
+    tp: int = _setting(1, "Tensor-parallel ranks.", choices=(1,))
+    pp: int = _setting(1, "Pipeline stages.", choices=(1,))
+    max_model_len: int | None = _setting(None, "Most tokens of prompt and output together.")
+    max_batch_size: int | None = _setting(None, "Most sequences that run at once.", most=8192)
+    max_num_tokens: int | None = _setting(None, "Most tokens in one step.", most=1 << 17)
+    block_size: int | None = _setting(None, "Tokens in a KV block.", (16, 32, 64, 128, 256))
+    kv_cache_tokens: int | None = _setting(None, "The KV cache's size in tokens.")
+    kv_cache_bytes: int | None = _setting(None, "The KV cache's size in bytes.")
+    gpu_memory_utilization: float | None = _setting(
+        None, "The share of the card to use for everything; the KV cache gets what is left.", most=1
+    )
+    prefix_cache: bool = _setting(True, "Reuse the KV of prefixes seen before.")
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        if not model:
+            raise ConfigError("the setting 'model' is missing: give a Hugging Face name or a folder")
+        fields = {field.name: field for field in dataclasses.fields(self)}
+        for given, value in {"model": model, **settings}.items():
+            name = VLLM_NAMES.get(given, given)
+            if name not in fields:
+                raise ConfigError(unknown_name("setting", given, [*fields, *VLLM_NAMES]))
+            if name != given and name in settings:
+                raise ConfigError(f"{given} and {name} are the same setting: give only one")
+            if value is not None:
+                object.__setattr__(self, name, _checked(fields[name], value))
+
+    def problems(self) -> list[str]:
+        """The settings that conflict with each other."""
+        return [message for message, _ in self._conflicts()]
+
+    def fixed(self) -> "Config":
+        """A copy without conflicts."""
+        for _, change in self._conflicts():
+            return dataclasses.replace(self, **change).fixed()
+        return self
+
+    def _conflicts(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        sizes = [name for name in _CACHE_SIZES if getattr(self, name) is not None]
+        if len(sizes) > 1:
+            message = f"{' and '.join(sizes)} each set the KV cache's size: give only one"
+            yield message, dict.fromkeys(sizes[1:])
+        if self.device == "cpu" and self.gpu_memory_utilization is not None:
+            message = "gpu_memory_utilization needs a GPU: on a CPU, give kv_cache_bytes"
+            yield message, {"gpu_memory_utilization": None}
+        batch, tokens = self.max_batch_size, self.max_num_tokens
+        if batch and tokens and batch > tokens:
+            message = (
+                f"max_batch_size {batch} is above max_num_tokens {tokens}, "
+                "but each running sequence needs a token a step"
+            )
+            yield message, {"max_batch_size": tokens}
+
+
+def checked_config(model: "str | os.PathLike[str] | Config | None", **settings: Any) -> Config:
+    """A Config without conflicts, from a name or from another Config."""
+    if isinstance(model, Config):
+        renamed = {VLLM_NAMES.get(name, name): value for name, value in settings.items()}
+        config = Config(**{**vars(model), **renamed})
+    else:
+        config = Config(model, **settings)
+    if problems := config.problems():
+        raise ConfigError("; ".join(problems))
+    return config
+
+
+def setting_type(field: "dataclasses.Field[Any]") -> type:
+    """str, int, float, bool or dict."""
+    kind = next(iter(typing.get_args(field.type)), field.type)
+    return typing.cast(type, typing.get_origin(kind) or kind)
+
+
+def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
+    kind, choices, most = setting_type(field), field.metadata["choices"], field.metadata["most"]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if field.name == "dtype":
+        value = str(value).removeprefix("torch.")
+    if kind is float and type(value) is int:
+        value = float(value)
+    if type(value) is not kind:
+        expected = f"of type {kind.__name__}"
+    elif choices and value not in choices:
+        expected = " or ".join(map(str, choices))
+    elif kind in (int, float) and not 0 < value <= (most or 1 << 62):
+        expected = "above 0" + (f" and at most {most}" if most else "")
+    else:
+        return value
+    raise ConfigError(f"{field.name} must be {expected}, not {quoted(value)}")

@@ -1,0 +1,167 @@
+"""`LLM`: the engine inside the caller's process, without Ray."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
+from numbers import Number
+from typing import TYPE_CHECKING, Any, Self, overload
+
+from tokenloom.engine.config import Config, checked_config
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.request import Request, RequestLike, as_request
+from tokenloom.engine.results import Aux, Result, State
+
+if TYPE_CHECKING:
+    from tokenloom.engine.generation import Generation
+
+
+class ResultFuture(Future[Result]):
+    """A request under way. It can be awaited too."""
+
+    def __init__(self, request_id: str, abandon: Callable[[], bool]) -> None:
+        super().__init__()
+        self.request_id = request_id
+        self._abandon = abandon
+
+    def cancel(self) -> bool:
+        """Stop the request: `result()` then gives it as STOPPED, with the tokens that it had."""
+        return self._abandon()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return asyncio.wrap_future(self).__await__()
+
+
+class LLM:
+    """Loads a model and generates from it. Any number of threads may call it at once."""
+
+    def __init__(self, model: str | os.PathLike[str] | Config, **settings: Any) -> None:
+        from tokenloom.engine.checkpoint import Checkpoint
+
+        self.config = checked_config(model, **settings)
+        checkpoint = Checkpoint.open(self.config)  # a wrong name fails before torch has loaded
+        from tokenloom.engine.local import LocalEngine
+
+        self._engine = LocalEngine(checkpoint)
+        self._finalizer = weakref.finalize(self, self._engine.close)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, requests: RequestLike, /, *, return_errors: bool = False, **fields: Any
+    ) -> Result: ...
+
+    @overload
+    def generate(
+        self, requests: Sequence[RequestLike], /, *, return_errors: bool = False, **fields: Any
+    ) -> list[Result]: ...
+
+    @overload
+    def generate(self, *, return_errors: bool = False, **fields: Any) -> Result: ...
+
+    def generate(
+        self, requests: Any = None, /, *, return_errors: bool = False, **fields: Any
+    ) -> Result | list[Result]:
+        """One result, or a list in the order given. `fields` fill in what a request leaves open.
+
+        An invalid request raises before any runs or, with `return_errors`, ends STOPPED.
+        """
+        many = isinstance(requests, list | tuple) and not (
+            requests and isinstance(requests[0], Number)
+        )
+        given = requests if many else [{} if requests is None else requests]
+        futures = self._submit(given, fields, return_errors)
+        try:
+            results = [future.result() for future in futures]
+        except BaseException:  # Ctrl-C must not leave them running
+            for future in futures:
+                future.cancel()
+            raise
+        return results if many else results[0]
+
+    def submit(self, request: RequestLike | None = None, /, **fields: Any) -> ResultFuture:
+        return self._submit([{} if request is None else request], fields, False)[0]
+
+    def stream(self, request: RequestLike | None = None, /, **fields: Any) -> Iterator[Result]:
+        """Results that hold only what is new. Dropping or closing the iterator ends the request."""
+        engine, news = self._engine, threading.Event()
+        ticket = engine.intake.ticket(as_request({} if request is None else request, fields), True)
+
+        def deltas() -> Iterator[Result]:
+            with engine.lock:
+                (generation,) = engine.frontend.start([ticket])
+                generation.on_news = news.set
+            try:
+                done = False
+                while not done and news.wait():
+                    with self._engine.lock:  # through self, so that a stream keeps its LLM alive
+                        news.clear()
+                        done, delta = generation.done, generation.take()
+                    if done or delta.outputs:
+                        yield delta
+            finally:
+                engine.frontend.abandon(generation)
+
+        return deltas()
+
+    def cancel(self, request_id: str) -> bool:
+        """False if no such request is live."""
+        with self._engine.lock:
+            return self._engine.frontend.cancel(request_id)
+
+    def stats(self) -> dict[str, Any]:
+        with self._engine.lock:
+            answer = self._engine.frontend.stats()
+        return answer.result()
+
+    def close(self) -> None:
+        """End the requests that are left, and free the model's memory."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(
+        self, requests: Sequence[RequestLike], fields: dict[str, Any], return_errors: bool
+    ) -> list[ResultFuture]:
+        engine, futures, tickets = self._engine, {}, {}
+        for index, request in enumerate(requests):
+            try:
+                tickets[index] = engine.intake.ticket(as_request(request, fields), False)
+            except RequestError as error:
+                if not return_errors:
+                    raise
+                futures[index] = _refused(request, error)
+        with engine.lock:
+            if return_errors:
+                for index, duplicate in engine.frontend.duplicates(tickets).items():
+                    futures[index] = _refused(tickets.pop(index).request, duplicate)
+            started = engine.frontend.start(list(tickets.values()))
+            futures.update(zip(tickets, map(self._future, started), strict=True))
+        return [futures[index] for index in range(len(requests))]
+
+    def _future(self, generation: "Generation") -> ResultFuture:
+        # Through self, so that a request under way keeps its LLM alive.
+        future = ResultFuture(
+            generation.ticket.request_id, lambda: self._engine.frontend.abandon(generation)
+        )
+
+        def deliver() -> None:
+            if generation.done:
+                future.set_result(generation.take())
+
+        generation.on_news = deliver
+        return future
+
+
+def _refused(request: RequestLike, error: RequestError) -> ResultFuture:
+    given = vars(request) if isinstance(request, Request) else request
+    tags = given if isinstance(given, dict) else {}
+    name = tags.get("request_id") or ""
+    future = ResultFuture(name, lambda: False)
+    future.set_result(Result(name, tags.get("client_id"), State.STOPPED, error, [], [], Aux()))
+    return future

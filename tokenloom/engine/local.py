@@ -1,0 +1,73 @@
+"""The engine in one process: a thread that holds the scheduler and the worker."""
+
+import logging
+import threading
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+
+from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.frames import Command, Updates, WorkerInfo
+from tokenloom.engine.frontend import Frontend
+from tokenloom.engine.intake import Intake
+from tokenloom.engine.loop import run_loop
+from tokenloom.engine.scheduling.scheduler import Scheduler
+from tokenloom.engine.text.tokenizer import Tokenizer
+from tokenloom.engine.worker.worker import Worker, release_memory
+
+logger = logging.getLogger(__name__)
+
+
+class LocalEngine:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.lock = threading.RLock()  # guards the front end and its generations
+        self._inbox: SimpleQueue[list[Command] | None] = SimpleQueue()
+        self._started: Future[WorkerInfo] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(checkpoint,), name="tokenloom-engine", daemon=True
+        )
+        self._thread.start()
+        try:
+            tokenizer = Tokenizer(checkpoint)  # while the worker loads
+            self.frontend = Frontend(tokenizer, self._inbox.put)
+            self.intake = Intake(checkpoint, tokenizer, self._started.result())
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def receive(self, timeout: float | None) -> list[Command] | None:
+        commands: list[Command] = []
+        try:
+            while (more := self._inbox.get(timeout != 0 and not commands, timeout)) is not None:
+                commands += more
+        except Empty:
+            return commands
+        return None
+
+    def send(self, updates: Updates) -> None:
+        with self.lock:
+            self.frontend.dispatch(updates)
+
+    def _run(self, checkpoint: Checkpoint) -> None:
+        reason = "the engine was closed"
+        try:
+            self._serve(checkpoint)
+        except BaseException as error:
+            if not self._started.done():
+                self._started.set_exception(error)
+                return
+            logger.exception("the engine failed")
+            reason = f"the engine failed: {error!r}"
+        if hasattr(self, "intake"):
+            with self.lock:
+                self.frontend.fail(reason)
+        release_memory()
+
+    def _serve(self, checkpoint: Checkpoint) -> None:
+        worker = Worker(checkpoint)
+        self._started.set_result(worker.info)
+        run_loop(Scheduler(worker.info, checkpoint.config.prefix_cache), self, worker)

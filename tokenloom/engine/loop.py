@@ -1,0 +1,48 @@
+"""The scheduler's loop, the same in `LLM`'s thread and in the scheduler actor."""
+
+from typing import Any, Protocol
+
+from tokenloom.engine.frames import Cancel, Command, Job, Step, StepResult, Updates
+from tokenloom.engine.scheduling.scheduler import Scheduler
+
+_PARKED_POLL_SECONDS = 0.002
+
+
+class Door(Protocol):
+    """The way to the front end."""
+
+    def receive(self, timeout: float | None) -> list[Command] | None:
+        """The commands that have come, waiting for the first. None ends the loop."""
+
+    def send(self, updates: Updates) -> None: ...
+
+
+class Executor(Protocol):
+    """The way to the workers. Steps end in the order of their launch."""
+
+    def launch(self, step: Step) -> None: ...
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step in flight."""
+
+
+def run_loop(scheduler: Scheduler, door: Door, executor: Executor) -> None:
+    timeout: float | None = None
+    while (commands := door.receive(timeout)) is not None:
+        stats: list[dict[str, Any]] = []
+        for command in commands:
+            if isinstance(command, Job):
+                scheduler.add(command)
+            elif isinstance(command, Cancel):
+                scheduler.cancel(command.key)
+            else:
+                stats.append(scheduler.stats())
+        while step := scheduler.schedule():
+            executor.launch(step)
+        if scheduler.busy:
+            scheduler.complete(executor.collect())
+            timeout = 0
+        else:
+            timeout = _PARKED_POLL_SECONDS if scheduler.has_sequences else None
+        if updates := scheduler.outbox.take(stats):
+            door.send(updates)

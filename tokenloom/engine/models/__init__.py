@@ -1,0 +1,30 @@
+"""The model families. Reading a config needs no torch; `decoder.py` builds what it describes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenloom.engine.errors import ConfigError, quoted
+from tokenloom.engine.models import gpt2, llama
+from tokenloom.engine.models.spec import ModelSpec, Settings
+
+_FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
+    "LlamaForCausalLM": llama.llama,
+    "MistralForCausalLM": llama.mistral,
+    "Qwen2ForCausalLM": llama.qwen2,
+    "Qwen3ForCausalLM": llama.qwen3,
+    "GPT2LMHeadModel": gpt2.gpt2,
+}
+_BY_MODEL_TYPE = {family.__name__: family for family in _FAMILIES.values()}
+
+
+def read_spec(config: dict[str, Any]) -> ModelSpec:
+    settings = Settings(config)
+    names = settings.get("architectures", list, [])
+    name = str(names[0] if names else config.get("model_type"))
+    family = (_FAMILIES if names else _BY_MODEL_TYPE).get(name)
+    if family is None:
+        known = ", ".join(_FAMILIES)
+        raise ConfigError(f"the architecture {quoted(name)} is not supported; these are: {known}")
+    if config.get("quantization_config"):
+        raise ConfigError("config.json has a quantization_config; only unquantized weights load")
+    return family(settings)

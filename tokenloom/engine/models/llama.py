@@ -1,0 +1,82 @@
+"""Llama, and the families that differ from it in a few settings."""
+
+from dataclasses import replace
+
+from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models.rope import read_rope
+from tokenloom.engine.models.spec import ModelSpec, Names, Settings
+
+_NAMES = Names(
+    prefix="model.",
+    embedding="embed_tokens",
+    positions=None,
+    final_norm="norm",
+    layer="layers.{}.",
+    attention_norm="input_layernorm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    qk_norms=None,
+    attention_out="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    mlp_in=("mlp.gate_proj", "mlp.up_proj"),
+    mlp_out="mlp.down_proj",
+    derived=("rotary_emb.inv_freq",),
+)
+
+
+def llama(config: Settings, default_head_dim: int | None = None) -> ModelSpec:
+    config.require("hidden_act", "silu", "swish")
+    hidden_size, heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
+    head_dim = config.get("head_dim", int, default_head_dim or hidden_size // heads)
+    rope, max_positions = read_rope(config, head_dim, config.get("max_position_embeddings", int))
+    return ModelSpec(
+        names=_NAMES,
+        dtype=config.dtype,
+        vocab_size=config.get("vocab_size", int),
+        hidden_size=hidden_size,
+        inner_size=config.get("intermediate_size", int),
+        query_heads=heads,
+        kv_heads=config.get("num_key_value_heads", int, heads),
+        head_dim=head_dim,
+        windows=(0,) * config.get("num_hidden_layers", int),
+        max_positions=max_positions,
+        rope=rope,
+        norm_eps=config.get("rms_norm_eps", float, 1e-6),
+        tied=config.get("tie_word_embeddings", bool, False),
+        qkv_bias=config.get("attention_bias", bool, False),
+        attention_out_bias=config.get("attention_bias", bool, False),
+        mlp_bias=config.get("mlp_bias", bool, False),
+    )
+
+
+def mistral(config: Settings) -> ModelSpec:
+    spec = llama(config)
+    return replace(spec, windows=_windows(config, spec, first_sliding=0))
+
+
+def qwen2(config: Settings) -> ModelSpec:
+    return replace(_qwen(config, llama(config)), qkv_bias=True, attention_out_bias=False)
+
+
+def qwen3(config: Settings) -> ModelSpec:
+    names = replace(_NAMES, qk_norms=("self_attn.q_norm", "self_attn.k_norm"))
+    return replace(_qwen(config, llama(config, default_head_dim=128)), names=names)
+
+
+def _qwen(config: Settings, spec: ModelSpec) -> ModelSpec:
+    if not config.get("use_sliding_window", bool, False):
+        return spec
+    first = config.entries.get("max_window_layers") != 0 and config.get("max_window_layers", int, 28)
+    return replace(spec, windows=_windows(config, spec, first))
+
+
+def _windows(config: Settings, spec: ModelSpec, first_sliding: int) -> tuple[int, ...]:
+    # A missing entry means 4096, but null means none.
+    window = config.get("sliding_window", int, 0 if "sliding_window" in config.entries else 4096)
+    window = window if window < spec.max_positions else 0
+    by_kind, layers = {"full_attention": 0, "sliding_attention": window}, len(spec.windows)
+    kinds = config.get("layer_types", list, [])
+    if not kinds:
+        return tuple(window if layer >= first_sliding else 0 for layer in range(layers))
+    if len(kinds) != layers or any(str(kind) not in by_kind for kind in kinds):
+        raise ConfigError(f"config.json: layer_types must be {layers} of {' or '.join(by_kind)}")
+    return tuple(by_kind[kind] for kind in kinds)

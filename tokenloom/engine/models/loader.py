@@ -1,0 +1,64 @@
+"""Copies safetensors files into a model's parameters, reading only the slices that it holds."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models.spec import Names
+from tokenloom.parallel.layers import Piece, Weights
+
+_FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+class StoredWeights:
+    def __init__(self, files: list[Path], names: Names) -> None:
+        self._stored: dict[str, Any] = {}  # safetensors' lazy slices
+        for path in files:
+            try:
+                file = safe_open(path, "pt")
+            except (OSError, SafetensorError) as error:
+                raise ConfigError(f"cannot read {path}, which may be cut short: {error}") from None
+            for name in file.keys():  # noqa: SIM118
+                if not name.endswith(names.derived):
+                    self._stored[name.removeprefix(names.prefix)] = file.get_slice(name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def check(self, weights: Weights) -> None:
+        """Every parameter must be stored, and all that is stored must be used."""
+        wanted = {piece.name: piece for piece, _ in weights.pieces}
+        if missing := sorted(wanted.keys() - self._stored.keys()):
+            raise ConfigError(f"the checkpoint lacks {_some(missing)}")
+        if unused := sorted(self._stored.keys() - wanted.keys()):
+            raise ConfigError(f"the model that config.json describes has no use for {_some(unused)}")
+        for name, piece in wanted.items():
+            shape, dtype = self._stored[name].get_shape(), self._stored[name].get_dtype()
+            expected = list(piece.shape[::-1] if piece.transposed else piece.shape)
+            if shape != expected:
+                raise ConfigError(f"{name} has the shape {shape}, but config.json implies {expected}")
+            if dtype not in _FLOATS:
+                raise ConfigError(f"{name} is stored as {dtype}; only {', '.join(_FLOATS)} load")
+
+    def load(self, weights: Weights) -> None:
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            list(pool.map(self._copy, *zip(*weights.pieces, strict=True)))
+
+    def _copy(self, piece: Piece, target: Tensor) -> None:
+        stored = self._stored[piece.name]
+        index = tuple(slice(part.start, part.stop) for part in piece.part)
+        source = stored[index[::-1]].T if piece.transposed else stored[index]
+        # A stream each, or the copies would queue behind one another.
+        with torch.cuda.stream(torch.cuda.Stream(target.device) if target.is_cuda else None):
+            target.copy_(source)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more weights" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more

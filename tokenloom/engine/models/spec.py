@@ -1,0 +1,99 @@
+"""A decoder-only transformer, described without torch."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tokenloom.engine.errors import ConfigError, quoted
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """config.json, or an object inside it."""
+
+    entries: dict[str, Any]
+
+    def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        """Without a default, the entry is required. Numbers must be positive, or the default."""
+        value: Any = self.entries.get(name)
+        if value is None and default is None:
+            raise ConfigError(f"config.json lacks {name}")
+        value = default if value is None else value
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind or (kind in (int, float) and not value > 0 and value != default):
+            expected = f"a positive {kind.__name__}" if kind in (int, float) else kind.__name__
+            raise ConfigError(f"config.json: {name} must be {expected}, not {quoted(value)}")
+        return value
+
+    def require(self, name: str, *supported: object) -> None:
+        """The first is the default."""
+        if (value := self.entries.get(name)) not in (None, *supported):
+            options = " or ".join(map(repr, supported))
+            raise ConfigError(f"config.json: {name} {quoted(value)} is not supported, only {options}")
+
+    @property
+    def dtype(self) -> str:
+        return self.get("dtype", str, self.get("torch_dtype", str, "float32"))
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians a position, for each pair of a head's dimensions
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class Names:
+    """Where a checkpoint keeps things. Those after `layer` are inside each layer."""
+
+    prefix: str  # which checkpoints may or may not put before the rest
+    embedding: str
+    positions: str | None
+    final_norm: str
+    layer: str
+    attention_norm: str
+    qkv: tuple[str, ...]  # three tensors, or one that holds all
+    qk_norms: tuple[str, str] | None
+    attention_out: str
+    mlp_norm: str
+    mlp_in: tuple[str, ...]  # gate and up for SwiGLU; one for GELU
+    mlp_out: str
+    derived: tuple[str, ...]  # endings of tensors that old checkpoints hold and nothing needs
+    transposed_linears: bool = False
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    names: Names
+    dtype: str
+    vocab_size: int
+    hidden_size: int
+    inner_size: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int, ...]  # each layer's sliding window; 0 for none
+    max_positions: int
+    rope: Rope | None
+    norm_eps: float
+    tied: bool
+    layer_norm: bool = False  # or RMS norm
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+
+    def __post_init__(self) -> None:
+        if self.query_heads % self.kv_heads:
+            raise ConfigError(
+                f"config.json: {self.query_heads} attention heads do not divide among "
+                f"{self.kv_heads} key-value heads"
+            )
+        if self.head_dim % 8 or self.head_dim > 256:
+            raise ConfigError(f"a head size of {self.head_dim} is not a multiple of 8 up to 256")
+
+    @property
+    def layer_parameters(self) -> int:
+        attention = 2 * (self.query_heads + self.kv_heads) * self.head_dim
+        return self.hidden_size * (attention + (len(self.names.mlp_in) + 1) * self.inner_size)

@@ -1,0 +1,73 @@
+"""What a caller asks for. docs/requests.md says what each field means."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tokenloom.engine.errors import RequestError, unknown_name
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Request:
+    """A field given as None keeps its default. Values are checked when it is submitted."""
+
+    prompt: str | Sequence[int] | None = None
+    messages: Sequence[Mapping[str, Any]] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    max_tokens: int | None = None
+    end_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int | Sequence[int]] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    n: int = 1
+    seed: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float = 0.0
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None
+
+    cache_salt: str | None = None
+    request_id: str | None = None
+    client_id: str | int | None = None
+
+    def __init__(self, prompt: str | Sequence[int] | None = None, **fields: Any) -> None:
+        # The instance holds only what was given, so validation costs nothing for the rest.
+        for name, value in {"prompt": prompt, **fields}.items():
+            if name not in FIELDS:
+                raise unknown_field(name)
+            if value is not None:
+                object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        return f"Request({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+FIELDS = frozenset(Request.__annotations__)
+RequestLike: TypeAlias = Request | Mapping[str, Any] | str | Sequence[int]
+
+
+def unknown_field(name: object) -> RequestError:
+    field = ascii(name)[1:-1][:100] if isinstance(name, str) else None
+    return RequestError("unknown_field", field, unknown_name("field", name, FIELDS))
+
+
+def as_request(request: RequestLike, fields: Mapping[str, Any]) -> Request:
+    """`fields` fill in what the request itself leaves open."""
+    if isinstance(request, Request):
+        return Request(**{**fields, **vars(request)}) if fields else request
+    if not isinstance(request, Mapping):
+        request = {"prompt": request}
+    for name in request.keys() - FIELDS:
+        raise unknown_field(name)
+    return Request(**{**fields, **request})

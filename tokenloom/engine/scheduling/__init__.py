@@ -1,0 +1,1 @@
+"""Who holds KV and who runs in each step. No torch here."""

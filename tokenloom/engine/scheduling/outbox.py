@@ -1,0 +1,33 @@
+"""Gathers what the front end must hear into one frame a step."""
+
+from typing import Any
+
+from tokenloom.engine.frames import Ints, Report, Updates
+from tokenloom.engine.scheduling.sequence import Sequence
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.updates = Updates([], [], [], [], [])
+
+    def report(self, sequence: Sequence, unsent: Ints, steps: int) -> None:
+        report = Report(
+            key=sequence.key,
+            tokens=unsent.tolist(),
+            finish_reason=sequence.finish_reason,
+            matched_stop=sequence.matched_stop,
+            admitted_at=sequence.admitted_at,
+            first_token_at=sequence.first_token_at,
+            steps=steps,
+            cached_tokens=sequence.cached_tokens,
+            pauses=sequence.pauses,
+            paused_tokens=sequence.paused_tokens,
+        )
+        self.updates.reports.append(report)
+
+    def take(self, stats: list[dict[str, Any]]) -> Updates | None:
+        updates = self.updates
+        if not (updates.keys or updates.extras or updates.reports or stats):
+            return None
+        self.updates, updates.stats = Updates([], [], [], [], []), stats
+        return updates

@@ -1,0 +1,29 @@
+"""One sample of a request, as the scheduler keeps it until it ends."""
+
+from dataclasses import dataclass
+
+from tokenloom.engine.cache.kv import Holding
+from tokenloom.engine.frames import Ints, Job
+from tokenloom.engine.results import State
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """While it has a slot, its tokens and the counts marked so live in the slot table."""
+
+    key: int
+    job: Job
+    holding: Holding
+    parent: "Sequence | None"  # the sample whose prompt KV it shares, if that still runs
+    tokens: Ints  # in the slot table
+    sent: int  # in the slot table: how many of the tokens the front end has
+    steps: int = 0  # in the slot table
+    state: State = State.WAITING
+    slot: int | None = None
+    finish_reason: str | None = None
+    matched_stop: int | None = None
+    admitted_at: float | None = None
+    first_token_at: float | None = None
+    cached_tokens: int = 0
+    pauses: int = 0
+    paused_tokens: int = 0

@@ -1,0 +1,72 @@
+"""One sample's text: no part of a stop is ever given out."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tokenloom.engine.intake import Ticket
+from tokenloom.engine.text.detokenizer import Detokenizer
+from tokenloom.engine.text.tokenizer import Tokenizer
+
+
+class OutputText:
+    def __init__(self, tokenizer: Tokenizer, ticket: Ticket) -> None:
+        request = ticket.request
+        self.stop: str | None = None  # the stop string that ended it
+        decode = partial(tokenizer.decode, skip_special_tokens=request.skip_special_tokens)
+        self._detokenizer = Detokenizer(decode, ticket.prompt)
+        self._stops, self._keep_stop = request.stop, request.include_stop_str_in_output
+        self._token_stops = [stop for stop in ticket.job.stops if len(stop) > 1]
+        self._held_tokens: list[int] = []
+        self._held_text = ""
+        self._ready: list[str] = []
+
+    def add(self, tokens: list[int]) -> int:
+        """How many of the tokens belong to the output: all, unless a stop string ends it."""
+        waiting = self._held_tokens + tokens
+        return self._release(waiting, len(waiting) - _begun(waiting, self._token_stops), False)
+
+    def finish(self, tokens: list[int], hidden: int) -> int:
+        """As `add`, for the last time. The output's last `hidden` tokens get no text."""
+        waiting = self._held_tokens + tokens
+        return self._release(waiting, len(waiting) - hidden, True)
+
+    def take(self) -> str:
+        text, self._ready = "".join(self._ready), []
+        return text
+
+    def _release(self, waiting: list[int], count: int, last: bool) -> int:
+        earlier, self._held_tokens = len(self._held_tokens), waiting[count:]
+        if not self._stops:
+            decode = self._detokenizer.finish if last else self._detokenizer.add
+            self._ready.append(decode(waiting[:count]))
+            return len(waiting) - earlier
+        for index, token in enumerate(waiting[:count]):
+            if self._stops_in(self._detokenizer.add([token])):
+                return max(index + 1 - earlier, 0)
+        if last and not self._stops_in(self._detokenizer.finish([])):
+            self._ready.append(self._held_text)
+        return len(waiting) - earlier
+
+    def _stops_in(self, new_text: str) -> bool:
+        text = self._held_text + new_text
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            end, start, self.stop = min(found)
+            self._ready.append(text[: end if self._keep_stop else start])
+            return True
+        safe = len(text) - _begun(text, self._stops)
+        self._ready.append(text[:safe])
+        self._held_text = text[safe:]
+        return False
+
+
+def _begun(items: Sequence[Any], stops: Sequence[Sequence[Any]]) -> int:
+    """The length of the longest end of `items` that is the start of a stop."""
+    longest = 0
+    for stop in stops:
+        for length in range(min(len(stop) - 1, len(items)), longest, -1):
+            if items[-length] == stop[0] and items[-length:] == stop[:length]:
+                longest = length
+                break
+    return longest

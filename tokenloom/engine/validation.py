@@ -1,0 +1,146 @@
+"""Checks each field of a request by itself, and gives its value in plain Python types."""
+
+import array
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.engine.errors import invalid
+from tokenloom.engine.request import Request
+from tokenloom.engine.text.chat import checked_messages
+from tokenloom.engine.text.unicode import checked_text
+
+MAX_SAMPLES = 128
+MAX_LOGPROBS = 100
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024  # characters or tokens
+MAX_TAG_LENGTH = 1024
+
+Check = Callable[[str, Any], Any]
+
+
+def checked_fields(request: Request) -> Request:
+    return Request(**{name: _CHECKS[name](name, value) for name, value in vars(request).items()})
+
+
+def token_array(field: str, ids: Any, vocab_size: int) -> NDArray[np.int32]:
+    expected = f"token ids from 0 to {vocab_size - 1}"
+    try:
+        if bool in set(map(type, ids)):
+            raise TypeError
+        tokens = np.frombuffer(array.array("i", ids), np.int32)
+    except (TypeError, OverflowError):
+        raise invalid(field, ids, expected) from None
+    if len(tokens) and tokens.view(np.uint32).max() >= vocab_size:
+        raise invalid(field, int(tokens[tokens.view(np.uint32).argmax()]), expected)
+    return tokens
+
+
+def boolean(field: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise invalid(field, value, "true or false")
+    return bool(value)
+
+
+def integer(low: int, high: int) -> Check:
+    def check(field: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, int | Integral):
+            raise invalid(field, value, "an integer")
+        if not low <= int(value) <= high:
+            raise invalid(field, value, f"from {low} to {high}")
+        return int(value)
+
+    return check
+
+
+def _number(low: float, high: float) -> Check:
+    def check(field: str, value: Any) -> float:
+        is_number = isinstance(value, float | Real) and not isinstance(value, bool)
+        if not (is_number and low <= value <= high):  # false for NaN too
+            raise invalid(field, value, f"a number from {low} to {high}")
+        return float(value)
+
+    return check
+
+
+def _list(field: str, value: Any, longest: int | None = None) -> Sequence[Any]:
+    items = value.tolist() if hasattr(value, "tolist") else value  # numpy and torch
+    if not isinstance(items, list | tuple | range):
+        raise invalid(field, value, "a list")
+    if longest is not None and len(items) > longest:
+        raise invalid(field, len(items), f"a list of at most {longest} entries")
+    return items
+
+
+def _prompt(field: str, value: Any) -> str | Sequence[int]:
+    if isinstance(value, str):
+        return checked_text(field, value)
+    if not (isinstance(value, list | tuple | range) or hasattr(value, "tolist")):
+        raise invalid(field, value, "text or a list of token ids")
+    return _list(field, value)
+
+
+def _short_text(longest: int) -> Check:
+    def check(field: str, value: Any) -> str:
+        if not 0 < len(checked_text(field, value)) <= longest:
+            raise invalid(field, value, f"1 to {longest} characters long")
+        return str(value)
+
+    return check
+
+
+def _stop(field: str, value: Any) -> list[str]:
+    stops = [value] if isinstance(value, str) else _list(field, value, MAX_STOPS)
+    return [_short_text(MAX_STOP_LENGTH)(field, stop) for stop in stops]
+
+
+def _stop_token_ids(field: str, value: Any) -> list[Sequence[int]]:
+    stops = [
+        [stop] if isinstance(stop, Integral) else _list(field, stop, MAX_STOP_LENGTH)
+        for stop in _list(field, value, MAX_STOPS)
+    ]
+    if not all(stops):
+        raise invalid(field, value, "ids, or lists of at least one id")
+    return stops
+
+
+def _keywords(field: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise invalid(field, value, "a mapping from names to values")
+    return value
+
+
+_int64 = integer(-(1 << 63), (1 << 64) - 1)
+_tag = _short_text(MAX_TAG_LENGTH)
+
+_CHECKS: dict[str, Check] = {
+    "prompt": _prompt,
+    "messages": checked_messages,
+    "chat_template_kwargs": _keywords,
+    "add_special_tokens": boolean,
+    "add_generation_prompt": boolean,
+    "continue_final_message": boolean,
+    "max_tokens": integer(1, (1 << 63) - 1),
+    "end_ids": lambda field, value: _list(field, value, MAX_STOPS),
+    "ignore_eos": boolean,
+    "stop": _stop,
+    "stop_token_ids": _stop_token_ids,
+    "include_stop_str_in_output": boolean,
+    "skip_special_tokens": boolean,
+    "n": integer(1, MAX_SAMPLES),
+    "seed": _int64,
+    "temperature": _number(0, 100),
+    "top_k": integer(-1, (1 << 63) - 1),
+    "top_p": _number(0, 1),
+    "min_p": _number(0, 1),
+    "repetition_penalty": _number(0.01, 100),
+    "presence_penalty": _number(-2, 2),
+    "frequency_penalty": _number(-2, 2),
+    "logprobs": integer(0, MAX_LOGPROBS),
+    "cache_salt": _tag,
+    "request_id": _tag,
+    "client_id": lambda field, value: (_int64 if isinstance(value, int) else _tag)(field, value),
+}

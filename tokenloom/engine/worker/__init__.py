@@ -1,0 +1,1 @@
+"""Runs the steps that the scheduler decides, on one device."""

@@ -1,0 +1,65 @@
+"""A step's inputs. Tokens never leave the device: it feeds each step from its own history."""
+
+import numpy as np
+import torch
+
+from tokenloom.engine.frames import Ints, Join, Step
+from tokenloom.engine.worker.limits import Limits
+from tokenloom.kernels.data import Batch, Draws, History, Tokens
+from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.transfer import upload, upload_into
+
+_HEADER = 4  # the count of tokens, padded to 16 bytes
+
+
+class Inputs:
+    """The buffers never move: CUDA graphs hold their addresses."""
+
+    def __init__(self, kernels: Kernels, limits: Limits) -> None:
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=limits.device)
+
+        slots, tokens = limits.max_batch_size, limits.max_num_tokens
+        self._kernels = kernels
+        self.history = History(zeros(slots, limits.max_model_len), zeros(slots))
+        self._plan = zeros(_HEADER + slots * 5)
+        self._sequences = self._plan[_HEADER:].view(slots, 5)
+        self._tokens = Tokens(zeros(tokens), zeros(tokens), zeros(tokens), self._plan[:1])
+        self.draws = Draws(zeros(tokens), zeros(tokens), zeros(tokens))
+        self.draw_slots: Ints = np.zeros(0, np.int32)
+        self._lengths = np.zeros(slots, np.int32)  # the host's upper bound on the device's
+        self._planned = b""
+
+    def join(self, joins: list[Join]) -> None:
+        device = self._plan.device
+        tokens = upload(np.concatenate([join.tokens for join in joins]), device)
+        torch._foreach_copy_(
+            [self.history.tokens[join.slot, : len(join.tokens)] for join in joins],
+            tokens.split([len(join.tokens) for join in joins]),
+        )
+        changes = np.array([[join.slot for join in joins], [join.computed for join in joins]])
+        self._lengths[changes[0]] = changes[1]
+        slots, lengths = upload(changes, device)
+        self.history.lengths.index_copy_(0, slots, lengths.int())
+
+    def plan(self, step: Step, table: Ints) -> Batch:
+        """A steady step has the plan of the one before, and uploads nothing."""
+        slots, counts, draws = step.slots, step.counts, step.draws
+        planned = slots.tobytes() + counts.tobytes() + draws.tobytes()
+        repeats = planned == self._planned and not step.joins
+        if not repeats:
+            plan = np.zeros(len(self._plan), np.int32)
+            plan[0] = counts.sum()
+            columns = slots, counts.cumsum() - counts, counts, draws.cumsum() - draws, draws
+            plan[_HEADER : _HEADER + len(slots) * 5] = np.stack(columns, axis=1).ravel()
+            upload_into(self._plan, plan)
+            self._planned, self.draw_slots = planned, slots.repeat(draws)
+        self._lengths[slots] = lengths = self._lengths[slots] + counts
+        return Batch(slots, counts, lengths, table, repeats)
+
+    def gather(self, count: int) -> Tokens:
+        """On the device: the planned step's tokens, padded to `count`."""
+        whole = self._tokens
+        tokens = Tokens(whole.ids[:count], whole.slots[:count], whole.places[:count], whole.count)
+        self._kernels.gather_tokens(self._sequences[:count], self.history, tokens, self.draws)
+        return tokens

@@ -1,0 +1,52 @@
+"""The KV cache's memory and block tables. Layers that keep the same tokens form a group."""
+
+import numpy as np
+import torch
+
+from tokenloom.engine.worker.limits import Limits
+from tokenloom.kernels.data import Heads, LayerCache
+from tokenloom.kernels.transfer import upload
+
+
+class KVStore:
+    def __init__(self, layer_windows: tuple[int, ...], heads: Heads, limits: Limits) -> None:
+        self.windows = sorted(set(layer_windows))  # one for each group
+        self._layer_windows, self._limits = layer_windows, limits
+        self._block_shape = (heads.kv, limits.block_size, heads.dim)
+        self.block_bytes = (  # over all layers
+            2 * len(layer_windows) * int(np.prod(self._block_shape)) * limits.dtype.itemsize
+        )
+        # Attention looks up one block past a sequence's end, and never reads it.
+        width = limits.max_model_len // limits.block_size + 2
+        self.host_tables = np.zeros((len(self.windows), limits.max_batch_size, width), np.int32)
+        self._tables = upload(self.host_tables, limits.device)
+        self.allocate(1)
+
+    def allocate(self, blocks: int) -> None:
+        """Replace the memory. It is not cleared: attention reads only what was written."""
+        self.groups = [  # [layers, keys and values, blocks, kv heads, block size, head dim]
+            torch.empty(
+                (self._layer_windows.count(window), 2, blocks, *self._block_shape),
+                dtype=self._limits.dtype,
+                device=self._limits.device,
+            )
+            for window in self.windows
+        ]
+        unused = [iter(group) for group in self.groups]
+        self.layers: list[LayerCache] = []
+        for window in self._layer_windows:
+            group = self.windows.index(window)
+            keys, values = next(unused[group])
+            self.layers.append(LayerCache(keys, values, self._tables[group], window))
+
+    def assign(self, entries: list[int]) -> None:
+        *where, blocks = np.array(entries).reshape(-1, 4).T
+        cells, host = np.ravel_multi_index(where, self.host_tables.shape), self.host_tables.ravel()
+        host[cells] = blocks
+        # Read back, so that two entries for one cell agree: the device writes them in any order.
+        changes = upload(np.stack([cells, host[cells]]), self._limits.device)
+        self._tables.view(-1).index_copy_(0, changes[0], changes[1].int())
+
+    def copy(self, copies: list[int]) -> None:
+        for group, source, target in np.array(copies).reshape(-1, 3).tolist():
+            self.groups[group][:, :, target] = self.groups[group][:, :, source]

@@ -1,0 +1,50 @@
+"""Settles the settings that were left to the model and the device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tokenloom.engine.config import Config, checked_config
+from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models.spec import ModelSpec
+
+_HISTORY_ENTRIES = 1 << 27  # slots times context: a very long context gets fewer slots by default
+# A step is worth a graph while the host needs longer to launch a layer than the GPU to run it.
+_GRAPHED_LAYER_FLOP = 1 << 37
+
+
+@dataclass(frozen=True)
+class Limits:
+    device: torch.device
+    dtype: torch.dtype
+    max_model_len: int
+    max_batch_size: int
+    max_num_tokens: int
+    max_graph_tokens: int
+    block_size: int
+
+
+def settle_limits(config: Config, spec: ModelSpec) -> Limits:
+    gpu = config.device != "cpu" and torch.cuda.is_available()
+    if config.device == "cuda" and not gpu:
+        raise ConfigError("device is 'cuda', but torch finds no GPU")
+    if gpu and torch.cuda.get_device_capability() < (8, 0):
+        name = torch.cuda.get_device_name()
+        raise ConfigError(f"the {name} is below compute capability 8.0; set device to 'cpu'")
+    checked_config(config, device="cuda" if gpu else "cpu")
+    dtype = config.dtype
+    if dtype == "auto":
+        dtype = ("float16" if spec.dtype == "float16" else "bfloat16") if gpu else "float32"
+
+    length = config.max_model_len or spec.max_positions
+    tokens = config.max_num_tokens or max(8192 if gpu else 512, config.max_batch_size or 0)
+    batch = min(1024 if gpu else 64, tokens, max(_HISTORY_ENTRIES // length, 16))
+    return Limits(
+        device=torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu"),
+        dtype=getattr(torch, dtype),
+        max_model_len=length,
+        max_batch_size=config.max_batch_size or batch,
+        max_num_tokens=tokens,
+        max_graph_tokens=min(max(_GRAPHED_LAYER_FLOP // (2 * spec.layer_parameters), 512), 4096),
+        block_size=config.block_size or (64 if gpu else 16),
+    )

@@ -1,0 +1,122 @@
+"""One step on the device. Nothing here waits for the GPU until the result is asked for."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloom.engine.features import build_features
+from tokenloom.engine.features.protocols import Feature, Gathered, Logits
+from tokenloom.engine.frames import Step, StepResult
+from tokenloom.engine.models.decoder import Decoder
+from tokenloom.engine.models.spec import ModelSpec
+from tokenloom.engine.worker.graphs import Graphs
+from tokenloom.engine.worker.inputs import Inputs
+from tokenloom.engine.worker.kv_store import KVStore
+from tokenloom.engine.worker.limits import Limits
+from tokenloom.engine.worker.sampler import Sampler
+from tokenloom.kernels.data import AttentionLimits, Draws, Shape
+from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.transfer import download
+
+
+@dataclass(slots=True)
+class Launched:
+    tokens: Tensor | None  # on the host, once `ended` has passed
+    gathered: list[tuple[str, Gathered]]
+    ended: torch.cuda.Event | None
+
+    def result(self) -> StepResult:
+        """Any thread may wait here."""
+        if self.ended is not None:
+            self.ended.synchronize()
+        tokens = np.zeros(0, np.int32) if self.tokens is None else self.tokens.numpy()
+        extras = [(slot, name, value) for name, read in self.gathered for slot, value in read()]
+        return StepResult(tokens, extras)
+
+
+class Runner:
+    def __init__(self, model: Decoder, spec: ModelSpec, kernels: Kernels, limits: Limits) -> None:
+        self.kv = KVStore(spec.windows, model.heads, limits)
+        self.graphs = Graphs()
+        self.attention = kernels.attention(
+            AttentionLimits(
+                heads=model.heads,
+                block_size=limits.block_size,
+                max_sequences=limits.max_batch_size,
+                max_tokens=limits.max_num_tokens,
+                max_graph_tokens=limits.max_graph_tokens,
+                windowed=any(spec.windows),
+            ),
+            limits.dtype,
+        )
+        self._model = model
+        self._stream = torch.cuda.current_stream() if limits.device.type == "cuda" else None
+        self._inputs = Inputs(kernels, limits)
+        self._hidden = torch.zeros(
+            limits.max_num_tokens, spec.hidden_size, dtype=limits.dtype, device=limits.device
+        )
+        self._sampler = Sampler(kernels, self._inputs.history)
+        self._features = features = build_features(kernels, self._inputs.history)
+        pieces = self._sampler, *features.providers, *features.stages, *features.collectors
+        self._users: dict[Feature, set[int]] = {piece: set() for piece in pieces}  # by slot
+        self._drawing: tuple[Draws, Tensor | None] | None = None
+
+    def launch(self, step: Step) -> Launched:
+        features, users = self._features, self._users
+        self.apply_changes(step)
+        shape = self.plan(step)
+        for provider in features.providers:
+            if users[provider]:
+                provider.provide(step)
+        self.graphs.run(self.forward, shape)
+        if not len(self._inputs.draw_slots):
+            return self._launched(None, [])
+        logits = self._logits()
+        observed = [(c.name, c.observe(logits)) for c in features.collectors if users[c]]
+        for stage in features.stages:
+            if users[stage]:
+                stage.apply(logits)
+        tokens = self._sampler.draw(logits, filtered=bool(users[self._sampler]))
+        gathered = [(name, collect(tokens)) for name, collect in observed]
+        return self._launched(download(tokens), gathered)
+
+    def plan(self, step: Step) -> Shape:
+        batch = self._inputs.plan(step, self.kv.host_tables[0])
+        if not batch.repeats:
+            count, whole = len(self._inputs.draw_slots), self._inputs.draws
+            draws = Draws(whole.rows[:count], whole.slots[:count], whole.places[:count])
+            self._drawing = draws, self._hidden[:count] if count == batch.counts.sum() else None
+        return self.attention.plan(batch)
+
+    def forward(self, shape: Shape) -> None:
+        """What a CUDA graph holds: it may depend on nothing but the shape and fixed buffers."""
+        tokens = self._inputs.gather(shape.tokens)
+        attend = partial(self.attention, tokens=tokens, shape=shape)
+        self._model.forward(self._hidden[: shape.tokens], tokens, self.kv.layers, attend)
+
+    def apply_changes(self, step: Step) -> None:
+        if step.leaves:
+            for slots in self._users.values():
+                slots.difference_update(step.leaves)
+        if step.joins:
+            self._inputs.join(step.joins)
+            for feature, slots in self._users.items():
+                slots.update(feature.join(step.joins))
+        if step.blocks:
+            self.kv.assign(step.blocks)
+        if step.copies:
+            self.kv.copy(step.copies)
+
+    def _logits(self) -> Logits:
+        """Only for the rows that draw."""
+        assert self._drawing is not None
+        draws, hidden = self._drawing
+        if hidden is None:
+            hidden = self._hidden.index_select(0, draws.rows)
+        return Logits(self._model.logits(hidden), draws, self._inputs.draw_slots)
+
+    def _launched(self, tokens: Tensor | None, gathered: list[tuple[str, Gathered]]) -> Launched:
+        return Launched(tokens, gathered, self._stream and self._stream.record_event())

@@ -1,0 +1,42 @@
+"""Draws a token from each row of logits: temperature, then top-k, top-p and min-p."""
+
+import numpy as np
+from torch import Tensor
+
+from tokenloom.engine.features.protocols import Logits
+from tokenloom.engine.frames import Join
+from tokenloom.kernels.data import History
+from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.transfer import SlotSettings
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, history: History) -> None:
+        slots, device = len(history.lengths), history.lengths.device
+        self._kernels, self._history = kernels, history
+        self._settings = SlotSettings(slots, 4, np.float32, device)
+        self._seeds = SlotSettings(slots, 2, np.int32, device)
+
+    def join(self, joins: list[Join]) -> list[int]:
+        """The slots that use a filter."""
+        filtered = []
+        for join in joins:
+            given = join.sampling
+            filters = (given.top_k, given.top_p, given.min_p)
+            self._settings[join.slot] = (given.temperature, *filters)
+            seed = given.seed + join.sample
+            self._seeds[join.slot] = (_int32(seed), _int32(seed >> 32))
+            if given.temperature and filters != (0, 1, 0):
+                filtered.append(join.slot)
+        return filtered
+
+    def draw(self, logits: Logits, filtered: bool) -> Tensor:
+        kernels, settings = self._kernels, self._settings.tensor
+        cutoffs = kernels.cutoffs(logits.values, logits.draws, settings) if filtered else None
+        seeds = self._seeds.tensor
+        return kernels.draw(logits.values, logits.draws, self._history, settings, seeds, cutoffs)
+
+
+def _int32(value: int) -> int:
+    """The low 32 bits, as a signed number."""
+    return (value + (1 << 31)) % (1 << 32) - (1 << 31)

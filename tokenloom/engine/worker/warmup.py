@@ -1,0 +1,36 @@
+"""Runs real steps before any request, so that the first one is as fast as the rest."""
+
+import numpy as np
+
+from tokenloom.engine.features import EVERYTHING_ON
+from tokenloom.engine.frames import Join, Sampling, Step
+from tokenloom.engine.worker.limits import Limits
+from tokenloom.engine.worker.runner import Runner
+
+
+def rehearse(runner: Runner, limits: Limits) -> None:
+    """The largest step, then each size of output head. All of it goes to block 0."""
+    slots = limits.max_batch_size
+    _run(runner, slots, min(limits.max_num_tokens // slots, limits.max_model_len - 1), EVERYTHING_ON)
+    for power in range(min(slots - 1, 255).bit_length() + 1):
+        _run(runner, min(1 << power, slots), 1, Sampling())
+    _clear(runner)
+
+
+def visit_graph_shapes(runner: Runner) -> None:
+    for shape in runner.attention.graph_shapes:
+        runner.forward(shape)
+
+
+def _clear(runner: Runner) -> None:
+    """Plan an empty step: a forward pass then writes no KV and changes no sequence."""
+    nothing = np.zeros(0, np.int32)
+    runner.plan(Step([], [], [], [], nothing, nothing, nothing))
+
+
+def _run(runner: Runner, sequences: int, length: int, sampling: Sampling) -> None:
+    prompt, slots = np.zeros(max(length, 1), np.int32), np.arange(sequences, dtype=np.int32)
+    joins = [Join(slot, prompt, len(prompt), 0, 0, sampling) for slot in range(sequences)]
+    counts, draws = np.full_like(slots, len(prompt)), np.ones_like(slots)
+    runner.launch(Step([], joins, [], [], slots, counts, draws)).result()
+    runner.apply_changes(Step(slots.tolist(), [], [], [], slots, counts, draws))

@@ -1,0 +1,24 @@
+"""Batched torch operations: the CPU's kernels, and the reference for the GPU's."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from tokenloom.kernels.cpu import attention, draw, filters, linear, penalties, rope, tokens
+from tokenloom.kernels.data import AttentionLimits
+from tokenloom.kernels.interface import Attention
+
+
+class TorchKernels:
+    gather_tokens = staticmethod(tokens.gather_tokens)
+    linear = staticmethod(linear.linear)
+    rope_and_store = staticmethod(rope.rope_and_store)
+    penalize = staticmethod(penalties.penalize)
+    cutoffs = staticmethod(filters.cutoffs)
+    draw = staticmethod(draw.draw)
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def attention(self, limits: AttentionLimits, dtype: torch.dtype) -> Attention:
+        return attention.GatheredAttention(limits.heads)

@@ -1,0 +1,47 @@
+"""Gumbel argmax, with noise that is a hash of (seed, place, token id)."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloom.kernels.data import FAILED_DRAW, Draws, History
+
+
+def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """MurmurHash3's finaliser: a bijection in which each input bit flips half the output."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def _gumbel(seeds: Tensor, places: Tensor, vocab_size: int) -> Tensor:
+    low, high = seeds.cpu().numpy().view(np.uint32).T[:, :, None]
+    first = _mix(_mix(places.cpu().numpy().view(np.uint32)[:, None] + low) ^ high)
+    second = _mix(first + low)
+    bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) ^ first) + second)
+    # The winners come from uniforms near zero, where float32 keeps all 32 bits.
+    uniform = torch.from_numpy((bits.astype(np.float32) + 0.5) * 2.0**-32).to(seeds.device)
+    return -(-(-uniform.clamp_(max=1 - 2.0**-24)).log1p_()).log_()
+
+
+def draw(
+    logits: Tensor,
+    draws: Draws,
+    history: History,
+    settings: Tensor,
+    seeds: Tensor,
+    cutoffs: Tensor | None,
+) -> Tensor:
+    best, drawn = logits.max(1)
+    temperature = settings[draws.slots, 0]
+    rows = temperature.nonzero()[:, 0]
+    if len(rows):
+        noise = _gumbel(seeds[draws.slots[rows]], draws.places[rows], logits.shape[1])
+        scores = logits[rows] + temperature[rows, None] * noise
+        if cutoffs is not None:
+            scores.masked_fill_(logits[rows] < cutoffs[rows, None], -torch.inf)
+        drawn[rows] = scores.argmax(1)
+    last = draws.places == history.lengths[draws.slots]
+    history.tokens[draws.slots[last], draws.places[last]] = drawn[last].int()
+    return torch.where(best.isfinite(), drawn, FAILED_DRAW).int()

@@ -1,0 +1,36 @@
+"""A linear layer with the norm before it and the activation or residual after it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenloom.kernels.data import Activation, Norm
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is None:
+        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation is Activation.SWIGLU:
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+    return F.gelu(x, approximate="tanh") if activation is Activation.GELU_TANH else x
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: Activation = Activation.NONE,
+    residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    if norm is not None:
+        x = normalize(x, norm)
+    y = activate(F.linear(x, weight, bias), activation)
+    return y.to(dtype or y.dtype) if residual is None else residual.add_(y)

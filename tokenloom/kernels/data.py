@@ -1,0 +1,102 @@
+"""What the kernels take. A token's *place* is its index in its sequence."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+FAILED_DRAW = -1  # in place of a token, when its logits were not finite
+
+
+class Activation(enum.IntEnum):
+    NONE = 0
+    SWIGLU = 1  # silu(first half of the outputs) * second half
+    GELU_TANH = 2
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm; with a bias, layer norm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Heads:
+    query: int
+    kv: int
+    dim: int
+
+    @property
+    def group(self) -> int:
+        return self.query // self.kv
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    keys: Tensor  # [blocks, kv heads, block size, head dim]
+    values: Tensor
+    table: Tensor  # int32 [slots, blocks of the longest sequence]
+    window: int  # a token sees this many, itself included; 0 for all
+
+
+@dataclass(frozen=True)
+class History:
+    """Every running sequence's tokens. The device's lengths are the true ones."""
+
+    tokens: Tensor  # int32 [slots, longest sequence]
+    lengths: Tensor  # int32 [slots]: tokens whose KV is computed
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens of a step, as int32 vectors. Those from `count` on pad a CUDA graph."""
+
+    ids: Tensor
+    slots: Tensor
+    places: Tensor
+    count: Tensor  # [1]
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The logit rows of a step, as int32 vectors."""
+
+    rows: Tensor  # index among the step's tokens
+    slots: Tensor
+    places: Tensor  # of the token to be drawn
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The host's view of a step: an entry a sequence, in the order of their tokens."""
+
+    slots: NDArray[np.int32]
+    counts: NDArray[np.int32]
+    lengths: NDArray[np.int32]  # after the step, at most
+    table: NDArray[np.int32]  # the host's copy of the first layer group's block table
+    repeats: bool  # the same sequences and counts as in the step before
+
+
+@dataclass(frozen=True)
+class AttentionLimits:
+    heads: Heads
+    block_size: int
+    max_sequences: int
+    max_tokens: int
+    max_graph_tokens: int  # above this, a step with prompt tokens is launched kernel by kernel
+    windowed: bool
+
+
+class Shape(NamedTuple):
+    """All that decides a step's launches: equal shapes can replay one CUDA graph."""
+
+    tokens: int
+    decode_items: int = 0
+    prefill_items: int = 0
+    shared_items: int = 0

@@ -1,0 +1,148 @@
+"""Paged attention on the GPU: keeps a step's plan on the device, and launches its kernels."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tokenloom.kernels.data import AttentionLimits, Batch, LayerCache, Shape, Tokens
+from tokenloom.kernels.gpu import tiling
+from tokenloom.kernels.gpu.attention_kernels import decode_attention, prefill_attention
+from tokenloom.kernels.gpu.attention_plan import ITEM_FIELDS, Plan, Planner
+from tokenloom.kernels.gpu.device import Gpu
+from tokenloom.kernels.gpu.shared_prefixes import FEWEST_MEMBERS, MOST_PREFIXES
+from tokenloom.kernels.transfer import upload_into
+
+_PLAN_LIFETIME = 32  # steps after which sequences have grown enough to balance the work again
+# A graph launches programs for all the items that it has room for, and idle ones cost time too.
+# Steps with prompt tokens that need more room than this are launched kernel by kernel.
+_MIXED_GRAPH_DECODES = 256
+_MIXED_GRAPH_PROMPTS = 32
+
+
+class PagedAttention:
+    def __init__(self, gpu: Gpu, limits: AttentionLimits, dtype: torch.dtype) -> None:
+        self._gpu, self._limits = gpu, limits
+        heads, hardware = limits.heads, gpu.hardware
+        self._tile_dim = max(16, next_power_of_2(heads.dim))
+        head_bytes = self._tile_dim * dtype.itemsize
+        self._prefill = tiling.prefill(hardware, head_bytes, limits.block_size)
+        self._decode = tiling.decode(head_bytes, limits.block_size)
+        self._tile_queries = max(self._prefill.queries, next_power_of_2(heads.group))
+        self._planner = planner = Planner(
+            limits.block_size,
+            tile_tokens=self._tile_queries // heads.group,
+            decode_items=max(1, tiling.decode_programs(hardware) // heads.kv),
+            shared_items=max(1, hardware.multiprocessors // heads.kv),
+            share_prefixes=not limits.windowed,
+        )
+        self.graph_shapes = self._graph_shapes()
+        self._shape, self._age = Shape(0), _PLAN_LIFETIME
+
+        # One buffer, so one copy a plan. Its parts never move: CUDA graphs hold their addresses.
+        most = self._room(limits.max_tokens, limits.max_sequences, limits.max_sequences, True)
+        rows = [most.prefill_items, most.shared_items, most.decode_items, limits.max_sequences]
+        self._starts = np.cumsum([0, *rows]) * ITEM_FIELDS
+        self._plan = torch.zeros(self._starts[-1], dtype=torch.int32, device=gpu.device)
+        self._prefill_items, self._shared_items, self._decode_items, self._members = (
+            self._plan[start:] for start in self._starts[:-1]
+        )
+        partials = most.decode_items + most.shared_items * planner.tile_tokens
+        self._partials = gpu.scratch.new_empty(partials, heads.query, heads.dim)
+        self._partial_lses = gpu.scratch.new_empty(partials, heads.query)
+        self._counters = gpu.counters.new_zeros(partials, heads.kv)
+
+    def plan(self, batch: Batch) -> Shape:
+        self._age += 1
+        if not batch.repeats or self._age >= _PLAN_LIFETIME:
+            plan = self._planner.plan(batch)
+            self._upload(plan)
+            self._shape, self._age = self._padded(int(batch.counts.sum()), plan), 0
+        return self._shape
+
+    def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
+        heads, out = self._limits.heads, query.new_empty(query.shape)
+        common = (out, cache.table, tokens.places)
+        scratch = (self._partials, self._partial_lses, math.log2(math.e) / math.sqrt(heads.dim))
+        constants: dict[str, Any] = {
+            "QUERY_STRIDE": query.stride(0), "KV_HEADS": heads.kv, "GROUP": heads.group,
+            "DIM": heads.dim, "TABLE": cache.table.stride(0), "BLOCK": self._limits.block_size,
+            "WINDOW": cache.window, "TILE_DIM": self._tile_dim,
+        }  # fmt: skip
+        tile = self._prefill
+        for count, items, members in (
+            (shape.prefill_items, self._prefill_items, None),
+            (shape.shared_items, self._shared_items, self._members),
+        ):
+            if count:
+                keys, values = (
+                    TensorDescriptor.from_tensor(part.view(-1, heads.dim), [tile.keys, self._tile_dim])
+                    for part in (cache.keys, cache.values)
+                )
+                self._gpu.chain(
+                    prefill_attention, (count * heads.kv,),
+                    query, keys, values, *common, items, members, *scratch, **constants,
+                    TILE_QUERIES=self._tile_queries, TILE_KEYS=tile.keys,
+                    num_warps=tile.warps, num_stages=tile.stages,
+                )  # fmt: skip
+        if shape.decode_items:
+            tile, group = self._decode, next_power_of_2(heads.group)
+            self._gpu.chain(
+                decode_attention, (shape.decode_items * heads.kv,),
+                query, cache.keys, cache.values, *common, self._decode_items, self._counters,
+                *scratch, **constants,
+                TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
+                num_warps=tile.warps, num_stages=tile.stages,
+            )  # fmt: skip
+        return out
+
+    def _upload(self, plan: Plan) -> None:
+        packed = np.zeros(self._starts[-1], np.int32)
+        parts = (plan.prefill, plan.shared, plan.decode, plan.members)
+        for start, part in zip(self._starts, parts, strict=False):
+            packed[start : start + part.size] = part.ravel()
+        upload_into(self._plan, packed)
+
+    def _padded(self, tokens: int, plan: Plan) -> Shape:
+        exact = Shape(tokens, len(plan.decode), len(plan.prefill), len(plan.shared))
+        for shape in self.graph_shapes:
+            if shape.tokens >= tokens and bool(shape.prefill_items) == bool(exact.prefill_items):
+                if all(room >= need for room, need in zip(shape, exact, strict=True)):
+                    return shape
+                if shape.tokens > 2 * max(tokens, 16):
+                    break
+        return exact
+
+    def _room(self, tokens: int, decodes: int, prompts: int, shared: bool) -> Shape:
+        """The most items that a step of this many tokens and sequences can have."""
+        planner = self._planner
+        decodes = min(decodes, tokens, self._limits.max_sequences)
+        shared_tiles = cdiv(decodes, planner.tile_tokens) + min(MOST_PREFIXES, decodes // 2)
+        shared = shared and planner.share_prefixes and decodes >= FEWEST_MEMBERS
+        return Shape(
+            tokens,
+            decodes + planner.decode_items,
+            cdiv(tokens, planner.tile_tokens) + min(prompts, tokens // 2) if prompts else 0,
+            shared_tiles + planner.shared_items if shared else 0,
+        )
+
+    def _graph_shapes(self) -> list[Shape]:
+        limits = self._limits
+        decode = _sizes(1, min(limits.max_sequences, limits.max_tokens), finest=8, coarsest=64)
+        mixed = _sizes(16, min(limits.max_graph_tokens, limits.max_tokens), finest=32, coarsest=256)
+        shapes = {self._room(size, size, 0, shared) for size in decode for shared in (False, True)}
+        shapes |= {self._room(n, _MIXED_GRAPH_DECODES, _MIXED_GRAPH_PROMPTS, True) for n in mixed}
+        return sorted(shapes)
+
+
+def _sizes(size: int, largest: int, finest: int, coarsest: int) -> list[int]:
+    """Doubling up to `finest`, then four sizes a doubling, `coarsest` apart at most."""
+    sizes = []
+    while size < largest:
+        sizes.append(size)
+        size += min(size, coarsest, max(finest, next_power_of_2(size + 1) // 8))
+    return [*sizes, largest]

@@ -1,0 +1,189 @@
+"""Flash attention over the paged cache. A program takes one KV head of one work item.
+
+The query heads of a group share a tile, so its keys are read once. Scores are in base 2. A tile of
+keys never crosses a block. `attention_plan.py` writes the items and says what their fields are.
+A *partial* is the attention over some of a token's keys, with its log-sum-exp for merging.
+"""
+
+import triton
+import triton.language as tl
+
+from tokenloom.kernels.gpu.device import arrives_last, await_inputs
+
+ITEM = tl.constexpr(8)  # int32 fields
+# Finite, so that a row that has seen no key yet gives weights of 0 and not NaN.
+_NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _accumulate(scores, values, peak, total, mixed, scale):
+    """One step of the running softmax."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+    return new_peak, total * decay + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def _cache_row(blocks, start, kv_head, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr):
+    return (tl.load(blocks + start // BLOCK) * KV_HEADS + kv_head) * BLOCK + start % BLOCK
+
+
+@triton.jit
+def prefill_attention(
+    query, keys, values, out, table, places, items, members, partials, partial_lses, scale,
+    QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
+    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """Many queries against one sequence's keys. Bound by the matrix units.
+
+    The queries are consecutive tokens of that sequence or, with `members`, single tokens of
+    sequences that share those keys; these see all of them, and get partials.
+    """
+    kv_head, item = tl.program_id(0) % KV_HEADS, items + tl.program_id(0) // KV_HEADS * ITEM
+    count, first, blocks = tl.load(item), tl.load(item + 1), table + tl.load(item + 2) * TABLE
+    await_inputs(CHAINED)
+    if count == 0:
+        return
+    lanes, dims = tl.arange(0, TILE_QUERIES), tl.arange(0, TILE_DIM)[None, :]
+    offset, head = tl.minimum(lanes // GROUP, count - 1), kv_head * GROUP + lanes % GROUP
+    if members is not None:
+        token = tl.load(members + (first + offset) * 2)
+        oldest, unmasked = tl.load(item + 3), tl.load(item + 4)
+    else:
+        token, place = first + offset, tl.load(places + first)
+        oldest, unmasked = 0, (place + 1) // TILE_KEYS * TILE_KEYS
+        if WINDOW > 0:
+            oldest = tl.maximum(place - WINDOW + 1, 0) // TILE_KEYS * TILE_KEYS
+    token = token.to(tl.int64)
+    queries = tl.load(query + (token * QUERY_STRIDE + head * DIM)[:, None] + dims, dims < DIM, 0.0)
+
+    peak = tl.full((TILE_QUERIES,), _NO_SCORE, tl.float32)
+    total = tl.zeros((TILE_QUERIES,), tl.float32)
+    mixed = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
+    # Each row is looked up a turn early, so that the loads of keys wait for no other load.
+    row = _cache_row(blocks, oldest, kv_head, KV_HEADS, BLOCK)
+    for start in range(oldest, unmasked, TILE_KEYS):
+        scores = tl.dot(queries, tl.trans(keys.load([row, 0])), input_precision="ieee")
+        if WINDOW > 0:
+            ages = (place + offset)[:, None] - (start + tl.arange(0, TILE_KEYS))[None, :]
+            scores = tl.where(ages < WINDOW, scores, -float("inf"))
+        peak, total, mixed = _accumulate(scores, values.load([row, 0]), peak, total, mixed, scale)
+        row = _cache_row(blocks, start + TILE_KEYS, kv_head, KV_HEADS, BLOCK)
+
+    inside = (lanes < count * GROUP)[:, None] & (dims < DIM)
+    if members is not None:
+        entry = tl.load(members + (first + offset) * 2 + 1) + tl.load(item + 5)
+        cell = entry * (KV_HEADS * GROUP) + head
+        tl.store(partials + cell[:, None] * DIM + dims, mixed / total[:, None], inside)
+        tl.store(partial_lses + cell, peak + tl.log2(total), lanes < count * GROUP)
+    else:
+        for start in tl.range(unmasked, place + count, TILE_KEYS, num_stages=1):
+            row = _cache_row(blocks, start, kv_head, KV_HEADS, BLOCK)
+            key_places = start + tl.arange(0, TILE_KEYS)
+            key_tile, value_tile = keys.load([row, 0]), values.load([row, 0])
+            scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
+            ages = (place + offset)[:, None] - key_places[None, :]
+            visible = (ages >= 0) & (ages < WINDOW) if WINDOW > 0 else ages >= 0
+            scores = tl.where(visible, scores, -float("inf"))
+            # What lies past the sequence's end may be NaN, which a weight of 0 would not remove.
+            value_tile = tl.where((key_places < place + count)[:, None], value_tile, 0.0)
+            peak, total, mixed = _accumulate(scores, value_tile, peak, total, mixed, scale)
+        target = out + ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + dims
+        tl.store(target, mixed / total[:, None], inside)
+
+
+@triton.jit
+def _merge(
+    partials, partial_lses, target, first_cell, entries,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE_GROUP: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+):  # fmt: skip
+    """Combine one token's partials for a group of heads."""
+    AT_ONCE: tl.constexpr = (16 + TILE_GROUP - 1) // TILE_GROUP
+    heads = tl.arange(0, TILE_GROUP)[None, :, None]
+    dims = tl.arange(0, TILE_DIM)[None, None, :]
+    peak = tl.full((1, TILE_GROUP, 1), _NO_SCORE, tl.float32)
+    total = tl.zeros((1, TILE_GROUP, 1), tl.float32)
+    mixed = tl.zeros((1, TILE_GROUP, TILE_DIM), tl.float32)
+    for start in tl.range(0, entries, AT_ONCE, num_stages=1):
+        entry = start + tl.arange(0, AT_ONCE)[:, None, None]
+        cell, present = first_cell + entry * HEADS + heads, (entry < entries) & (heads < GROUP)
+        lse = tl.load(partial_lses + cell, present, -float("inf"), cache_modifier=".cg")
+        part = tl.load(partials + cell * DIM + dims, present & (dims < DIM), 0.0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, tl.max(lse, 0, keep_dims=True))
+        weights, decay = tl.exp2(lse - new_peak), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 0, keep_dims=True)
+        mixed = mixed * decay + tl.sum(weights * part, 0, keep_dims=True)
+        peak = new_peak
+    total = tl.where(heads < GROUP, total, 1.0)
+    tl.store(target + heads * DIM + dims, mixed / total, (heads < GROUP) & (dims < DIM))
+
+
+@triton.jit
+def decode_attention(
+    query, keys, values, out, table, places, items, counters, partials, partial_lses, scale,
+    QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
+    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_GROUP: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """One token against a part of its sequence's keys. Bound by reading them.
+
+    The part that ends last merges the token's partials, those of a shared prefix too.
+    """
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    kv_head, item = tl.program_id(0) % KV_HEADS, items + tl.program_id(0) // KV_HEADS * ITEM
+    parts, token, blocks = tl.load(item), tl.load(item + 1), table + tl.load(item + 2) * TABLE
+    part, oldest = tl.load(item + 3), tl.load(item + 4)
+    first_entry, shared_entries = tl.load(item + 5), tl.load(item + 6)
+    length = tl.load(places + token) + 1
+    if WINDOW > 0:
+        oldest = tl.maximum(length - WINDOW, 0) // TILE_KEYS * TILE_KEYS
+    share = tl.cdiv(tl.cdiv(length - oldest, TILE_KEYS), tl.maximum(parts, 1)) * TILE_KEYS
+    begin = tl.minimum(oldest + part * share, length)
+    end = tl.minimum(begin + share, length)
+    row = _cache_row(blocks, begin, kv_head, KV_HEADS, BLOCK)
+    await_inputs(CHAINED)
+    if parts == 0:
+        return
+
+    lanes, dims = tl.arange(0, TILE_QUERIES), tl.arange(0, TILE_DIM)[None, :]
+    inside = (lanes < GROUP)[:, None] & (dims < DIM)
+    group_cells = lanes[:, None] * DIM + dims
+    source = query + token.to(tl.int64) * QUERY_STRIDE + kv_head * (GROUP * DIM)
+    queries = tl.load(source + group_cells, inside, 0.0)
+    peak = tl.full((TILE_QUERIES,), _NO_SCORE, tl.float32)
+    total = tl.zeros((TILE_QUERIES,), tl.float32)
+    mixed = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
+    key_lanes = tl.arange(0, TILE_KEYS)
+    for start in range(begin, end, TILE_KEYS):
+        visible = start + key_lanes < end
+        if WINDOW > 0:
+            visible &= start + key_lanes >= length - WINDOW
+        cells = row.to(tl.int64) * DIM + (key_lanes[:, None] * DIM + dims)
+        wanted = visible[:, None] & (dims < DIM)
+        key_tile = tl.load(keys + cells, wanted, 0.0)
+        value_tile = tl.load(values + cells, wanted, 0.0)
+        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
+        scores = tl.where(visible[None, :], scores, -float("inf"))
+        peak, total, mixed = _accumulate(scores, value_tile, peak, total, mixed, scale)
+        row = _cache_row(blocks, start + TILE_KEYS, kv_head, KV_HEADS, BLOCK)
+
+    total = tl.where(total == 0, 1.0, total)  # a part with no keys
+    mixed /= total[:, None]
+    target = out + (token.to(tl.int64) * HEADS + kv_head * GROUP) * DIM
+    if parts + shared_entries == 1:
+        tl.store(target + group_cells, mixed, inside)
+    else:
+        first_cell = first_entry * HEADS + kv_head * GROUP
+        cell = first_cell + (shared_entries + part) * HEADS
+        tl.store(partials + cell * DIM + group_cells, mixed, inside)
+        tl.store(partial_lses + cell + lanes, peak + tl.log2(total), lanes < GROUP)
+        if arrives_last(counters + first_entry * KV_HEADS + kv_head, parts):
+            _merge(
+                partials, partial_lses, target, first_cell, parts + shared_entries,
+                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM,
+            )  # fmt: skip

@@ -1,0 +1,113 @@
+"""Cuts a step's attention into work items of similar cost, on the host.
+
+An item is a row of int32 fields, and a first field of 0 marks padding:
+
+    prefill  tokens, first token, slot
+    shared   members, first member, slot, first key, end key, which of a member's partials
+    decode   parts, token, slot, part, first key, first partial, partials from a shared prefix
+
+A member is (token, first partial). The kernels take lengths from the device, so a plan stays
+right while the same sequences grow.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.kernels.data import Batch
+from tokenloom.kernels.gpu import tiling
+from tokenloom.kernels.gpu.shared_prefixes import SharedPrefix, find_shared_prefixes
+
+Ints = NDArray[np.int32]
+ITEM_FIELDS = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    prefill: Ints
+    shared: Ints
+    decode: Ints
+    members: Ints
+
+
+@dataclass(frozen=True)
+class Planner:
+    block_size: int
+    tile_tokens: int  # tokens in a prefill or shared item
+    decode_items: int  # how many items fill the GPU
+    shared_items: int
+    share_prefixes: bool
+
+    def plan(self, batch: Batch) -> Plan:
+        firsts = np.cumsum(batch.counts) - batch.counts
+        single = batch.counts == 1
+        tokens, slots, lengths = firsts[single], batch.slots[single], batch.lengths[single]
+        prefixes = []
+        if self.share_prefixes:
+            prefixes = find_shared_prefixes(batch.table, slots, lengths, self.block_size)
+        shared, skipped, shared_parts = self._shared(prefixes, slots)
+
+        own = lengths - skipped
+        # A part gets what one program would if all had the same, rounded up to a whole block.
+        share = -(-int(own.sum()) // (self.decode_items * self.block_size)) * self.block_size
+        parts = -(-own // max(share, tiling.SHORTEST_SPLIT))
+        partials = np.cumsum(parts + shared_parts) - parts - shared_parts
+        owner, part = _expand(parts)
+        decode = _items(
+            parts[owner], tokens[owner], slots[owner], part,
+            skipped[owner], partials[owner], shared_parts[owner],
+        )  # fmt: skip
+        members = np.concatenate([np.zeros(0, int), *(prefix.members for prefix in prefixes)])
+        return Plan(
+            self._prefill(batch, firsts),
+            shared,
+            _longest_first(decode, (own // parts)[owner]),
+            np.stack([tokens[members], partials[members]], axis=1).astype(np.int32),
+        )
+
+    def _prefill(self, batch: Batch, firsts: Ints) -> Ints:
+        owner, tile = _expand(np.where(batch.counts > 1, -(-batch.counts // self.tile_tokens), 0))
+        offsets = tile * self.tile_tokens
+        left = batch.counts[owner] - offsets
+        items = _items(
+            np.minimum(left, self.tile_tokens), firsts[owner] + offsets, batch.slots[owner]
+        )
+        return _longest_first(items, batch.lengths[owner] - left)
+
+    def _shared(self, prefixes: list[SharedPrefix], slots: Ints) -> tuple[Ints, Ints, Ints]:
+        """The items, and for each sequence the keys that they cover and its partials from them."""
+        skipped, parts = np.zeros((2, len(slots)), np.int32)
+        items, first_member = [], 0
+        work = sum(-(-len(p.members) // self.tile_tokens) * p.blocks for p in prefixes)
+        share = max(-(-work // self.shared_items), -(-tiling.SHORTEST_SPLIT // self.block_size))
+        for prefix in prefixes:
+            size, slot = len(prefix.members), slots[prefix.members[0]]
+            count = -(-prefix.blocks // share)
+            edges = [prefix.blocks * i // count * self.block_size for i in range(count + 1)]
+            skipped[prefix.members], parts[prefix.members] = edges[-1], count
+            items += [
+                (min(size - at, self.tile_tokens), first_member + at, slot, *edges[i : i + 2], i)
+                for at in range(0, size, self.tile_tokens)
+                for i in range(count)
+            ]
+            first_member += size
+        return _items(*np.array(items, np.int32).reshape(-1, 6).T), skipped, parts
+
+
+def _expand(counts: Ints) -> tuple[Ints, Ints]:
+    """For counts (2, 1): owners (0, 0, 1) and indices (0, 1, 0)."""
+    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return owners, np.arange(len(owners), dtype=np.int32) - (np.cumsum(counts) - counts)[owners]
+
+
+def _items(*fields: Ints) -> Ints:
+    items = np.zeros((len(fields[0]), ITEM_FIELDS), np.int32)
+    for column, field in enumerate(fields):
+        items[:, column] = field
+    return items
+
+
+def _longest_first(items: Ints, costs: Ints) -> Ints:
+    """Programs start in order, so this leaves the short ones to fill the gaps at the end."""
+    return items[np.argsort(-costs, kind="stable")]

@@ -1,0 +1,88 @@
+"""The GPU that kernels are launched on: what it can do, and their scratch memory."""
+
+import os
+from collections.abc import Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+_COUNTERS = 1 << 16
+_SCRATCH_FLOATS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Hardware:
+    multiprocessors: int
+    hopper: bool  # or later: it has TMA, dependent launches and over 200 KB of shared memory
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Hardware":
+        found = torch.cuda.get_device_properties(device)
+        return cls(found.multi_processor_count, found.major in (9, 10))
+
+
+class Gpu:
+    def __init__(self, device: torch.device, hardware: Hardware) -> None:
+        self.device = device
+        self.hardware = hardware
+        # Kernels run one after another, so they share these. Each leaves the counters at zero.
+        self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
+        self.scratch = torch.empty(_SCRATCH_FLOATS, dtype=torch.float32, device=device)
+        self._compiler: ThreadPoolExecutor | None = None
+        self._compiled: dict[Hashable, Future[None]] = {}
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        if self._compiler is None:
+            kernel[grid](*args, **constants)
+            return
+        variant = (kernel, *(getattr(arg, "dtype", type(arg)) for arg in args), *constants.items())
+        if variant not in self._compiled:
+            self._compiled[variant] = self._compiler.submit(self._compile, kernel, args, constants)
+
+    def chain(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        """Launch a kernel that may start while the one before ends: see `await_inputs`."""
+        chained = self.hardware.hopper and self.device.type == "cuda"
+        self.launch(kernel, grid, *args, CHAINED=chained, launch_pdl=chained, **constants)
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Turn launches into compilations, which run side by side."""
+        try:
+            with ThreadPoolExecutor(os.cpu_count()) as self._compiler:
+                yield
+        finally:
+            self._compiler = None
+        for compiled in self._compiled.values():
+            compiled.result()
+
+    def _compile(self, kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+        torch.cuda.set_device(self.device)
+        # Indexing a compiled kernel builds its launcher, which takes as long again.
+        kernel.warmup(*args, grid=(1,), **constants)[1, 1, 1]
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr):
+    """Wait for the kernel before, and let the one after start.
+
+    Until here a chained kernel may read only weights and the step's plan, and write nothing.
+    Every program must get here, or the kernel could end before the one it follows.
+    """
+    if CHAINED:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def arrives_last(counter, programs):
+    """True in the last of `programs` to get here, which then sees what the others stored."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, mask=last)
+    return last

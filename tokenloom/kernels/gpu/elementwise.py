@@ -1,0 +1,80 @@
+"""Norms and activations on their own, around a matrix product. Bound by memory bandwidth."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.gpu.device import Gpu, await_inputs
+
+SWIGLU = tl.constexpr(Activation.SWIGLU.value)
+GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
+
+
+@triton.jit
+def swiglu(gate, up):
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def gelu_tanh(x):
+    # (1 + tanh(z)) / 2 is sigmoid(2z).
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
+def _normalize(
+    x, weight, bias, out, eps, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
+):
+    columns = tl.arange(0, TILE)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gain = tl.load(weight + columns, inside)
+    await_inputs(CHAINED)
+    row = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
+    row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
+    if bias is not None:
+        row += tl.load(bias + columns, inside)
+    tl.store(out + at, row, inside)
+
+
+@triton.jit
+def _activate(
+    x, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
+):
+    program, tiles = tl.program_id(0).to(tl.int64), (WIDTH + TILE - 1) // TILE
+    row = program // tiles
+    columns = program % tiles * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    await_inputs(CHAINED)
+    if ACTIVATION == SWIGLU:
+        gate = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32)
+        y = swiglu(gate, tl.load(x + (row * 2 + 1) * WIDTH + columns, inside))
+    else:
+        y = gelu_tanh(tl.load(x + row * WIDTH + columns, inside).to(tl.float32))
+    tl.store(out + row * WIDTH + columns, y, inside)
+
+
+def normalize(gpu: Gpu, x: Tensor, norm: Norm) -> Tensor:
+    rows, width = x.shape
+    out, tile = torch.empty_like(x), triton.next_power_of_2(width)
+    gpu.chain(
+        _normalize, (rows,), x, norm.weight, norm.bias, out, norm.eps,
+        WIDTH=width, TILE=tile, num_warps=4 if tile <= 2048 else 8,
+    )  # fmt: skip
+    return out
+
+
+def activate(gpu: Gpu, x: Tensor, activation: Activation) -> Tensor:
+    if activation is Activation.NONE:
+        return x
+    rows, width = x.shape[0], x.shape[1] // (2 if activation is Activation.SWIGLU else 1)
+    out = x.new_empty(rows, width)
+    gpu.chain(
+        _activate, (rows * triton.cdiv(width, 1024),), x, out,
+        WIDTH=width, ACTIVATION=activation.value, TILE=1024,
+    )  # fmt: skip
+    return out

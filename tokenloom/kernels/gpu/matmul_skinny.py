@@ -1,0 +1,167 @@
+"""Matrix products of one or a few rows, with bias, activation and residual in the same pass.
+
+Weights are [outputs, inputs]. Reading them once bounds the speed, and they do not depend on the
+kernel before, so both kernels ask for their first weights before waiting for their input.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.gpu.device import Gpu, arrives_last, await_inputs
+from tokenloom.kernels.gpu.elementwise import GELU_TANH, SWIGLU, gelu_tanh, swiglu
+from tokenloom.kernels.gpu.tiling import SkinnyTile, VectorTile
+
+
+@triton.jit
+def _weight_rows(tile, width, TILE: tl.constexpr, ACTIVATION: tl.constexpr):
+    """Gate and up rows alternate, so a tile holds both. Past the edge the last row repeats."""
+    lanes = tile * TILE + tl.arange(0, TILE)
+    if ACTIVATION == SWIGLU:
+        rows = tl.minimum(lanes // 2, width - 1) + lanes % 2 * width
+    else:
+        rows = tl.minimum(lanes, width - 1)
+    return rows.to(tl.int64)
+
+
+@triton.jit
+def _finish(
+    y, tile, weight_rows, bias, out, rows, width, ACTIVATION: tl.constexpr, ADD: tl.constexpr
+):
+    """`y` is float32 [rows, the tile's weight rows]."""
+    if bias is not None:
+        y += tl.load(bias + weight_rows)[None, :]
+    if ACTIVATION == SWIGLU:
+        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        result = swiglu(gate, up)
+    elif ACTIVATION == GELU_TANH:
+        result = gelu_tanh(y)
+    else:
+        result = y
+    row = tl.arange(0, result.shape[0])[:, None]
+    column = tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    inside = (row < rows) & (column < width)
+    if ADD:
+        result += tl.load(out + row * width + column, inside)
+    tl.store(out + row * width + column, result, inside)
+
+
+@triton.jit
+def _vector_matmul(
+    x, weight, bias, gain, out, eps, width,
+    INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
+    TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    tile = tl.program_id(0)
+    weight_rows = _weight_rows(tile, width, TILE_OUT, ACTIVATION)
+    lanes = tl.arange(0, TILE_IN)[None, :]
+    weights = weight + weight_rows[:, None] * INPUTS + lanes
+    ahead = tl.load(weights, lanes < INPUTS, 0.0, eviction_policy="evict_first")
+    await_inputs(CHAINED)
+    sums = tl.zeros((TILE_OUT, TILE_IN), tl.float32)
+    squares = tl.zeros((1, TILE_IN), tl.float32)
+    for start in range(0, INPUTS, TILE_IN):
+        current = ahead
+        following = lanes < INPUTS - start - TILE_IN
+        ahead = tl.load(weights + start + TILE_IN, following, 0.0, eviction_policy="evict_first")
+        inputs = tl.load(x + start + lanes, lanes < INPUTS - start, 0.0).to(tl.float32)
+        if gain is not None:
+            squares += inputs * inputs
+            inputs *= tl.load(gain + start + lanes, lanes < INPUTS - start, 0.0)
+        sums += current.to(tl.float32) * inputs
+    y = tl.sum(sums, 1)[None, :]
+    if gain is not None:  # the norm's scale is one number, so it can follow the product
+        y *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    _finish(y, tile, weight_rows, bias, out, 1, width, ACTIVATION, ADD)
+
+
+@triton.jit
+def _prefetch(pointers):
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def _skinny_matmul(
+    x, weight, bias, out, partials, counters, rows, width, inputs, share, splits,
+    ACTIVATION: tl.constexpr, ADD: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr,
+    TILE_IN: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    tile, split = tl.program_id(0), tl.program_id(1)
+    first, end = split * share, tl.minimum((split + 1) * share, inputs)
+    weight_rows = _weight_rows(tile, width, TILE_OUT, ACTIVATION)
+    weights = weight + weight_rows[:, None] * inputs
+    if CHAINED and PREFETCH > 0:
+        _prefetch(weights + tl.minimum(first + tl.arange(0, PREFETCH) * 64, end - 1)[None, :])
+    await_inputs(CHAINED)
+    # The weights go on the left: the matrix unit wants 64 rows there but only 8 on the right.
+    row = tl.arange(0, TILE_ROWS)
+    sums = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32)
+    for start in range(first, end, TILE_IN):
+        lanes = start + tl.arange(0, TILE_IN)[None, :]
+        left = tl.load(weights + lanes, lanes < end, 0.0, eviction_policy="evict_first")
+        right = tl.load(x + row[:, None] * inputs + lanes, (row[:, None] < rows) & (lanes < end), 0.0)
+        sums = tl.dot(left, tl.trans(right), sums)
+    y = tl.trans(sums)
+    if partials is None:
+        _finish(y, tile, weight_rows, bias, out, rows, width, ACTIVATION, ADD)
+    else:
+        size: tl.constexpr = TILE_ROWS * TILE_OUT
+        cells = partials + tile * splits * size + row[:, None] * TILE_OUT + tl.arange(0, TILE_OUT)
+        tl.store(cells + split * size, y)
+        if arrives_last(counters + tile, splits):
+            total = tl.zeros((TILE_ROWS, TILE_OUT), tl.float32)
+            for batch in range(0, splits, 4):  # in a fixed order, so results repeat
+                for part in tl.static_range(4):
+                    at = batch + part
+                    total += tl.load(cells + at * size, at < splits, 0.0, cache_modifier=".cg")
+            _finish(total, tile, weight_rows, bias, out, rows, width, ACTIVATION, ADD)
+
+
+def vector_matmul(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None,
+    activation: Activation,
+    add: bool,
+    out: Tensor,
+    tile: VectorTile,
+) -> Tensor:
+    """One row; an RMS norm is applied on the way."""
+    gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+    gpu.chain(
+        _vector_matmul, (triton.cdiv(weight.shape[0], tile.outputs),),
+        x, weight, bias, gain, out, eps, out.shape[1],
+        INPUTS=weight.shape[1], ACTIVATION=activation.value, ADD=add,
+        TILE_OUT=tile.outputs, TILE_IN=tile.inputs, num_warps=tile.warps, num_stages=1,
+    )  # fmt: skip
+    return out
+
+
+def skinny_matmul(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    add: bool,
+    out: Tensor,
+    tile: SkinnyTile,
+) -> Tensor:
+    """Up to `tile.rows` rows of a 16-bit type."""
+    outputs, inputs = weight.shape
+    share = triton.cdiv(inputs, tile.splits * tile.inputs) * tile.inputs
+    tiles, splits = triton.cdiv(outputs, tile.outputs), triton.cdiv(inputs, share)
+    assert splits == 1 or tiles * splits * tile.rows * tile.outputs <= gpu.scratch.numel()
+    gpu.chain(
+        _skinny_matmul, (tiles, splits),
+        x, weight, bias, out, gpu.scratch if splits > 1 else None, gpu.counters,
+        x.shape[0], out.shape[1], inputs, share, splits,
+        ACTIVATION=activation.value, ADD=add, TILE_ROWS=tile.rows, TILE_OUT=tile.outputs,
+        TILE_IN=tile.inputs, PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out

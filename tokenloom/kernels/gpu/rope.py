@@ -1,0 +1,81 @@
+"""Query and key norms, rotary embedding and the write to the KV cache, in one pass.
+
+A program takes some heads of one token of `qkv`, [tokens, (query + 2 kv heads) * dim], and leaves
+the queries where they were. Bound by memory bandwidth.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens
+from tokenloom.kernels.gpu.device import Gpu, await_inputs
+
+_HEADS_A_PROGRAM = 16
+
+
+@triton.jit
+def _rope_and_store(
+    qkv, slots, places, count, table, keys, values, rotary, query_gain, key_gain, eps,
+    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
+    BLOCK: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
+    HALF: tl.constexpr = DIM // 2
+    tiles = (HEADS + TILE_HEADS - 1) // TILE_HEADS
+    token = tl.program_id(0) // tiles
+    head = tl.program_id(0) % tiles * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    lanes = tl.arange(0, TILE_HALF)[None, :]
+    real = token < tl.load(count)
+    inside = real & (head < HEADS) & (lanes < HALF)
+    is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
+
+    place, slot = tl.load(places + token), tl.load(slots + token)
+    block = tl.load(table + slot * TABLE + place // BLOCK, real, 0).to(tl.int64)
+    if rotary is not None:
+        cos = tl.load(rotary + place * DIM + lanes, inside & ~is_value, 1.0)
+        sin = tl.load(rotary + place * DIM + HALF + lanes, inside & ~is_value, 0.0)
+    if query_gain is not None:
+        gains = tl.where(is_query, query_gain, key_gain) + lanes
+        low_gain, high_gain = tl.load(gains, inside), tl.load(gains + HALF, inside)
+    await_inputs(CHAINED)
+
+    source = qkv + (token.to(tl.int64) * HEADS + head) * DIM + lanes
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    if query_gain is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
+        low = tl.where(is_value, low, low * scale * low_gain)
+        high = tl.where(is_value, high, high * scale * high_gain)
+    if rotary is not None:
+        low, high = low * cos - high * sin, high * cos + low * sin
+
+    kv_head = head - tl.where(is_value, QUERY_HEADS + KV_HEADS, QUERY_HEADS)
+    cell = ((block * KV_HEADS + kv_head) * BLOCK + place % BLOCK) * DIM + lanes
+    for half in tl.static_range(2):
+        result = low if half == 0 else high
+        tl.store(source + half * HALF, result, inside & is_query)
+        tl.store(keys + cell + half * HALF, result, inside & ~is_query & ~is_value)
+        tl.store(values + cell + half * HALF, result, inside & is_value)
+
+
+def rope_and_store(
+    gpu: Gpu,
+    qkv: Tensor,
+    heads: Heads,
+    tokens: Tokens,
+    cache: LayerCache,
+    rotary: Tensor | None,
+    qk_norms: tuple[Norm, Norm] | None,
+) -> Tensor:
+    gains = (None, None) if qk_norms is None else (qk_norms[0].weight, qk_norms[1].weight)
+    tiles = triton.cdiv(heads.query + 2 * heads.kv, _HEADS_A_PROGRAM)
+    gpu.chain(
+        _rope_and_store, (qkv.shape[0] * tiles,),
+        qkv, tokens.slots, tokens.places, tokens.count, cache.table, cache.keys, cache.values,
+        rotary, *gains, 0.0 if qk_norms is None else qk_norms[0].eps,
+        QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
+        BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_A_PROGRAM,
+        TILE_HALF=triton.next_power_of_2(heads.dim // 2),
+    )  # fmt: skip
+    return qkv[:, : heads.query * heads.dim]

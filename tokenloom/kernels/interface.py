@@ -1,0 +1,99 @@
+"""What a set of kernels offers."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.data import (
+    Activation,
+    AttentionLimits,
+    Batch,
+    Draws,
+    Heads,
+    History,
+    LayerCache,
+    Norm,
+    Shape,
+    Tokens,
+)
+
+
+class Attention(Protocol):
+    """Causal attention over the paged cache: planned once a step, called once a layer."""
+
+    @property
+    def graph_shapes(self) -> list[Shape]:
+        """The shapes that steps are padded to."""
+
+    def plan(self, batch: Batch) -> Shape: ...
+
+    def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
+        """[tokens, heads * dim] in and out. The step's own keys must be in the cache."""
+
+
+class Kernels(Protocol):
+    def compiling(self) -> AbstractContextManager[None]:
+        """Inside, calls only compile what they would run, and their results mean nothing."""
+
+    def attention(self, limits: AttentionLimits, dtype: torch.dtype) -> Attention: ...
+
+    def gather_tokens(
+        self, sequences: Tensor, history: History, tokens: Tokens, draws: Draws
+    ) -> None:
+        """Fill `tokens` and `draws` from the history, and advance its lengths.
+
+        A row of `sequences` is (slot, first token, tokens, first draw, draws). The draws follow
+        the sequence's last tokens. A row of zeros is padding.
+        """
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = Activation.NONE,
+        residual: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """activation(norm(x) @ weight.T + bias), added into `residual` if there is one."""
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        tokens: Tokens,
+        cache: LayerCache,
+        rotary: Tensor | None,
+        qk_norms: tuple[Norm, Norm] | None,
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, cache keys and values, and return the queries.
+
+        `rotary` is float32 [positions, head dim]: cosines, then sines. `qkv` may be overwritten.
+        """
+
+    def penalize(self, logits: Tensor, draws: Draws, history: History, settings: Tensor) -> None:
+        """In place. `settings` is float32 [slots, (repetition, presence, frequency, prompt)]."""
+
+    def cutoffs(self, logits: Tensor, draws: Draws, settings: Tensor) -> Tensor:
+        """Each row's smallest logit that passes the filters; minus infinity without any.
+
+        `settings` is float32 [slots, (temperature, top-k, top-p, min-p)].
+        """
+
+    def draw(
+        self,
+        logits: Tensor,
+        draws: Draws,
+        history: History,
+        settings: Tensor,
+        seeds: Tensor,
+        cutoffs: Tensor | None,
+    ) -> Tensor:
+        """An int32 token a row, by Gumbel argmax. A sequence's last one joins its history.
+
+        The noise depends only on the place, the token id and `seeds`, int32 [slots, 2].
+        """

@@ -1,0 +1,51 @@
+"""Copies between host and device that never wait for the GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def _staged(array: NDArray[Any], device: torch.device) -> Tensor:
+    # torch recycles a pinned buffer only after the copies that read it have run.
+    staged = torch.empty(
+        array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=device.type == "cuda"
+    )
+    staged.numpy()[...] = array
+    return staged
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return _staged(array, device).to(device, non_blocking=True)
+
+
+def upload_into(target: Tensor, array: NDArray[Any]) -> None:
+    target.copy_(_staged(array, target.device), non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """The copy may be read once the stream has passed this point."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+class SlotSettings:
+    """A small table with a row a slot, written on the host and uploaded when it is next read."""
+
+    def __init__(self, slots: int, width: int, dtype: type, device: torch.device) -> None:
+        self._host: NDArray[Any] = np.zeros((slots, width), dtype)
+        self._device = upload(self._host, device)
+        self._stale = False
+
+    def __setitem__(self, slot: int, row: Sequence[float]) -> None:
+        self._host[slot] = row
+        self._stale = True
+
+    @property
+    def tensor(self) -> Tensor:
+        if self._stale:
+            upload_into(self._device, self._host)
+            self._stale = False
+        return self._device

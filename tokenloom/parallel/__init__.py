@@ -1,0 +1,1 @@
+"""What crosses processes: sharded layers and the channel."""

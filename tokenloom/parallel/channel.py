@@ -1,0 +1,83 @@
+"""Length-prefixed msgpack frames over a stream socket. No pickle: only listed types decode."""
+
+import dataclasses
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+_HEADER = struct.Struct("<Q")
+_ARRAY = 127
+
+
+class Codec:
+    """Encodes msgpack's own types, numpy arrays and the given dataclasses."""
+
+    def __init__(self, types: Sequence[type]) -> None:
+        self._types = types
+        self._layouts = {
+            kind: (code, [field.name for field in dataclasses.fields(kind)])
+            for code, kind in enumerate(types)
+        }
+
+    def frame(self, message: object) -> bytes:
+        body = self._pack(message)
+        return _HEADER.pack(len(body)) + body
+
+    def take_frames(self, buffer: bytearray) -> list[Any]:
+        """Decode and remove the whole frames at the start of the buffer."""
+        messages = []
+        while len(buffer) >= _HEADER.size:
+            end = _HEADER.size + _HEADER.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                break
+            messages.append(self._unpack(buffer[_HEADER.size : end]))
+            del buffer[:end]
+        return messages
+
+    def _pack(self, value: object) -> bytes:
+        packed: bytes = msgpack.packb(value, default=self._extend, buf_size=1024)
+        return packed
+
+    def _unpack(self, data: bytes | bytearray) -> Any:
+        return msgpack.unpackb(data, ext_hook=self._restore, strict_map_key=False)
+
+    def _extend(self, value: object) -> msgpack.ExtType:
+        if isinstance(value, np.ndarray):
+            return msgpack.ExtType(_ARRAY, self._pack((value.dtype.char, value.shape, value.tobytes())))
+        code, names = self._layouts[type(value)]
+        return msgpack.ExtType(code, self._pack([getattr(value, name) for name in names]))
+
+    def _restore(self, code: int, data: bytes) -> object:
+        fields = self._unpack(data)
+        if code == _ARRAY:
+            return np.ndarray(fields[1], fields[0], fields[2])
+        return self._types[code](*fields)
+
+
+class Channel:
+    """A blocking end. One thread may send while another receives."""
+
+    def __init__(self, connection: socket.socket, codec: Codec) -> None:
+        self._connection, self._codec = connection, codec
+        self._buffer = bytearray()
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def send(self, message: object) -> None:
+        self._connection.sendall(self._codec.frame(message))
+
+    def read(self) -> list[Any]:
+        """Wait for bytes, and return the messages that they complete, which may be none."""
+        data = self._connection.recv(1 << 16)
+        if not data:
+            raise ConnectionError("the other end of the channel has gone")
+        self._buffer += data
+        return self._codec.take_frames(self._buffer)
+
+    def close(self) -> None:
+        self._connection.close()

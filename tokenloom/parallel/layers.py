@@ -1,0 +1,97 @@
+"""Layers that hold one rank's shard, and know which slices of a checkpoint fill it."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.interface import Kernels
+from tokenloom.parallel.shards import TensorGroup
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Part of a checkpoint's tensor."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    part: tuple[range, ...]  # along each axis
+    transposed: bool = False  # stored with its axes swapped
+
+
+@dataclass
+class Weights:
+    """Allocates parameters, and lists the pieces that a loader must copy into them."""
+
+    device: torch.device
+    dtype: torch.dtype
+    transposed_linears: bool = False
+    pieces: list[tuple[Piece, Tensor]] = field(default_factory=list)
+
+    def stacked(self, *pieces: Piece) -> Tensor:
+        rows = [len(piece.part[0]) for piece in pieces]
+        shape = (sum(rows), *map(len, pieces[0].part[1:]))
+        parameter = torch.empty(shape, device=self.device, dtype=self.dtype)
+        self.pieces += zip(pieces, parameter.split(rows), strict=True)
+        return parameter
+
+    def whole(self, name: str, *shape: int) -> Tensor:
+        return self.stacked(Piece(name, shape, tuple(map(range, shape))))
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The outputs of a checkpoint's linear layer that a rank computes."""
+
+    layer: str
+    total: int
+    share: range
+
+
+class ColumnLinear:
+    """Takes whole inputs and gives a share of the outputs, of one layer or several side by side."""
+
+    def __init__(
+        self, kernels: Kernels, weights: Weights, inputs: int, parts: list[Outputs], bias: bool
+    ) -> None:
+        self._kernels = kernels
+        swapped = weights.transposed_linears
+        self._weight = weights.stacked(
+            *(
+                Piece(f"{p.layer}.weight", (p.total, inputs), (p.share, range(inputs)), swapped)
+                for p in parts
+            )
+        )
+        biases = (Piece(f"{p.layer}.bias", (p.total,), (p.share,)) for p in parts)
+        self._bias = weights.stacked(*biases) if bias else None
+
+    def __call__(self, x: Tensor, norm: Norm, activation: Activation = Activation.NONE) -> Tensor:
+        return self._kernels.linear(x, self._weight, self._bias, norm=norm, activation=activation)
+
+
+class RowLinear:
+    """Takes a share of the inputs, and adds the sum over all ranks to the residual stream."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        weights: Weights,
+        group: TensorGroup,
+        layer: str,
+        shape: tuple[int, int],
+        share: range,
+        bias: bool,
+    ) -> None:
+        self._kernels, self._group = kernels, group
+        self._weight = weights.stacked(
+            Piece(f"{layer}.weight", shape, (range(shape[0]), share), weights.transposed_linears)
+        )
+        self._bias = weights.whole(f"{layer}.bias", shape[0]) if bias else None
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        if self._group.rank == 0:  # the bias and the old residual enter the sum once
+            self._kernels.linear(x, self._weight, self._bias, residual=residual)
+        else:
+            residual.copy_(self._kernels.linear(x, self._weight))
+        self._group.all_reduce(residual)
