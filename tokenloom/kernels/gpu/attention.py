@@ -87,7 +87,7 @@ class PagedAttention:
                     prefill_attention, (count * heads.kv,),
                     query, keys, values, *common, items, members, *scratch, **constants,
                     TILE_QUERIES=self._tile_queries, TILE_KEYS=tile.keys,
-                    num_warps=tile.warps, num_stages=tile.stages,
+                    num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
                 )  # fmt: skip
         if shape.decode_items:
             tile, group = self._decode, next_power_of_2(heads.group)
@@ -96,7 +96,7 @@ class PagedAttention:
                 query, cache.keys, cache.values, *common, self._decode_items, self._counters,
                 *scratch, **constants,
                 TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
-                num_warps=tile.warps, num_stages=tile.stages,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
             )  # fmt: skip
         return out
 

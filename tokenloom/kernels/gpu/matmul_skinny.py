@@ -110,13 +110,14 @@ def _skinny_matmul(
     else:
         size: tl.constexpr = TILE_ROWS * TILE_OUT
         cells = partials + tile * splits * size + row[:, None] * TILE_OUT + tl.arange(0, TILE_OUT)
-        tl.store(cells + split * size, y)
+        tl.store(cells + split * size, y, row[:, None] < rows)
         if arrives_last(counters + tile, splits):
             total = tl.zeros((TILE_ROWS, TILE_OUT), tl.float32)
             for batch in range(0, splits, 4):  # in a fixed order, so results repeat
                 for part in tl.static_range(4):
-                    at = batch + part
-                    total += tl.load(cells + at * size, at < splits, 0.0, cache_modifier=".cg")
+                    present = row[:, None] < tl.where(batch + part < splits, rows, 0)
+                    source = cells + (batch + part) * size
+                    total += tl.load(source, present, 0.0, cache_modifier=".cg")
             _finish(total, tile, weight_rows, bias, out, rows, width, ACTIVATION, ADD)
 
 

@@ -27,7 +27,7 @@ def _rope_and_store(
     head = tl.program_id(0) % tiles * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     lanes = tl.arange(0, TILE_HALF)[None, :]
     real = token < tl.load(count)
-    inside = real & (head < HEADS) & (lanes < HALF)
+    inside = (head < tl.where(real, HEADS, 0)) & (lanes < HALF)
     is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
 
     place, slot = tl.load(places + token), tl.load(slots + token)

@@ -40,6 +40,7 @@ class AttentionTile(NamedTuple):
     keys: int
     stages: int
     warps: int
+    registers: int | None = None  # a cap, where it lets one more program share a multiprocessor
 
 
 def vector(outputs: int, inputs: int) -> VectorTile:

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # must be set before Triton is imported
+
+from tests.support import checkpoints
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random checkpoint, by its name in `checkpoints.FAMILIES`."""
+    folders = {}
+
+    def folder(name):
+        if name not in folders:
+            folders[name] = checkpoints.write(name, tmp_path_factory.mktemp(name))
+        return folders[name]
+
+    return folder

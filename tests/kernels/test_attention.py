@@ -1,0 +1,125 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.triton_kernels import DEVICE, HALF, assert_near, ints, randn, triton_kernels
+from tokenloom.kernels.cpu import TorchKernels
+from tokenloom.kernels.data import AttentionLimits, Batch, Heads, LayerCache, Norm, Tokens
+from tokenloom.kernels.gpu.shared_prefixes import find_shared_prefixes
+
+
+class Scene:
+    """Sequences of (length, new tokens) in shuffled blocks. All unwritten memory is NaN."""
+
+    def __init__(self, sequences, heads, block_size, dtype, window=0, shared=()):
+        lengths, counts = np.array(sequences, np.int32).T
+        width = lengths.max() // block_size + 2
+        table = np.random.default_rng(0).permutation(len(lengths) * width).reshape(-1, width)
+        for members, blocks in shared:
+            table[members, :blocks] = table[members[0], :blocks]
+        store = torch.full((2, table.size, heads.kv, block_size, heads.dim), torch.nan)
+        for row, length in zip(table, lengths, strict=True):
+            places = np.arange(length)
+            written = torch.randn(length, 2, heads.kv, heads.dim)
+            store[:, row[places // block_size], :, places % block_size] = written
+        slots = np.arange(len(lengths), dtype=np.int32)
+        places = np.concatenate([np.arange(end - count, end) for end, count in sequences])
+        self.cache = LayerCache(*store.to(DEVICE, dtype), ints(table), window)
+        self.batch = Batch(slots, counts, lengths, table.astype(np.int32), repeats=False)
+        self.tokens = Tokens(ints(places), ints(slots.repeat(counts)), ints(places), ints([len(places)]))
+        self.query = randn(len(places), heads.query * heads.dim, dtype=dtype, scale=2)
+        self.limits = AttentionLimits(heads, block_size, 64, 1024, 512, bool(window))
+
+    def attend(self, kernels):
+        attention = kernels.attention(self.limits, self.query.dtype)
+        self.shape = attention.plan(self.batch)
+        first = attention(self.query, self.cache, self.tokens, self.shape)
+        assert torch.equal(first, attention(self.query, self.cache, self.tokens, self.shape))
+        return first
+
+    def textbook(self):
+        heads, cache, rows = self.limits.heads, self.cache, []
+        where = zip(self.tokens.slots.tolist(), self.tokens.places.tolist(), strict=True)
+        for query, (slot, place) in zip(self.query.double(), where, strict=True):
+            seen = slice(max(place + 1 - cache.window, 0) if cache.window else 0, place + 1)
+            keys, values = (
+                part[cache.table[slot]].transpose(0, 1).flatten(1, 2)[:, seen].double()
+                for part in (cache.keys, cache.values)
+            )
+            scores = query.view(heads.kv, heads.group, -1) @ keys.mT / heads.dim**0.5
+            rows.append((scores.softmax(-1) @ values).flatten())
+        return torch.stack(rows)
+
+
+MIXED = [(1, 1), (64, 1), (65, 1), (700, 1), (150, 150), (333, 70), (2, 2), (128, 64)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "block_size", "dtype", "window", "hopper"),
+    [
+        (Heads(8, 2, 128), 64, HALF, 0, True),
+        (Heads(8, 2, 128), 128, HALF, 200, True),
+        (Heads(3, 1, 64), 16, torch.float32, 0, True),
+        (Heads(2, 2, 80), 32, HALF, 50, False),
+        (Heads(20, 1, 16), 256, torch.float32, 7, True),
+        (Heads(2, 1, 256), 64, HALF, 0, True),
+    ],
+)
+def test_attention_matches_the_textbook_formula(heads, block_size, dtype, window, hopper):
+    scene = Scene(MIXED, heads, block_size, dtype, window)
+    expected = scene.textbook()
+    assert_near(scene.attend(TorchKernels()), expected, dtype)
+    assert_near(scene.attend(triton_kernels(hopper=hopper)), expected, dtype)
+
+
+def test_a_long_context_is_split_and_merged():
+    scene = Scene([(5000, 1)], Heads(4, 1, 64), 64, HALF)
+    assert_near(scene.attend(triton_kernels()), scene.textbook(), HALF)
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+def test_shared_prefixes_are_attended_once_and_merged(dtype):
+    sequences = [(513 + 7 * index, 1) for index in range(46)] + [(900, 30)]
+    shared = [(list(range(1, 37)), 8), (list(range(38, 44)), 5)]
+    scene = Scene(sequences, Heads(8, 2, 32), 64, dtype, shared=shared)
+    assert_near(scene.attend(triton_kernels()), scene.textbook(), dtype)
+    assert scene.shape.shared_items
+
+
+def test_a_plan_made_from_upper_bounds_still_fits_the_true_lengths():
+    scene = Scene([(3, 1), (130, 1)], Heads(2, 1, 32), 16, torch.float32)
+    scene.batch = replace(scene.batch, lengths=scene.batch.lengths + 900)
+    assert_near(scene.attend(triton_kernels()), scene.textbook(), torch.float32)
+
+
+def test_long_prefixes_win_over_the_short_one_that_they_share():
+    table = np.arange(20 * 40, dtype=np.int32).reshape(20, 40)
+    table[:, :2] = table[0, :2]
+    table[:10, :30], table[10:19, :20] = table[0, :30], table[10, :20]
+    found = find_shared_prefixes(table, np.arange(20), np.full(20, 39 * 64), 64)
+    assert [(p.members.tolist(), p.blocks) for p in found] == [
+        (list(range(10)), 30),
+        (list(range(10, 19)), 20),
+    ]
+
+
+@pytest.mark.parametrize("heads", [Heads(16, 2, 128), Heads(3, 3, 80)])
+@pytest.mark.parametrize(("rotate", "normalize"), [(True, True), (True, False), (False, False)])
+def test_rope_and_store_matches_its_reference_and_skips_padding(heads, rotate, normalize):
+    qkv = randn(7, (heads.query + 2 * heads.kv) * heads.dim, dtype=HALF)
+    slots, places = ints([0, 0, 0, 1, 1, 0, 0]), ints([15, 16, 17, 3, 40, 0, 1])
+    rotary = randn(41, heads.dim) if rotate else None
+    gains = randn(2, heads.dim, dtype=HALF)
+
+    def run(kernels, rows, dtype):
+        store = torch.zeros(2, 6, heads.kv, 16, heads.dim, dtype=dtype, device=DEVICE)
+        cache = LayerCache(*store, ints([[4, 2, 0], [1, 3, 5]]), 0)
+        tokens = Tokens(slots[:rows], slots[:rows], places[:rows], ints([5]))
+        norms = tuple(Norm(gain.to(dtype), None, 1e-6) for gain in gains) if normalize else None
+        query = kernels.rope_and_store(qkv[:rows].to(dtype, copy=True), heads, tokens, cache, rotary, norms)
+        return query[:5], store
+
+    for got, expected in zip(run(triton_kernels(), 7, HALF), run(TorchKernels(), 5, torch.float64), strict=True):
+        assert_near(got, expected, HALF)

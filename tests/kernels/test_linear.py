@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from tests.support.triton_kernels import HALF, assert_near, randn, triton_kernels
+from tokenloom.kernels.cpu.linear import linear
+from tokenloom.kernels.data import Activation, Norm
+
+USES = {
+    "qkv": {"norm": "rms", "bias": True},
+    "residual": {"residual": True},
+    "biased residual": {"residual": True, "bias": True},
+    "swiglu": {"norm": "rms", "activation": Activation.SWIGLU},
+    "biased swiglu": {"norm": "rms", "activation": Activation.SWIGLU, "bias": True},
+    "gelu": {"norm": "layer", "activation": Activation.GELU_TANH, "bias": True},
+    "head": {"norm": "rms", "dtype": torch.float32, "outputs": 259},
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    [(1, HALF), (3, HALF), (40, HALF), (100, HALF), (600, HALF), (1, torch.float32), (5, torch.float32)],
+)
+def test_linear_matches_its_reference_in_float64(use, rows, dtype):
+    use, inputs = USES[use], 1064  # no multiple of a tile, and long enough to be split
+    outputs = use.get("outputs", 176)
+    x, gain, shift = randn(rows, inputs, dtype=dtype), *randn(2, inputs, dtype=dtype)
+    weight = randn(outputs, inputs, dtype=dtype, scale=inputs**-0.5)
+    bias, residual = randn(outputs, dtype=dtype), randn(rows, outputs, dtype=dtype)
+
+    def run(function, kind, out_dtype):
+        norm = Norm(gain.to(kind), shift.to(kind) if use.get("norm") == "layer" else None, 1e-5)
+        return function(
+            x.to(kind),
+            weight.to(kind),
+            bias.to(kind) if use.get("bias") else None,
+            norm=norm if use.get("norm") else None,
+            activation=use.get("activation", Activation.NONE),
+            residual=residual.to(kind, copy=True) if use.get("residual") else None,
+            dtype=out_dtype,
+        )
+
+    kernels = triton_kernels()
+    got = run(kernels.linear, dtype, use.get("dtype"))
+    assert got.dtype == use.get("dtype", dtype)
+    assert_near(got, run(linear, torch.float64, None), dtype)
+    assert not kernels.gpu.counters.any()

@@ -1,0 +1,118 @@
+import pytest
+import torch
+import transformers as hf
+
+from tests.support.triton_kernels import DEVICE, ints, randn, triton_kernels
+from tokenloom.kernels.cpu import TorchKernels
+from tokenloom.kernels.data import FAILED_DRAW, Draws, History, Tokens
+
+VOCAB = 9001
+
+
+@pytest.fixture(params=["torch", "triton"])
+def kernels(request):
+    return TorchKernels() if request.param == "torch" else triton_kernels(VOCAB)
+
+
+def draws_for(places):
+    rows = ints(range(len(places)))
+    return Draws(rows, rows, ints(places))
+
+
+def history_for(places, width=1200):
+    return History(ints(torch.randint(0, 300, (len(places), width))), ints(places))
+
+
+def floats(rows):
+    return torch.tensor(rows, dtype=torch.float32, device=DEVICE)
+
+
+def test_gather_gives_each_sequence_its_next_tokens_and_logit_rows(kernels):
+    history = history_for([5, 0, 9])
+    tokens, draws = Tokens(*ints([[0] * 604] * 3), ints([604])), Draws(*ints([[0] * 4] * 3))
+    sequences = ints([[2, 0, 1, 0, 1], [1, 1, 600, 1, 0], [0, 601, 3, 1, 2], [0, 0, 0, 0, 0]])
+    kernels.gather_tokens(sequences, history, tokens, draws)
+    stored = history.tokens.tolist()
+    assert tokens.ids.tolist() == stored[2][9:10] + stored[1][:600] + stored[0][5:8]
+    assert tokens.slots.tolist() == [2] + [1] * 600 + [0] * 3
+    assert tokens.places.tolist() == [9, *range(600), 5, 6, 7]
+    assert history.lengths.tolist() == [8, 600, 10]
+    assert [part[:3].tolist() for part in vars(draws).values()] == [[0, 602, 603], [2, 0, 0], [10, 7, 8]]
+
+
+def test_penalties_follow_their_definitions(kernels):
+    places = [1100, 40, 40, 7] * 3  # more rows than the interpreter has programs
+    settings = [(1.3, 0.5, 0.25, 500), (1, 0, 0, 10), (0.7, 0, 0, 40), (1, -1, 2, 3)] * 3
+    history, logits = history_for(places), randn(len(places), VOCAB)
+    expected = logits.cpu().clone()
+    for row, (repetition, presence, frequency, prompt) in enumerate(settings):
+        ids = history.tokens[row, : places[row]].long().cpu()
+        repeat = hf.RepetitionPenaltyLogitsProcessor(float(repetition))
+        counts = torch.bincount(ids[prompt:], minlength=VOCAB)
+        expected[row] = repeat(ids[None], expected[row, None])[0] - frequency * counts - presence * (counts > 0)
+    kernels.penalize(logits, draws_for(places), history, floats(settings))
+    torch.testing.assert_close(logits.cpu(), expected)
+
+
+@pytest.mark.parametrize("spread", [0.5, 6.0])
+def test_filters_keep_the_tokens_that_transformers_keeps(kernels, spread):
+    settings = [
+        (0.8, 50, 0.9, 0), (1, 1, 1, 0), (1.5, 0, 0.5, 0), (0.7, 0, 0.97, 0), (1, 3000, 1, 0),
+        (1, 3000, 0.8, 0), (0.9, 0, 1, 0.2), (1, 40, 0.99, 0.3), (1, 0, 1e-6, 0), (1, 0, 1, 0),
+    ]  # fmt: skip
+    logits = randn(len(settings), VOCAB, scale=spread)
+    logits[:, 100:200] = -torch.inf
+    cutoffs = kernels.cutoffs(logits, draws_for([1] * len(settings)), floats(settings))
+    for row, cutoff, (temperature, top_k, top_p, min_p) in zip(logits, cutoffs, settings, strict=True):
+        scores = hf.TopKLogitsWarper(top_k or VOCAB)(None, row[None].double() / temperature)
+        scores = hf.MinPLogitsWarper(min_p)(None, hf.TopPLogitsWarper(top_p)(None, scores))
+        assert torch.equal((row >= cutoff) & row.isfinite(), scores[0].isfinite())
+
+
+def test_tokens_that_tie_with_the_kth_stay(kernels):
+    logits = torch.zeros(1, VOCAB, device=DEVICE)
+    logits[0, [5, 6, 7000]] = 2.0
+    assert kernels.cutoffs(logits, draws_for([1]), floats([(1, 2, 1, 0)])).item() == 2
+
+
+def test_both_draws_make_the_same_noise():
+    places, logits = list(range(1, 25)), randn(24, VOCAB)
+    settings = floats([(row % 3 * 0.6, 0, 1, 0) for row in range(24)])
+    seeds, cutoffs = ints(torch.randint(-(2**31), 2**31, (24, 2))), floats([-9, 1.5] * 12)
+    drawn = []
+    for kernels in TorchKernels(), triton_kernels(VOCAB):
+        history = history_for(places)
+        history.lengths[0] += 1  # row 0 is not its sequence's last
+        history.tokens.fill_(-5)
+        drawn.append(kernels.draw(logits, draws_for(places), history, settings, seeds, cutoffs))
+        assert history.tokens[range(24), places].tolist() == [-5, *drawn[-1][1:].tolist()]
+    assert torch.equal(*drawn)
+    assert torch.equal(drawn[0][::3], logits[::3].argmax(1).int())
+    assert (logits[range(24), drawn[0]] >= cutoffs).all()
+    assert (drawn[0] != logits.argmax(1)).sum() > 8
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_fail_only_their_own_row(kernels, temperature):
+    logits, history = randn(5, VOCAB), history_for([1] * 5)
+    logits[0, 8000], logits[1, 3], logits[2], logits[3] = torch.nan, torch.inf, -torch.inf, torch.nan
+    logits[4, 77] = 100
+    settings, draws = floats([(temperature, 5, 0.9, 0.1)] * 5), draws_for([1] * 5)
+    cutoffs = kernels.cutoffs(logits, draws, settings)
+    drawn = kernels.draw(logits, draws, history, settings, ints([[0, 0]] * 5), cutoffs)
+    assert drawn.tolist() == [FAILED_DRAW] * 4 + [77]
+    assert ((history.tokens >= 0) & (history.tokens < VOCAB)).all()  # the next step embeds them
+
+
+@pytest.mark.parametrize("varied", ["seed", "place"])
+def test_draws_follow_the_softmax(varied):
+    count, logits = 40000, randn(1, 12)
+    steps, zeros = ints(range(count)), ints([0] * count)
+    seeds = torch.stack([steps if varied == "seed" else zeros, zeros], 1)
+    draws = Draws(steps, steps, steps if varied == "place" else zeros)
+    history = History(ints([[0]] * count), zeros - 1)
+    settings = floats([(0.7, 0, 1, 0)] * count)
+    drawn = TorchKernels().draw(logits.expand(count, -1), draws, history, settings, seeds, None)
+    expected = (logits[0] / 0.7).softmax(0) * count
+    chi_square = ((torch.bincount(drawn, minlength=12) - expected) ** 2 / expected).sum()
+    assert chi_square < 31.3  # the 0.999 quantile with 11 degrees of freedom

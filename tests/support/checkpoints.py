@@ -1,0 +1,81 @@
+"""Tiny random checkpoints, written by transformers, with a byte-level tokenizer."""
+
+import json
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIAL = ["<s>", "</s>", "<|turn|>"]
+VOCAB = 259
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant:{{ mood }}{% endif %}"
+)
+_SMALL = {
+    "vocab_size": VOCAB, "hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2,
+    "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512,
+}  # fmt: skip
+_TRAINED = {"rope_theta": 250000.0, "original_max_position_embeddings": 64}
+ROPES = {
+    "linear": {"rope_type": "linear", "factor": 4.0, "rope_theta": 250000.0},
+    "llama3": {
+        "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        **_TRAINED,
+    },
+    "yarn": {"rope_type": "yarn", "factor": 8.0, **_TRAINED},
+}  # fmt: skip
+FAMILIES = {
+    "llama": lambda: hf.LlamaConfig(**_SMALL),
+    "llama-tied": lambda: hf.LlamaConfig(
+        **_SMALL, tie_word_embeddings=True, attention_bias=True, mlp_bias=True
+    ),
+    "mistral": lambda: hf.MistralConfig(**_SMALL, sliding_window=24),
+    "qwen2": lambda: hf.Qwen2Config(
+        **_SMALL, use_sliding_window=True, sliding_window=20, max_window_layers=1
+    ),
+    "qwen3": lambda: hf.Qwen3Config(**_SMALL, head_dim=32),
+    "gpt2": lambda: hf.GPT2Config(vocab_size=VOCAB, n_embd=96, n_layer=2, n_head=4, n_positions=512),
+    # Wide enough for the GPU's tiles and splits to be those of a real model.
+    "wide": lambda: hf.Qwen3Config(
+        vocab_size=9000, hidden_size=1024, intermediate_size=2816, num_hidden_layers=3,
+        num_attention_heads=16, num_key_value_heads=4, max_position_embeddings=4096,
+    ),
+} | {
+    f"rope-{kind}": lambda rope=rope: hf.LlamaConfig(**_SMALL, rope_parameters=dict(rope))
+    for kind, rope in ROPES.items()
+}  # fmt: skip
+
+
+def write(name, folder):
+    config = FAMILIES[name]()
+    config.bos_token_id, config.eos_token_id = 0, 1
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = hf.AutoModelForCausalLM.from_config(config)
+        # Large weights, and norms and biases that differ: or a swapped one would go unnoticed.
+        for key, parameter in model.named_parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(0, 1.5 / config.hidden_size**0.5)
+            else:
+                parameter.normal_(0 if key.endswith("bias") else 1, 0.2)
+    model.save_pretrained(folder, max_shard_size="200KB" if name == "llama" else "1GB")
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer():
+    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.add_special_tokens(SPECIAL)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def edit_json(path, drop=(), **entries):
+    content = json.loads(path.read_text())
+    path.write_text(json.dumps({k: v for k, v in content.items() if k not in drop} | entries))

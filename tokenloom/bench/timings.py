@@ -1,0 +1,41 @@
+"""What a load generator records of each request, and the figures made from that."""
+
+import random
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Timing:
+    """On `time.monotonic()`, which the processes of one machine share."""
+
+    sent: float
+    chunks: list[float]  # when each piece of output came
+    tokens: int
+
+
+def poisson_offsets(rate: float, count: int) -> list[float]:
+    """Seconds from the start to each arrival. The same on every run."""
+    rng = random.Random(0)
+    return list(accumulate((rng.expovariate(rate) for _ in range(count - 1)), initial=0.0))
+
+
+def summarize(timings: list[Timing]) -> dict[str, float | None]:
+    seconds = max(t.chunks[-1] for t in timings) - min(t.sent for t in timings)
+    firsts = [t.chunks[0] - t.sent for t in timings]
+    gaps = [after - before for t in timings for before, after in pairwise(t.chunks)]
+    return {
+        "requests": len(timings),
+        "out_tok_s": round(sum(t.tokens for t in timings) / seconds, 1),
+        **percentiles("ttft", firsts),
+        **percentiles("gap", gaps),
+    }
+
+
+def percentiles(name: str, seconds: list[float]) -> dict[str, float | None]:
+    return {
+        f"{name}_p{rank}_ms": round(1000 * float(np.percentile(seconds, rank)), 2) if seconds else None
+        for rank in (50, 90, 99)
+    }
