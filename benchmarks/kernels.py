@@ -35,6 +35,8 @@ LINEARS = [
     (128256, 4096, "plain"), (151936, 1024, "plain"),
 ]  # fmt: skip
 
+_last_graph: list[torch.cuda.CUDAGraph] = []  # keeps one memory pool alive for all of them
+
 
 @cache
 def kernels() -> TritonKernels:
@@ -72,7 +74,9 @@ def attention_call(heads: Heads, block_size: int, lengths: list[int], count: int
     tokens, tables = Tokens(places, places, places, places), torch.from_numpy(table).cuda()
     query = operand(0, len(places), heads.query * heads.dim)
     size = (2, int(used.sum()), heads.kv, block_size, heads.dim)
-    return lambda index: attention(query, LayerCache(*operand(index, *size), tables, 0), tokens, shape)
+    return lambda index: attention(
+        query, LayerCache(*operand(index, *size), tables, 0), tokens, shape
+    )
 
 
 def linear() -> Iterator[Trial]:
@@ -131,7 +135,12 @@ def prefill() -> Iterator[Trial]:
         (64, 64, 2, 4), (64, 64, 3, 4), (64, 128, 2, 4), (256, 64, 3, 8), (256, 64, 3, 16),
         (128, 32, 4, 8, 128), (64, 32, 3, 4),
     ]  # fmt: skip
-    for sequences, length, count in (64, 128, 128), (16, 512, 512), (4, 2048, 2048), (1, 16384, 8192):
+    for sequences, length, count in (
+        (64, 128, 128),
+        (16, 512, 512),
+        (4, 2048, 2048),
+        (1, 16384, 8192),
+    ):
         flop = sequences * count * (length - count / 2) * 4 * 32 * 128
         case = f"prefill {sequences} x {count} of {length} ({flop / 6e8:.0f} us at 600 TFLOP/s)"
         call = partial(attention_call, Heads(32, 8, 128), 128, [length] * sequences, count)
@@ -150,10 +159,11 @@ def microseconds(call: Call) -> float:
 
     calls = int(np.clip(4000 / timed(lambda: call(0)), 3, 40))
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
+    graph.capture_begin(*(kept.pool() for kept in _last_graph))
     for index in range(calls):
         call(index)
     graph.capture_end()
+    _last_graph[:] = [graph]
     return float(np.median([timed(graph.replay) for _ in range(3)])) / calls
 
 
@@ -169,7 +179,9 @@ def run_trials(groups: list[str], timed: bool, part: int = 0, parts: int = 1) ->
                 call(0)
             except (OutOfResources, AssertionError):  # the tile does not fit
                 continue
-            found[case].append((round(microseconds(call), 2) if timed else 0, list(choice.values())))
+            found[case].append(
+                (round(microseconds(call), 2) if timed else 0, list(choice.values()))
+            )
     return found
 
 

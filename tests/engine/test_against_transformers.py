@@ -20,7 +20,9 @@ REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 TINY = ["llama", "llama-tied", "mistral", "qwen2", "qwen3", "gpt2"]
 
 
-@pytest.fixture(scope="module", params=TINY + [pytest.param(m, marks=pytest.mark.hub) for m in REAL])
+@pytest.fixture(
+    scope="module", params=TINY + [pytest.param(m, marks=pytest.mark.hub) for m in REAL]
+)
 def llm(request, tiny):
     with LLM(request.param if request.param in REAL else tiny(request.param), **SMALL) as llm:
         yield llm
@@ -111,7 +113,9 @@ def test_16_bit_logprobs_are_within_twice_transformers_own_error(tiny, dtype):
                 output = result.outputs[0]
                 ids = torch.tensor([list(top) for top in output.top_logprobs])
                 truth, peer = (
-                    reference_logprobs(model, result.prompt_token_ids, output.token_ids).gather(1, ids)
+                    reference_logprobs(model, result.prompt_token_ids, output.token_ids).gather(
+                        1, ids
+                    )
                     for model in (exact, rounded)
                 )
                 got = torch.tensor([list(top.values()) for top in output.top_logprobs])

@@ -28,7 +28,9 @@ class Scene:
         places = np.concatenate([np.arange(end - count, end) for end, count in sequences])
         self.cache = LayerCache(*store.to(DEVICE, dtype), ints(table), window)
         self.batch = Batch(slots, counts, lengths, table.astype(np.int32), repeats=False)
-        self.tokens = Tokens(ints(places), ints(slots.repeat(counts)), ints(places), ints([len(places)]))
+        self.tokens = Tokens(
+            ints(places), ints(slots.repeat(counts)), ints(places), ints([len(places)])
+        )
         self.query = randn(len(places), heads.query * heads.dim, dtype=dtype, scale=2)
         self.limits = AttentionLimits(heads, block_size, 64, 1024, 512, bool(window))
 
@@ -118,8 +120,12 @@ def test_rope_and_store_matches_its_reference_and_skips_padding(heads, rotate, n
         cache = LayerCache(*store, ints([[4, 2, 0], [1, 3, 5]]), 0)
         tokens = Tokens(slots[:rows], slots[:rows], places[:rows], ints([5]))
         norms = tuple(Norm(gain.to(dtype), None, 1e-6) for gain in gains) if normalize else None
-        query = kernels.rope_and_store(qkv[:rows].to(dtype, copy=True), heads, tokens, cache, rotary, norms)
+        query = kernels.rope_and_store(
+            qkv[:rows].to(dtype, copy=True), heads, tokens, cache, rotary, norms
+        )
         return query[:5], store
 
-    for got, expected in zip(run(triton_kernels(), 7, HALF), run(TorchKernels(), 5, torch.float64), strict=True):
+    for got, expected in zip(
+        run(triton_kernels(), 7, HALF), run(TorchKernels(), 5, torch.float64), strict=True
+    ):
         assert_near(got, expected, HALF)

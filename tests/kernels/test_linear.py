@@ -19,7 +19,15 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize(
     ("rows", "dtype"),
-    [(1, HALF), (3, HALF), (40, HALF), (100, HALF), (600, HALF), (1, torch.float32), (5, torch.float32)],
+    [
+        (1, HALF),
+        (3, HALF),
+        (40, HALF),
+        (100, HALF),
+        (600, HALF),
+        (1, torch.float32),
+        (5, torch.float32),
+    ],
 )
 def test_linear_matches_its_reference_in_float64(use, rows, dtype):
     use, inputs = USES[use], 1064  # no multiple of a tile, and long enough to be split

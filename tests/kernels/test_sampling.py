@@ -37,7 +37,11 @@ def test_gather_gives_each_sequence_its_next_tokens_and_logit_rows(kernels):
     assert tokens.slots.tolist() == [2] + [1] * 600 + [0] * 3
     assert tokens.places.tolist() == [9, *range(600), 5, 6, 7]
     assert history.lengths.tolist() == [8, 600, 10]
-    assert [part[:3].tolist() for part in vars(draws).values()] == [[0, 602, 603], [2, 0, 0], [10, 7, 8]]
+    assert [part[:3].tolist() for part in vars(draws).values()] == [
+        [0, 602, 603],
+        [2, 0, 0],
+        [10, 7, 8],
+    ]
 
 
 def test_penalties_follow_their_definitions(kernels):
@@ -49,7 +53,9 @@ def test_penalties_follow_their_definitions(kernels):
         ids = history.tokens[row, : places[row]].long().cpu()
         repeat = hf.RepetitionPenaltyLogitsProcessor(float(repetition))
         counts = torch.bincount(ids[prompt:], minlength=VOCAB)
-        expected[row] = repeat(ids[None], expected[row, None])[0] - frequency * counts - presence * (counts > 0)
+        expected[row] = (
+            repeat(ids[None], expected[row, None])[0] - frequency * counts - presence * (counts > 0)
+        )
     kernels.penalize(logits, draws_for(places), history, floats(settings))
     torch.testing.assert_close(logits.cpu(), expected)
 
@@ -63,7 +69,9 @@ def test_filters_keep_the_tokens_that_transformers_keeps(kernels, spread):
     logits = randn(len(settings), VOCAB, scale=spread)
     logits[:, 100:200] = -torch.inf
     cutoffs = kernels.cutoffs(logits, draws_for([1] * len(settings)), floats(settings))
-    for row, cutoff, (temperature, top_k, top_p, min_p) in zip(logits, cutoffs, settings, strict=True):
+    for row, cutoff, (temperature, top_k, top_p, min_p) in zip(
+        logits, cutoffs, settings, strict=True
+    ):
         scores = hf.TopKLogitsWarper(top_k or VOCAB)(None, row[None].double() / temperature)
         scores = hf.MinPLogitsWarper(min_p)(None, hf.TopPLogitsWarper(top_p)(None, scores))
         assert torch.equal((row >= cutoff) & row.isfinite(), scores[0].isfinite())
@@ -95,7 +103,12 @@ def test_both_draws_make_the_same_noise():
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_logits_that_are_not_finite_fail_only_their_own_row(kernels, temperature):
     logits, history = randn(5, VOCAB), history_for([1] * 5)
-    logits[0, 8000], logits[1, 3], logits[2], logits[3] = torch.nan, torch.inf, -torch.inf, torch.nan
+    logits[0, 8000], logits[1, 3], logits[2], logits[3] = (
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+        torch.nan,
+    )
     logits[4, 77] = 100
     settings, draws = floats([(temperature, 5, 0.9, 0.1)] * 5), draws_for([1] * 5)
     cutoffs = kernels.cutoffs(logits, draws, settings)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenloom.bench.timings import percentiles
 from tokenloom.bench.workloads import WORKLOADS, Job, jobs
+from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.llm import LLM
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
@@ -17,13 +18,16 @@ def timed_run(llm: LLM, batch: list[Job]) -> tuple[float, list[Result]]:
     """Output tokens a second, from building the requests to holding their text."""
     started = time.perf_counter()
     results = llm.generate(
-        [Request(job.prompt, max_tokens=job.max_tokens, ignore_eos=True, **job.sampling) for job in batch]
+        [
+            Request(job.prompt, max_tokens=job.max_tokens, ignore_eos=True, **job.sampling)
+            for job in batch
+        ]
     )
     seconds = time.perf_counter() - started
     for job, result in zip(batch, results, strict=True):
         if (count := result.aux.output_tokens) != job.max_tokens:
             cause = result.error or "the context is too short for this workload"
-            raise RuntimeError(f"a request gave {count} of {job.max_tokens} tokens: {cause}")
+            raise ConfigError(f"a request gave {count} of {job.max_tokens} tokens: {cause}")
     return sum(job.max_tokens for job in batch) / seconds, results
 
 

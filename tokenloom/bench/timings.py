@@ -36,6 +36,8 @@ def summarize(timings: list[Timing]) -> dict[str, float | None]:
 
 def percentiles(name: str, seconds: list[float]) -> dict[str, float | None]:
     return {
-        f"{name}_p{rank}_ms": round(1000 * float(np.percentile(seconds, rank)), 2) if seconds else None
+        f"{name}_p{rank}_ms": round(1000 * float(np.percentile(seconds, rank)), 2)
+        if seconds
+        else None
         for rank in (50, 90, 99)
     }

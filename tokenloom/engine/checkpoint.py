@@ -52,7 +52,9 @@ class Checkpoint:
             return [folder / name for name in sorted(names)]
         files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
         if not files:
-            raise ConfigError(f"{self.config.model} has no .safetensors files; no other format loads")
+            raise ConfigError(
+                f"{self.config.model} has no .safetensors files; no other format loads"
+            )
         return files
 
 

@@ -60,7 +60,9 @@ class Config:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         if not model:
-            raise ConfigError("the setting 'model' is missing: give a Hugging Face name or a folder")
+            raise ConfigError(
+                "the setting 'model' is missing: give a Hugging Face name or a folder"
+            )
         fields = {field.name: field for field in dataclasses.fields(self)}
         for given, value in {"model": model, **settings}.items():
             name = VLLM_NAMES.get(given, given)

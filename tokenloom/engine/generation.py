@@ -101,7 +101,9 @@ class Generation:
         prompt, self._prompt = self._prompt, []
         ticket, error = self.ticket, self.error if self.done else None
         aux = self._aux(sum(len(output.token_ids) for output in outputs))
-        return Result(ticket.request_id, ticket.request.client_id, state, error, prompt, outputs, aux)
+        return Result(
+            ticket.request_id, ticket.request.client_id, state, error, prompt, outputs, aux
+        )
 
     def _aux(self, new_tokens: int) -> Aux:
         arrival, first = self.ticket.arrival, self.samples[0].report

@@ -70,7 +70,7 @@ class LLM:
         many = isinstance(requests, list | tuple) and not (
             requests and isinstance(requests[0], Number)
         )
-        given = requests if many else [{} if requests is None else requests]
+        given = requests if many else [requests]
         futures = self._submit(given, fields, return_errors)
         try:
             results = [future.result() for future in futures]
@@ -81,12 +81,12 @@ class LLM:
         return results if many else results[0]
 
     def submit(self, request: RequestLike | None = None, /, **fields: Any) -> ResultFuture:
-        return self._submit([{} if request is None else request], fields, False)[0]
+        return self._submit([request], fields, False)[0]
 
     def stream(self, request: RequestLike | None = None, /, **fields: Any) -> Iterator[Result]:
         """Results that hold only what is new. Dropping or closing the iterator ends the request."""
         engine, news = self._engine, threading.Event()
-        ticket = engine.intake.ticket(as_request({} if request is None else request, fields), True)
+        ticket = engine.intake.ticket(as_request(request, fields), True)
 
         def deltas() -> Iterator[Result]:
             with engine.lock:
@@ -126,7 +126,7 @@ class LLM:
         self.close()
 
     def _submit(
-        self, requests: Sequence[RequestLike], fields: dict[str, Any], return_errors: bool
+        self, requests: Sequence[RequestLike | None], fields: dict[str, Any], return_errors: bool
     ) -> list[ResultFuture]:
         engine, futures, tickets = self._engine, {}, {}
         for index, request in enumerate(requests):
@@ -158,7 +158,7 @@ class LLM:
         return future
 
 
-def _refused(request: RequestLike, error: RequestError) -> ResultFuture:
+def _refused(request: RequestLike | None, error: RequestError) -> ResultFuture:
     given = vars(request) if isinstance(request, Request) else request
     tags = given if isinstance(given, dict) else {}
     name = tags.get("request_id") or ""

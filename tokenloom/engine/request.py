@@ -62,12 +62,12 @@ def unknown_field(name: object) -> RequestError:
     return RequestError("unknown_field", field, unknown_name("field", name, FIELDS))
 
 
-def as_request(request: RequestLike, fields: Mapping[str, Any]) -> Request:
+def as_request(request: RequestLike | None, fields: Mapping[str, Any]) -> Request:
     """`fields` fill in what the request itself leaves open."""
     if isinstance(request, Request):
         return Request(**{**fields, **vars(request)}) if fields else request
     if not isinstance(request, Mapping):
-        request = {"prompt": request}
+        request = {} if request is None else {"prompt": request}
     for name in request.keys() - FIELDS:
         raise unknown_field(name)
     return Request(**{**fields, **request})

@@ -11,6 +11,7 @@ import numpy as np
 
 _HEADER = struct.Struct("<Q")
 _ARRAY = 127
+_MOST_READ = 1 << 20  # bytes; more than a socket buffers, so one read takes all that has come
 
 
 class Codec:
@@ -47,7 +48,9 @@ class Codec:
 
     def _extend(self, value: object) -> msgpack.ExtType:
         if isinstance(value, np.ndarray):
-            return msgpack.ExtType(_ARRAY, self._pack((value.dtype.char, value.shape, value.tobytes())))
+            return msgpack.ExtType(
+                _ARRAY, self._pack((value.dtype.char, value.shape, value.tobytes()))
+            )
         code, names = self._layouts[type(value)]
         return msgpack.ExtType(code, self._pack([getattr(value, name) for name in names]))
 
@@ -63,7 +66,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket, codec: Codec) -> None:
         self._connection, self._codec = connection, codec
-        self._buffer = bytearray()
+        self._buffer, self._chunk = bytearray(), memoryview(bytearray(_MOST_READ))
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -73,11 +76,8 @@ class Channel:
 
     def read(self) -> list[Any]:
         """Wait for bytes, and return the messages that they complete, which may be none."""
-        data = self._connection.recv(1 << 16)
-        if not data:
+        count = self._connection.recv_into(self._chunk)
+        if not count:
             raise ConnectionError("the other end of the channel has gone")
-        self._buffer += data
+        self._buffer += self._chunk[:count]
         return self._codec.take_frames(self._buffer)
-
-    def close(self) -> None:
-        self._connection.close()

@@ -36,7 +36,8 @@ class Logprobs:
         torch.log_softmax(logprobs, 1, out=logprobs)
 
         def collect(tokens: Tensor) -> Gathered:
-            own = logprobs.gather(1, tokens[rows, None].clamp(min=0).long())[:, 0]
+            drawn = tokens[rows, None].clamp(0, logprobs.shape[1] - 1)  # a failed draw is no id
+            own = logprobs.gather(1, drawn.long())[:, 0]
             top = logprobs.topk(min(int(counts.max()), logprobs.shape[1]))
             found = (own.clamp(min=_LOWEST), top.indices, top.values.clamp(min=_LOWEST))
             copies = [download(part) for part in found]

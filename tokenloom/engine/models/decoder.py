@@ -25,7 +25,9 @@ class Decoder:
         self._embedding = weights.whole(f"{names.embedding}.weight", *shape)
         self._positions = None
         if names.positions:
-            self._positions = weights.whole(f"{names.positions}.weight", spec.max_positions, shape[1])
+            self._positions = weights.whole(
+                f"{names.positions}.weight", spec.max_positions, shape[1]
+            )
         self._rotary = spec.rope and _rotary_table(spec.rope, length, weights.device)
         self._layers = [
             Layer(spec, names.layer.format(index), kernels, weights, group)
@@ -81,7 +83,12 @@ class Layer:
         )  # fmt: skip
 
     def forward(
-        self, hidden: Tensor, tokens: Tokens, cache: LayerCache, rotary: Tensor | None, attend: Attend
+        self,
+        hidden: Tensor,
+        tokens: Tokens,
+        cache: LayerCache,
+        rotary: Tensor | None,
+        attend: Attend,
     ) -> None:
         qkv = self._qkv(hidden, self._attention_norm)
         query = self._kernels.rope_and_store(qkv, self.heads, tokens, cache, rotary, self._qk_norms)

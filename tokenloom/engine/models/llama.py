@@ -65,7 +65,9 @@ def qwen3(config: Settings) -> ModelSpec:
 def _qwen(config: Settings, spec: ModelSpec) -> ModelSpec:
     if not config.get("use_sliding_window", bool, False):
         return spec
-    first = config.entries.get("max_window_layers") != 0 and config.get("max_window_layers", int, 28)
+    first = config.entries.get("max_window_layers") != 0 and config.get(
+        "max_window_layers", int, 28
+    )
     return replace(spec, windows=_windows(config, spec, first))
 
 

@@ -37,12 +37,16 @@ class StoredWeights:
         if missing := sorted(wanted.keys() - self._stored.keys()):
             raise ConfigError(f"the checkpoint lacks {_some(missing)}")
         if unused := sorted(self._stored.keys() - wanted.keys()):
-            raise ConfigError(f"the model that config.json describes has no use for {_some(unused)}")
+            raise ConfigError(
+                f"the model that config.json describes has no use for {_some(unused)}"
+            )
         for name, piece in wanted.items():
             shape, dtype = self._stored[name].get_shape(), self._stored[name].get_dtype()
             expected = list(piece.shape[::-1] if piece.transposed else piece.shape)
             if shape != expected:
-                raise ConfigError(f"{name} has the shape {shape}, but config.json implies {expected}")
+                raise ConfigError(
+                    f"{name} has the shape {shape}, but config.json implies {expected}"
+                )
             if dtype not in _FLOATS:
                 raise ConfigError(f"{name} is stored as {dtype}; only {', '.join(_FLOATS)} load")
 

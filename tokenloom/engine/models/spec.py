@@ -31,7 +31,9 @@ class Settings:
         """The first is the default."""
         if (value := self.entries.get(name)) not in (None, *supported):
             options = " or ".join(map(repr, supported))
-            raise ConfigError(f"config.json: {name} {quoted(value)} is not supported, only {options}")
+            raise ConfigError(
+                f"config.json: {name} {quoted(value)} is not supported, only {options}"
+            )
 
     @property
     def dtype(self) -> str:

@@ -161,7 +161,9 @@ class Scheduler:
 
     def _announce(self, slot: int, count: int) -> None:
         table = self._table
-        self._kv.announce(table.running[slot].holding, table.tokens[slot, : table.computed[slot] + count])
+        self._kv.announce(
+            table.running[slot].holding, table.tokens[slot, : table.computed[slot] + count]
+        )
 
     def _admit(self, budget: int) -> tuple[list[Join], list[int]]:
         """In order of arrival, until one does not fit or had better wait a step."""
@@ -170,7 +172,9 @@ class Scheduler:
         while budget and not self._table.full and (sequence := self._queue.first()):
             tokens, reuse = sequence.tokens, self._find_reuse(sequence)
             running = self._table.running.values()
-            if not (reuse and self._policy.admits(self._kv.spare_after(reuse, len(tokens)), running)):
+            if not (
+                reuse and self._policy.admits(self._kv.spare_after(reuse, len(tokens)), running)
+            ):
                 break
             count = min(len(tokens) - reuse.tokens, budget)
             joins.append(self._seat(sequence, reuse, count))
@@ -213,7 +217,9 @@ class Scheduler:
         self._kv.publish()
         leaves, self._leaves = self._leaves, []
         blocks, copies = self._kv.take_changes()
-        return Step(leaves, joins, blocks, copies, slots.astype(np.int32), counts, draws.astype(np.int32))
+        return Step(
+            leaves, joins, blocks, copies, slots.astype(np.int32), counts, draws.astype(np.int32)
+        )
 
     def _review(self, slot: int) -> None:
         """Look at a sequence whose new token is its first, or may be its last."""

@@ -24,7 +24,9 @@ class States:
 
     def move(self, sequence: Sequence, state: State) -> None:
         if state not in TRANSITIONS[sequence.state]:
-            raise RuntimeError(f"sequence {sequence.key} cannot go from {sequence.state} to {state}")
+            raise RuntimeError(
+                f"sequence {sequence.key} cannot go from {sequence.state} to {state}"
+            )
         self.counts[sequence.state] -= 1
         self.counts[state] += 1
         sequence.state = state

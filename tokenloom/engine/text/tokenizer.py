@@ -13,6 +13,11 @@ from tokenloom.engine.request import Request
 from tokenloom.engine.text.unicode import checked_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
+# Byte-level vocabularies spell a printable byte as itself, and the others as letters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 class Tokenizer:
@@ -25,7 +30,10 @@ class Tokenizer:
         self._backend.no_padding()
         self.end_id: int | None = self._wrapper.eos_token_id
         self._template = _template(checkpoint.config.chat_template, self._wrapper)
-        self._reserved = {"messages", *inspect.signature(self._wrapper.apply_chat_template).parameters}
+        self._reserved = {
+            "messages",
+            *inspect.signature(self._wrapper.apply_chat_template).parameters,
+        }
         added = self._backend.get_added_tokens_decoder().values()
         special = [token.content for token in added if token.special and len(token.content) > 1]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
@@ -43,9 +51,14 @@ class Tokenizer:
         text: str = self._backend.decode(ids, skip_special_tokens)
         return text
 
-    def spelling(self, token: int) -> str:
-        """The token as the vocabulary writes it."""
-        return self._backend.id_to_token(token) or ""
+    def token_bytes(self, token: int) -> bytes:
+        """What the token stands for in the middle of a text. It may be part of a character."""
+        text, spelling = self.decode([token], False), self._backend.id_to_token(token) or ""
+        if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        if "\ufffd" in text and all(letter in _BYTE_OF_LETTER for letter in spelling):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+        return (spelling.replace("\u2581", " ") if "\u2581" in spelling != text else text).encode()
 
     def encode_chat(self, request: Request) -> list[int]:
         """A special token that a user typed stays text: it is cut in two for the tokenizer."""
@@ -106,7 +119,9 @@ def _template(setting: str | None, wrapper: Any) -> str | None:
         try:
             setting = Path(setting).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
-            raise ConfigError(f"cannot read the chat template {setting} as UTF-8: {error}") from None
+            raise ConfigError(
+                f"cannot read the chat template {setting} as UTF-8: {error}"
+            ) from None
     if "{{" not in setting:
         raise ConfigError(f"chat_template {quoted(setting)} is neither a file nor a Jinja template")
     from jinja2 import TemplateSyntaxError

@@ -41,7 +41,9 @@ class Memory:
         if wanted < block_bytes:
             raise ConfigError(f"kv_cache_bytes {wanted} is less than one block, {block_bytes}")
         if gpu and wanted > self._free():
-            raise ConfigError(f"a KV cache of {gib(wanted)} does not fit: {gib(self._free())} is free")
+            raise ConfigError(
+                f"a KV cache of {gib(wanted)} does not fit: {gib(self._free())} is free"
+            )
         return wanted // block_bytes
 
     def _free(self) -> int:

@@ -11,7 +11,9 @@ from tokenloom.engine.worker.runner import Runner
 def rehearse(runner: Runner, limits: Limits) -> None:
     """The largest step, then each size of output head. All of it goes to block 0."""
     slots = limits.max_batch_size
-    _run(runner, slots, min(limits.max_num_tokens // slots, limits.max_model_len - 1), EVERYTHING_ON)
+    _run(
+        runner, slots, min(limits.max_num_tokens // slots, limits.max_model_len - 1), EVERYTHING_ON
+    )
     for power in range(min(slots - 1, 255).bit_length() + 1):
         _run(runner, min(1 << power, slots), 1, Sampling())
     _clear(runner)

@@ -4,11 +4,11 @@ import gc
 import logging
 import sys
 import time
-from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from queue import SimpleQueue
 
 import torch
 
@@ -32,7 +32,7 @@ class Worker:
     """Create it and launch its steps on one thread: torch keeps its stream by thread."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._launched: deque[Launched] = deque()
+        self._launched: SimpleQueue[Launched] = SimpleQueue()
         self._seconds: dict[str, float] = {}
         limits = settle_limits(checkpoint.config, checkpoint.spec)
         try:
@@ -42,11 +42,11 @@ class Worker:
             raise ConfigError(f"the model does not fit on the GPU: {reason}") from None
 
     def launch(self, step: Step) -> None:
-        with torch.inference_mode():
-            self._launched.append(self.runner.launch(step))
+        self._launched.put(self.runner.launch(step))
 
     def collect(self) -> StepResult:
-        return self._launched.popleft().result()
+        """The oldest step's result. Another thread may wait here, even before its launch."""
+        return self._launched.get().result()
 
     def _start(self, checkpoint: Checkpoint, limits: Limits) -> WorkerInfo:
         gpu, spec = limits.device.type == "cuda", checkpoint.spec

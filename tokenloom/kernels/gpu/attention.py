@@ -80,7 +80,9 @@ class PagedAttention:
         ):
             if count:
                 keys, values = (
-                    TensorDescriptor.from_tensor(part.view(-1, heads.dim), [tile.keys, self._tile_dim])
+                    TensorDescriptor.from_tensor(
+                        part.view(-1, heads.dim), [tile.keys, self._tile_dim]
+                    )
                     for part in (cache.keys, cache.values)
                 )
                 self._gpu.chain(

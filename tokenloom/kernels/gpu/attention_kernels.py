@@ -112,7 +112,9 @@ def _merge(
         entry = start + tl.arange(0, AT_ONCE)[:, None, None]
         cell, present = first_cell + entry * HEADS + heads, (entry < entries) & (heads < GROUP)
         lse = tl.load(partial_lses + cell, present, -float("inf"), cache_modifier=".cg")
-        part = tl.load(partials + cell * DIM + dims, present & (dims < DIM), 0.0, cache_modifier=".cg")
+        part = tl.load(
+            partials + cell * DIM + dims, present & (dims < DIM), 0.0, cache_modifier=".cg"
+        )
         new_peak = tl.maximum(peak, tl.max(lse, 0, keep_dims=True))
         weights, decay = tl.exp2(lse - new_peak), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 0, keep_dims=True)

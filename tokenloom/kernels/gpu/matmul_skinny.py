@@ -102,7 +102,9 @@ def _skinny_matmul(
     for start in range(first, end, TILE_IN):
         lanes = start + tl.arange(0, TILE_IN)[None, :]
         left = tl.load(weights + lanes, lanes < end, 0.0, eviction_policy="evict_first")
-        right = tl.load(x + row[:, None] * inputs + lanes, (row[:, None] < rows) & (lanes < end), 0.0)
+        right = tl.load(
+            x + row[:, None] * inputs + lanes, (row[:, None] < rows) & (lanes < end), 0.0
+        )
         sums = tl.dot(left, tl.trans(right), sums)
     y = tl.trans(sums)
     if partials is None:

@@ -41,7 +41,9 @@ def _penalize(
                 cells = logits + tl.cast(row, tl.int64) * VOCAB + ids
                 logit = tl.load(cells, mine, 0.0)
                 logit = tl.where(logit < 0, logit * repetition, logit / repetition)
-                tl.store(cells, logit - frequency * count - tl.where(count > 0, presence, 0.0), mine)
+                tl.store(
+                    cells, logit - frequency * count - tl.where(count > 0, presence, 0.0), mine
+                )
             tl.debug_barrier()
 
 

@@ -1,0 +1,26 @@
+"""The `tokenloom` command."""
+
+import sys
+
+import typer
+
+from tokenloom.cli.bench import bench
+from tokenloom.cli.chat import chat
+from tokenloom.cli.generate import generate
+from tokenloom.cli.serve import serve
+from tokenloom.engine.errors import ConfigError, RequestError
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="Serve and run language models.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for command in serve, generate, chat, bench:
+        app.command()(command)
+    try:
+        app(prog_name="tokenloom")
+    except (ConfigError, RequestError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,86 @@
+"""`tokenloom bench`."""
+
+import asyncio
+import importlib.util
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenloom.cli.settings import with_settings
+from tokenloom.cli.terminal import note
+from tokenloom.engine.errors import ConfigError, unknown_name
+from tokenloom.engine.llm import LLM
+
+Rows = Iterator[dict[str, Any]]
+
+
+def _option(about: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, help=about, **limits)
+
+
+@with_settings
+def bench(
+    model: Annotated[str | None, typer.Argument(help="To load, or its name at --url.")] = None,
+    url: Annotated[str | None, _option("An OpenAI-compatible server to load.")] = None,
+    workload: Annotated[
+        list[str] | None, _option("A fixed offline workload; by default all.")
+    ] = None,
+    clients: Annotated[list[int] | None, _option("Closed loop: so many at once.", min=1)] = None,
+    rate: Annotated[list[float] | None, _option("Poisson arrivals a second.", min=0.001)] = None,
+    repeats: Annotated[int, _option("Runs of a workload, or requests of a client.", min=1)] = 3,
+    seconds: Annotated[float, _option("How long Poisson arrivals go on.", min=0.001)] = 20,
+    prompt_tokens: Annotated[int, _option("With --clients or --rate.", min=1)] = 512,
+    output_tokens: Annotated[int, _option("With --clients or --rate.", min=1)] = 256,
+    json_file: Annotated[Path | None, _option("Write all rows here too.", "--json")] = None,
+    plot: Annotated[Path | None, _option("Draw a chart here; needs matplotlib.")] = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Measure throughput and latency, in this process or of a server. Prints JSON lines."""
+    from tokenloom.bench import load, offline
+    from tokenloom.bench.server import Server
+
+    for name in set(workload or ()) - set(offline.NAMES):
+        raise ConfigError(
+            f"{unknown_name('workload', name, ())}; choose from {', '.join(offline.NAMES)}"
+        )
+    if url and (workload or settings):
+        raise ConfigError("--workload and the model's settings do not apply to a server at --url")
+    for path in json_file, plot:
+        if path and not path.parent.is_dir():
+            raise ConfigError(f"cannot write {path}: its folder does not exist")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise ConfigError("--plot needs matplotlib: pip install matplotlib")
+    size = load.Size(prompt_tokens, output_tokens)
+
+    def streamed(target: load.Target, levels: list[int]) -> Rows:
+        yield from (load.closed_loop(target, size, count, repeats) for count in levels)
+        yield from (load.poisson(target, size, arrivals, seconds) for arrivals in rate or ())
+
+    def measured() -> Rows:
+        if url:
+            server = Server(url)
+            target = load.HttpTarget(server, model or asyncio.run(server.first_model()))
+            yield from streamed(target, clients or ([] if rate else [1, 32, 256]))
+        elif model:
+            with LLM(model, **settings) as llm:
+                names = workload or ([] if clients or rate else offline.NAMES)
+                yield from (offline.measure(llm, name, repeats) for name in names)
+                yield from streamed(load.LocalTarget(llm), clients or [])
+        else:
+            raise ConfigError("give a model to load, or a server with --url")
+
+    rows = []
+    for row in measured():
+        rows.append(row)
+        print(json.dumps(row), flush=True)
+        if json_file:
+            json_file.write_text(json.dumps(rows, indent=1))
+    if plot:
+        from tokenloom.bench.chart import draw
+
+        draw(rows, model or url or "", plot)
+        note(f"Wrote {plot}")

@@ -1,0 +1,56 @@
+"""Gives a command a flag for each setting of `Config`."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from tokenloom.engine.config import VLLM_NAMES, Config, setting_type
+from tokenloom.engine.errors import ConfigError
+
+ModelArgument = Annotated[
+    str, typer.Argument(help="A Hugging Face name, or a folder of safetensors.")
+]
+_FIELDS = [field for field in dataclasses.fields(Config) if field.name != "model"]
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """The command's `settings` parameter gets those that were given."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        given = {field.name: _parsed(field, arguments.pop(field.name)) for field in _FIELDS}
+        command(**arguments, settings={k: v for k, v in given.items() if v is not None})
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+    parameters = own + [_flag(field) for field in _FIELDS]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def _flag(field: "dataclasses.Field[Any]") -> inspect.Parameter:
+    kind, about, choices = setting_type(field), field.metadata["about"], field.metadata["choices"]
+    names = [field.name, *(alias for alias, name in VLLM_NAMES.items() if name == field.name)]
+    form = "--{0}/--no-{0}" if kind is bool else "--{0}"
+    about += f" One of: {', '.join(map(str, choices))}." if choices else ""
+    about += " As JSON." if kind is dict else ""
+    flags = [form.format(name.replace("_", "-")) for name in names]
+    option = typer.Option(None, *flags, help=about, rich_help_panel="Settings")
+    annotation = (str if kind is dict else kind) | None
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation
+    )
+
+
+def _parsed(field: "dataclasses.Field[Any]", value: Any) -> Any:
+    if value is None or setting_type(field) is not dict:
+        return value
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise ConfigError(f"--{field.name.replace('_', '-')} must be JSON: {error}") from None

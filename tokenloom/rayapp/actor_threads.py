@@ -1,0 +1,23 @@
+"""The actors' step loops run on their own threads, so that Ray's calls still get through."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+logger = logging.getLogger(__name__)
+
+
+def run_for_life(name: str, loop: Callable[[], None]) -> None:
+    """The process ends with the loop: that closes its sockets, which is how its peers find out."""
+
+    def run() -> None:
+        try:
+            loop()
+        except ConnectionError as error:
+            logger.info("%s stops: %s", name, error)
+        except BaseException:
+            logger.exception("%s failed", name)
+        os._exit(1)
+
+    threading.Thread(target=run, name=name, daemon=True).start()

@@ -1,0 +1,93 @@
+"""A replica's end of the engine: the front end, on the event loop, over a socket."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, cast
+
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.frames import CODEC, Command
+from tokenloom.engine.frontend import Frontend
+from tokenloom.engine.generation import Generation
+from tokenloom.engine.intake import Intake
+from tokenloom.engine.request import Request
+from tokenloom.engine.results import Result
+from tokenloom.engine.text.tokenizer import Tokenizer
+
+_INLINE_SIZE = 2048  # characters or ids: a longer prompt is prepared on a thread
+
+
+class SocketEngine(asyncio.Protocol):
+    def __init__(self, model_name: str, tokenizer: Tokenizer, intake: Intake) -> None:
+        self.model_name = model_name
+        self.token_bytes = tokenizer.token_bytes
+        self._intake = intake
+        self._frontend = Frontend(tokenizer, self._send)
+        self._buffer = bytearray()
+
+    @property
+    def failure(self) -> RequestError | None:
+        return self._frontend.failure
+
+    @asynccontextmanager
+    async def run(self, request: Request, streamed: bool) -> AsyncIterator[AsyncIterator[Result]]:
+        arguments = request, streamed, time.monotonic()
+        if _is_short(request):
+            ticket = self._intake.ticket(*arguments)
+        else:
+            ticket = await asyncio.to_thread(self._intake.ticket, *arguments)
+        (generation,) = self._frontend.start([ticket])
+        news = asyncio.Event()
+        generation.on_news = news.set
+        try:
+            yield _results(generation, news, streamed)
+        finally:
+            self._frontend.abandon(generation)
+
+    def cancel(self, request_id: str) -> bool:
+        return self._frontend.cancel(request_id)
+
+    async def stats(self) -> dict[str, Any]:
+        return await asyncio.wrap_future(self._frontend.stats())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        for updates in CODEC.take_frames(self._buffer):
+            self._frontend.dispatch(updates)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._frontend.fail("the replica's scheduler or worker has stopped")
+
+    def _send(self, commands: list[Command]) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(b"".join(map(CODEC.frame, commands)))
+
+
+async def _results(
+    generation: Generation, news: asyncio.Event, streamed: bool
+) -> AsyncIterator[Result]:
+    """Tokens that come while the reader is busy merge into its next result."""
+    done = False
+    while not done:
+        await news.wait()
+        news.clear()
+        done = generation.done
+        if done or streamed:
+            result = generation.take()
+            if done or result.outputs:
+                yield result
+
+
+def _is_short(request: Request) -> bool:
+    """Nothing is validated yet, so anything unusual counts as long."""
+    if request.messages is None:
+        return isinstance(request.prompt, str | list) and len(request.prompt) <= _INLINE_SIZE
+    messages = request.messages
+    if not isinstance(messages, list) or len(messages) > 16:
+        return False
+    contents = [turn.get("content") if isinstance(turn, dict) else None for turn in messages]
+    return sum(len(c) if isinstance(c, str) else _INLINE_SIZE + 1 for c in contents) <= _INLINE_SIZE

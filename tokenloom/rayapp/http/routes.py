@@ -1,0 +1,80 @@
+"""The HTTP routes."""
+
+import time
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from tokenloom.engine.errors import RequestError, quoted
+from tokenloom.rayapp.http.engine import EngineClient
+from tokenloom.rayapp.http.parsing import parse_call
+from tokenloom.rayapp.http.replies import ChatReply, CompletionReply
+from tokenloom.rayapp.http.responses import GenerationResponse, error_response, json_response
+
+MAX_BODY_BYTES = 32 << 20
+
+
+def build_http_app(engine: EngineClient) -> FastAPI:
+    # No OpenAPI page: the engine validates the bodies, so one made from these would be empty.
+    app = FastAPI(openapi_url=None)
+    model = {
+        "id": engine.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "tokenloom",
+    }
+
+    async def generate(http: Request, chat: bool) -> Response:
+        client_id = http.headers.get("x-request-id") or None
+        call = parse_call(await _body(http), chat, engine.model_name, client_id)
+        return GenerationResponse(
+            engine, call, (ChatReply if chat else CompletionReply)(call, engine)
+        )
+
+    @app.post("/v1/completions")
+    async def completions(http: Request) -> Response:
+        return await generate(http, chat=False)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(http: Request) -> Response:
+        return await generate(http, chat=True)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [model]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        if name != engine.model_name:
+            raise RequestError("model_not_found", "model", f"no model is named {quoted(name)}")
+        return json_response(model)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return error_response(engine.failure) if engine.failure else json_response({"status": "ok"})
+
+    @app.get("/stats")
+    async def stats() -> Response:
+        return json_response(await engine.stats())
+
+    @app.exception_handler(RequestError)
+    async def refuse(_: Request, error: RequestError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(http: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {http.method} {quoted(http.url.path)}"
+        return error_response(RequestError("unknown_route", None, message), error.status_code)
+
+    return app
+
+
+async def _body(http: Request) -> bytes:
+    parts, size = [], 0
+    async for part in http.stream():
+        size += len(part)
+        if size > MAX_BODY_BYTES:
+            message = f"the body is larger than the limit of {MAX_BODY_BYTES} bytes"
+            raise RequestError("body_too_large", None, message)
+        parts.append(part)
+    return b"".join(parts)

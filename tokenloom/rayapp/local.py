@@ -1,0 +1,120 @@
+"""A Ray of this process's own, for `tokenloom serve`: private to the machine, and gone on exit."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+import site
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tokenloom.engine.config import Config
+from tokenloom.engine.errors import ConfigError
+
+
+def check_port(host: str, port: int) -> None:
+    """HAProxy would share a busy port without a word, so try it first."""
+    try:
+        family = socket.getaddrinfo(host, port)[0][0]
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        raise ConfigError(
+            f"cannot listen on {host}:{port}: {reason}; choose another --host or --port"
+        ) from None
+
+
+@contextmanager
+def local_ray() -> Iterator[None]:
+    """Changes this process's environment for good. Ray must not have been imported yet."""
+    home = Path(tempfile.mkdtemp(prefix="tokenloom-"))
+    try:
+        _prepare_environment(home)
+        import ray
+
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+        # Ray has put in a handler of its own, which exits without unwinding.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        yield
+    finally:
+        for interrupt in signal.SIGINT, signal.SIGTERM:
+            signal.signal(interrupt, signal.SIG_IGN)
+        _end_descendants()
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def deploy(config: Config, host: str, port: int) -> None:
+    """Returns once the model answers."""
+    from ray import serve
+
+    from tokenloom.rayapp.app import build_app
+
+    quiet = {"log_level": "ERROR", "enable_access_log": False}
+    try:
+        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        serve.run(build_app(config), logging_config=quiet)
+    except RuntimeError as error:  # Serve gives the replica's traceback only as text
+        if found := re.findall(r"errors\.ConfigError: (.*)", str(error)):
+            raise ConfigError(found[-1]) from None
+        raise
+
+
+def _prepare_environment(home: Path) -> None:
+    # Even with usage statistics off, Ray asks the clouds' metadata addresses where it runs, unless
+    # it finds this file in its home. So it gets a home of its own, and the caches stay where they are.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    overridable = {
+        "XDG_CACHE_HOME": cache,
+        "TRITON_HOME": Path.home(),
+        "PYTHONUSERBASE": site.getuserbase(),
+        # The fast proxy path: a seventh of the default's CPU time for each streamed chunk.
+        "RAY_SERVE_ENABLE_HA_PROXY": int(psutil.LINUX),
+        "RAY_SERVE_THROUGHPUT_OPTIMIZED": 1,
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": 24 * 3600,  # or a reload would cut long streams
+        # Not the defaults, so that two servers can share a machine.
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": home / "haproxy.cfg",
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": home,
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": home / "server-state",
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": home / "admin.sock",
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": home / "exporter.sock",
+        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": home / "metrics.sock",
+        "RAY_SERVE_HAPROXY_STATS_PORT": _free_port(),
+        "RAY_SERVE_HAPROXY_METRICS_PORT": _free_port(),
+        "HF_HUB_DISABLE_PROGRESS_BARS": 1,
+    }
+    for name, value in overridable.items():
+        os.environ.setdefault(name, str(value))
+    for name in "HF_HOME", "HF_HUB_CACHE":
+        if name in os.environ:
+            os.environ[name] = os.path.expanduser(os.environ[name])
+    os.environ.update(
+        HOME=str(home),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="disabled://none",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # which keeps the node on 127.0.0.1
+    )
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _end_descendants() -> None:
+    """Ray's shutdown does not wait for its actors, and knows nothing of HAProxy."""
+    descendants = psutil.Process().children(recursive=True)
+    with suppress(Exception):
+        import ray
+
+        ray.shutdown()
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(descendants, timeout=5)
