@@ -1,8 +1,10 @@
-"""Times each kernel over a range of tiles, beside the tile that `tiling.py` picks.
+"""Searches for better tiles than those that `tiling.py` picks.
 
-    python benchmarks/kernels.py [--compile-only] [--json FILE] [linear gated decode prefill]
+    python benchmarks/kernels.py [--compile-only] [SCENE_PATTERN]
 
-Each figure is microseconds a call inside a CUDA graph, on operands too large for the L2 cache.
+A scene is a batch going through one layer, timed inside a CUDA graph on weights and KV too large
+for the L2 cache. Kernels overlap their neighbours, so they are tuned in place: one knob at a time,
+keeping each knob's best. Prints a JSON line a knob, with microseconds a layer.
 --compile-only fills Triton's cache from several processes, which makes the timed run short.
 """
 
@@ -10,11 +12,12 @@ import argparse
 import json
 import multiprocessing
 import os
-from collections import defaultdict
+import re
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from itertools import islice, product
-from pathlib import Path
+from math import prod
 from typing import Any
 from unittest.mock import patch
 
@@ -22,185 +25,245 @@ import numpy as np
 import torch
 from triton.runtime.errors import OutOfResources
 
-from tokenloom.kernels.data import Activation, AttentionLimits, Batch, Heads, LayerCache, Tokens
+from tokenloom.kernels.data import (
+    Activation,
+    AttentionLimits,
+    Batch,
+    Heads,
+    LayerCache,
+    Norm,
+    Tokens,
+)
 from tokenloom.kernels.gpu import TritonKernels, tiling
 
-Call = Callable[[int], object]  # takes the number of the call, to rotate among operands
-Trial = tuple[str, dict[str, Any], Callable[[], Call]]  # case, what tiling returns, set-up
-
-# (outputs, inputs, use) of an 8B and a 0.6B model.
-LINEARS = [
-    (6144, 4096, "plain"), (4096, 4096, "add"), (28672, 4096, "swiglu"), (4096, 14336, "add"),
-    (4096, 1024, "plain"), (1024, 2048, "add"), (6144, 1024, "swiglu"), (1024, 3072, "add"),
-    (128256, 4096, "plain"), (151936, 1024, "plain"),
-]  # fmt: skip
-
+DEVICE = torch.device("cuda", 0)
+BLOCK = 128
+MODELS = {"8b": (4096, 14336, Heads(32, 8, 128)), "0.6b": (1024, 3072, Heads(16, 8, 128))}
+PICKED = dict(vars(tiling))
 _last_graph: list[torch.cuda.CUDAGraph] = []  # keeps one memory pool alive for all of them
 
 
 @cache
 def kernels() -> TritonKernels:
-    return TritonKernels(torch.device("cuda", 0), 1)
+    return TritonKernels(DEVICE, 1)
 
 
 @cache
-def pool() -> torch.Tensor:
-    return torch.empty(600 << 20, dtype=torch.bfloat16, device="cuda").normal_(0, 0.5)
+def pool(scale: float) -> torch.Tensor:
+    return torch.empty(1 << 30, dtype=torch.bfloat16, device=DEVICE).normal_(0, scale)
 
 
-def operand(index: int, *shape: int) -> torch.Tensor:
-    size = int(np.prod(shape))
-    return pool()[index % (len(pool()) // size) * size :][:size].view(shape)
+@dataclass
+class Scene:
+    model: str
+    lengths: list[int]
+    count: int = 1  # new tokens of each sequence
+
+    def __post_init__(self) -> None:
+        hidden, inner, heads = MODELS[self.model]
+        self.rows = len(self.lengths) * self.count
+        self.linears = {
+            "qkv": ((heads.query + 2 * heads.kv) * heads.dim, hidden),
+            "out": (hidden, heads.query * heads.dim),
+            "mlp_in": (2 * inner, hidden),
+            "mlp_out": (hidden, inner),
+        }
+
+    def knobs(self) -> Iterator[tuple[str, list[Any]]]:
+        if self.rows <= 256:
+            yield "early", [0, 1, 2]
+        for name, shape in self.linears.items():
+            yield name, linear_tiles(self.rows, *shape, gated=name == "mlp_in")
+        if self.count > 1:
+            yield "prefill", [tiling.AttentionTile(*tile) for tile in PREFILL_TILES]
+            return
+        yield "decode", [tiling.AttentionTile(16, *tile) for tile in DECODE_TILES]
+        yield "decode_programs", [132, 198, 264, 396, 528, 792, 1056, 2112]
+        if len(self.lengths) == 1:
+            yield "SHORTEST_SPLIT", [32, 64, 128, 256, 1024]
+        if self.rows <= 256:
+            yield "early", [0, 1, 2]
+
+    def tiling(self, chosen: dict[str, Any]) -> dict[str, Any]:
+        """What to put in place of `tiling.py`'s functions."""
+        by_shape = {self.linears[name]: chosen[name] for name in self.linears if name in chosen}
+
+        def pick(function: str, kind: type) -> Callable[..., Any]:
+            def choose(hardware: Any, rows: int, *shape: int) -> Any:
+                if shape not in by_shape:
+                    return PICKED[function](hardware, rows, *shape)
+                return by_shape[shape] if isinstance(by_shape[shape], kind) else None
+
+            return choose
+
+        kinds = {
+            "vector": tiling.VectorTile,
+            "skinny": tiling.SkinnyTile,
+            "gated": tiling.GatedTile,
+        }
+        return {function: pick(function, kind) for function, kind in kinds.items()} | {
+            name: (lambda *_, value=value: value) if callable(PICKED[name]) else value
+            for name, value in chosen.items()
+            if name in PICKED
+        }
+
+    def layer(self) -> Callable[[int], None]:
+        (width, _, heads), ops = MODELS[self.model], kernels()
+        ends = np.array(self.lengths, np.int32)
+        used = np.arange(ends.max() // BLOCK + 2) * BLOCK < ends[:, None]
+        table = np.zeros((len(ends), 256), np.int32)
+        table[used.nonzero()] = np.random.default_rng(0).permutation(used.sum())
+        slots, counts = np.arange(len(ends), dtype=np.int32), np.full_like(ends, self.count)
+        attend = ops.attention(
+            AttentionLimits(heads, BLOCK, 1024, 8192, 512, False), torch.bfloat16
+        )
+        shape = attend.plan(Batch(slots, counts, ends, table, False))
+        places = (ends[:, None] + np.arange(-self.count, 0)).ravel()
+        places, owners, total, tables = (
+            torch.as_tensor(part, dtype=torch.int32, device=DEVICE)
+            for part in (places, slots.repeat(counts), [self.rows], table)
+        )
+        tokens, rotary = Tokens(places, owners, places, total), pool(1)[: 128 << 15].float()
+        hidden = pool(1)[: self.rows * width].view(-1, width).clone()
+        norm = Norm(torch.ones_like(hidden[0]), None, 1e-5)
+
+        def run(index: int) -> None:
+            def rotated(scale: float, *sizes: tuple[int, ...]) -> list[torch.Tensor]:
+                size = sum(map(prod, sizes))
+                flat = pool(scale)[index % (len(pool(scale)) // size) * size :][:size]
+                return list(map(torch.Tensor.view, flat.split(list(map(prod, sizes))), sizes))
+
+            qkv, out, mlp_in, mlp_out = rotated(0.02, *self.linears.values())
+            kv = LayerCache(
+                *rotated(1, *[(int(used.sum()), heads.kv, BLOCK, heads.dim)] * 2), tables, 0
+            )
+            query = ops.rope_and_store(
+                ops.linear(hidden, qkv, norm=norm), heads, tokens, kv, rotary, None
+            )
+            ops.linear(attend(query, kv, tokens, shape), out, residual=hidden)
+            inner = ops.linear(hidden, mlp_in, norm=norm, activation=Activation.SWIGLU)
+            ops.linear(inner, mlp_out, residual=hidden)
+
+        return run
 
 
-def linear_call(rows: int, outputs: int, inputs: int, use: str) -> Call:
-    x = operand(1, rows, inputs) * 0.05
-    residual = x.new_zeros(rows, outputs) if use == "add" else None
-    activation = Activation.SWIGLU if use == "swiglu" else Activation.NONE
-    run = partial(kernels().linear, activation=activation, residual=residual)
-    return lambda index: run(x, operand(index, outputs, inputs))
-
-
-def attention_call(heads: Heads, block_size: int, lengths: list[int], count: int) -> Call:
-    ends, width = np.array(lengths, np.int32), max(lengths) // block_size + 2
-    used = np.arange(width) * block_size < ends[:, None]
-    table = np.zeros(used.shape, np.int32)
-    table[used] = np.random.default_rng(0).permutation(used.sum())
-    slots, counts = np.arange(len(ends), dtype=np.int32), np.full_like(ends, count)
-    limits = AttentionLimits(heads, block_size, 1024, 8192, 512, False)
-    attention = kernels().attention(limits, torch.bfloat16)
-    shape = attention.plan(Batch(slots, counts, ends, table, False))
-    places = torch.from_numpy((ends[:, None] + np.arange(-count, 0)).ravel()).int().cuda()
-    tokens, tables = Tokens(places, places, places, places), torch.from_numpy(table).cuda()
-    query = operand(0, len(places), heads.query * heads.dim)
-    size = (2, int(used.sum()), heads.kv, block_size, heads.dim)
-    return lambda index: attention(
-        query, LayerCache(*operand(index, *size), tables, 0), tokens, shape
-    )
-
-
-def linear() -> Iterator[Trial]:
-    vectors = [
-        tiling.VectorTile(*tile)
-        for tile in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (4, 8))
-        if 8 <= tile[0] * tile[1] // (32 * tile[2]) <= 64
+# (keys, stages, warps, prefetch) and (queries, keys, stages, warps, prefetch, registers)
+DECODE_TILES = [
+    (*tile, prefetch)
+    for tile in [
+        (64, 3, 4), (64, 2, 4), (64, 4, 4), (64, 3, 2), (128, 2, 4), (128, 3, 4), (128, 3, 8),
+        (32, 3, 2), (32, 4, 2), (32, 5, 2), (32, 3, 4), (32, 5, 4), (32, 3, 1), (16, 4, 1),
     ]
-    skinny = [
-        (64, 128, 4, 8), (64, 128, 4, 0), (64, 128, 4, 32), (64, 128, 3, 8), (64, 64, 5, 8),
-        (64, 256, 3, 16), (64, 128, 6, 16), (128, 64, 4, 8), (32, 128, 5, 16), (32, 256, 4, 32),
-        (16, 256, 4, 32),
-    ]  # fmt: skip
-    for rows, (outputs, inputs, use) in product((1, 16, 32, 64, 128), LINEARS):
-        case = f"linear {rows} x {outputs} x {inputs} {use}"
-        call = partial(linear_call, rows, outputs, inputs, use)
-        yield case, {}, call
-        if rows == 1:
-            yield from ((case, {"vector": v}, call) for v in vectors if v.inputs < 2 * inputs)
-            continue
-        yield case, {"skinny": None}, call
-        for (tall, wide, stages, prefetch), splits in product(skinny, (1, 2, 4, 8)):
-            programs = outputs // tall * splits
-            if programs >= 60 and (splits == 1 or programs <= 400):
-                tile = tiling.SkinnyTile(rows, tall, wide, splits, stages, prefetch)
-                yield case, {"skinny": tile}, call
+    for prefetch in (0, 128 // tile[0])
+]  # fmt: skip
+PREFILL_TILES = [
+    (128, 64, 3, 8), (128, 64, 2, 8, 0, 128), (128, 128, 2, 8), (128, 128, 3, 8), (128, 64, 2, 4),
+    (64, 64, 2, 4), (64, 64, 3, 4), (256, 64, 3, 16), (256, 64, 4, 16), (128, 32, 4, 8, 0, 128),
+]  # fmt: skip
+# (outputs, inputs, stages, prefetch)
+SKINNY_TILES = [
+    (64, 128, 4, 8), (64, 128, 4, 0), (64, 128, 4, 32), (64, 128, 3, 16), (64, 64, 5, 16),
+    (64, 256, 3, 16), (64, 128, 6, 16), (128, 64, 4, 8), (32, 128, 5, 16), (32, 256, 4, 16),
+    (16, 256, 4, 32), (16, 512, 3, 32),
+]  # fmt: skip
 
 
-def gated() -> Iterator[Trial]:
-    tiles = [(128, 128, 64, 4, 8), (128, 128, 64, 3, 8), (128, 64, 64, 5, 8), (128, 64, 64, 5, 4)]
-    for rows, shape in product((128, 256, 512, 1024, 4096, 8192), (LINEARS[2], LINEARS[6])):
-        for tile in [None, *(tiling.GatedTile(*tile) for tile in tiles)]:
-            choice = {"gated": tile, "skinny": None}
-            yield f"gated {rows} x {shape[0]}", choice, partial(linear_call, rows, *shape)
+def linear_tiles(rows: int, outputs: int, inputs: int, gated: bool) -> list[Any]:
+    """None stands for cuBLAS."""
+    if rows == 1:
+        return [
+            tiling.VectorTile(tall, wide, warps, prefetch)
+            for tall, wide, warps in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (4, 8))
+            if 16 <= tall * wide // (32 * warps) <= 64 and wide < 2 * inputs
+            for prefetch in ((0, 64) if wide < inputs else (0,))
+        ]
+    tiles: list[Any] = [None]
+    for (tall, wide, stages, prefetch), splits in product(SKINNY_TILES, (1, 2, 4, 8)):
+        programs = outputs // tall * splits
+        if rows <= 128 and programs >= 60 and (splits == 1 or programs <= min(400, 32768 // tall)):
+            tiles.append(tiling.SkinnyTile(max(rows, 16), tall, wide, splits, stages, prefetch))
+    if gated and rows >= 128:
+        sizes = (128, 128, 64, 4, 8), (128, 128, 64, 3, 8), (128, 64, 64, 5, 8), (128, 32, 64, 6, 4)
+        tiles += [tiling.GatedTile(*size) for size in sizes]
+    return tiles
 
 
-def decode() -> Iterator[Trial]:
-    ragged = np.random.default_rng(0).integers(150, 1600, 256).tolist()
-    scenes = {
-        "1 x 256": [256], "1 x 4096": [4096], "32 x 640": [640] * 32, "1024 x 192": [192] * 1024,
-        "256 ragged": ragged, "48 ragged": ragged[:48], "4 x 16384": [16400] * 4,
+def scenes(pattern: str) -> dict[str, Scene]:
+    ragged = np.random.default_rng(0).integers(200, 1500, 256).tolist()
+    batches = {
+        "1 x 256": ([256],), "32 x 650": ([650] * 32,), "4 x 16400": ([16400] * 4,),
+        "64 ragged": (ragged[:64],), "128 ragged": (ragged[:128],), "256 ragged": (ragged,),
+        "1024 x 192": ([192] * 1024,), "prefill 4 x 2048": ([2048] * 4, 2048),
+        "prefill 8192 of 16384": ([16384], 8192), "prefill 32 x 128": ([128] * 32, 128),
+        "prefill 1 x 512": ([512], 512),
     }  # fmt: skip
-    for name, lengths in scenes.items():
-        case = f"decode {name} ({sum(lengths) * 4096 / 3e6:.1f} us at 3 TB/s)"
-        call = partial(attention_call, Heads(32, 8, 128), 128, lengths, 1)
-        yield case, {}, call
-        for keys, stages, warps in product((16, 32, 64, 128), (2, 3, 4), (1, 2, 4)):
-            for programs in (264, 528, 1056) if 8 <= keys // warps <= 32 else ():
-                tile = tiling.AttentionTile(16, keys, stages, warps)
-                yield case, {"decode": tile, "decode_programs": programs}, call
+    every = {f"{m} {name}": Scene(m, *batch) for name, batch in batches.items() for m in MODELS}
+    return {name: scene for name, scene in every.items() if re.search(pattern, name)}
 
 
-def prefill() -> Iterator[Trial]:
-    tiles = [
-        (128, 64, 3, 8), (128, 64, 2, 8, 128), (128, 128, 2, 8), (128, 128, 3, 8), (128, 64, 2, 4),
-        (64, 64, 2, 4), (64, 64, 3, 4), (64, 128, 2, 4), (256, 64, 3, 8), (256, 64, 3, 16),
-        (128, 32, 4, 8, 128), (64, 32, 3, 4),
-    ]  # fmt: skip
-    for sequences, length, count in (
-        (64, 128, 128),
-        (16, 512, 512),
-        (4, 2048, 2048),
-        (1, 16384, 8192),
-    ):
-        flop = sequences * count * (length - count / 2) * 4 * 32 * 128
-        case = f"prefill {sequences} x {count} of {length} ({flop / 6e8:.0f} us at 600 TFLOP/s)"
-        call = partial(attention_call, Heads(32, 8, 128), 128, [length] * sequences, count)
-        yield case, {}, call
-        yield from ((case, {"prefill": tiling.AttentionTile(*tile)}, call) for tile in tiles)
-
-
-def microseconds(call: Call) -> float:
-    def timed(run: Callable[[], object]) -> float:
+def microseconds(run: Callable[[int], None]) -> float:
+    def timed(work: Callable[[], object]) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        run()
+        work()
         end.record()
         end.synchronize()
         return start.elapsed_time(end) * 1000
 
-    calls = int(np.clip(4000 / timed(lambda: call(0)), 3, 40))
+    layers = int(np.clip(4000 / timed(lambda: run(0)), 2, 12))
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(*(kept.pool() for kept in _last_graph))
-    for index in range(calls):
-        call(index)
+    for index in range(layers):
+        run(index)
     graph.capture_end()
     _last_graph[:] = [graph]
-    return float(np.median([timed(graph.replay) for _ in range(3)])) / calls
+    graph.replay()
+    return round(min(timed(graph.replay) for _ in range(2)) / layers, 1)
 
 
-def run_trials(groups: list[str], timed: bool, part: int = 0, parts: int = 1) -> dict[str, Any]:
+def trial(scene: Scene, chosen: dict[str, Any], timed: bool) -> float:
+    kernels().gpu.early = chosen.get("early", 1)
+    with patch.dict(vars(tiling), scene.tiling(chosen)):
+        try:
+            run = scene.layer()
+            run(0)
+        except OutOfResources:
+            return np.inf
+        return microseconds(run) if timed else 0.0
+
+
+def compile_part(pattern: str, part: int, parts: int) -> None:
+    trials = [
+        (scene, {knob: value})
+        for scene in scenes(pattern).values()
+        for knob, values in scene.knobs()
+        for value in values
+    ]
+    for scene, chosen in islice(trials, part, None, parts):
+        trial(scene, chosen, timed=False)
+
+
+def search(pattern: str) -> None:
     torch.cuda.set_stream(torch.cuda.Stream())
-    found = defaultdict(list)
-    trials = (trial for group in groups for trial in GROUPS[group]())
-    for case, choice, set_up in islice(trials, part, None, parts):
-        fixed = {name: lambda *_, value=value: value for name, value in choice.items()}
-        with patch.dict(vars(tiling), fixed):
-            try:
-                call = set_up()
-                call(0)
-            except (OutOfResources, AssertionError):  # the tile does not fit
-                continue
-            found[case].append(
-                (round(microseconds(call), 2) if timed else 0, list(choice.values()))
-            )
-    return found
+    for name, scene in scenes(pattern).items():
+        chosen: dict[str, Any] = {}
+        for knob, values in scene.knobs():
+            if len(values) > 1:
+                before = trial(scene, chosen, timed=True)
+                times = [(trial(scene, {**chosen, knob: v}, timed=True), v) for v in values]
+                times.sort(key=lambda pair: pair[0])
+                chosen[knob] = times[0][1]
+                print(json.dumps([name, knob, before, times]), flush=True)
 
-
-GROUPS = {group.__name__: group for group in (linear, gated, decode, prefill)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", default=list(GROUPS))
+    parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--compile-only", action="store_true")
-    parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     if options.compile_only:
         count = max((os.cpu_count() or 1) // 2, 1)
         with multiprocessing.get_context("spawn").Pool(count) as workers:
-            workers.starmap(run_trials, [(options.groups, False, i, count) for i in range(count)])
+            workers.starmap(compile_part, [(options.pattern, i, count) for i in range(count)])
     else:
-        results = run_trials(options.groups, timed=True)
-        for title, rows in results.items():
-            best = min(rows, key=lambda row: row[0])
-            print(f"{title}: now {rows[0][0]}, best {best[0]} {json.dumps(best[1])}")
-        if options.json:
-            options.json.write_text(json.dumps(results))
+        search(options.pattern)

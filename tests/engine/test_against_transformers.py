@@ -23,7 +23,7 @@ TINY = ["llama", "llama-tied", "mistral", "qwen2", "qwen3", "gpt2"]
 @pytest.fixture(
     scope="module", params=TINY + [pytest.param(m, marks=pytest.mark.hub) for m in REAL]
 )
-def llm(request, tiny):
+def llm(request, tiny):  # in place of the shared one
     with LLM(request.param if request.param in REAL else tiny(request.param), **SMALL) as llm:
         yield llm
     reference.cache_clear()

@@ -43,7 +43,7 @@ def serve(
         checkpoint.weight_files()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with phase("Starting Ray"):
-            stack.enter_context(local_ray())
+            note(f"  its logs are in {stack.enter_context(local_ray())}")
         stack.callback(note, "Stopping ...")
         with phase("Starting Serve and loading the model"):
             deploy(config, host, port)

@@ -12,6 +12,7 @@ from tokenloom.engine.models.spec import ModelSpec
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
+_UNSUPPORTED_RULES = ("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Checkpoint:
         generation = read_json(path) if path.exists() else described
         if generation.get("eos_token_id") is None:
             generation["eos_token_id"] = described.get("eos_token_id")
+        for name in _UNSUPPORTED_RULES:
+            if generation.get(name):
+                raise ConfigError(f"{path.name} sets {name}, which is not supported")
         return cls(config, folder, spec, generation)
 
     def tokenizer_folder(self) -> Path:

@@ -77,8 +77,9 @@ class Intake:
         if (prompt is None) == (messages is None):
             raise RequestError("conflict", "prompt", "give either prompt or messages")
         if messages is not None:
-            self._check_size("messages", sum(len(message["content"]) for message in messages))
-            return self._tokenizer.encode_chat(request)
+            pieces = self._tokenizer.render_chat(request)
+            self._check_size("messages", sum(map(len, pieces)))
+            return self._tokenizer.encode(pieces, bool(request.add_special_tokens))
         for field in _CHAT_FIELDS:
             if getattr(request, field):
                 raise RequestError("conflict", field, f"{field} applies to messages, not a prompt")

@@ -4,8 +4,9 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from numbers import Number
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -13,6 +14,7 @@ from tokenloom.engine.config import Config, checked_config
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.request import Request, RequestLike, as_request
 from tokenloom.engine.results import Aux, Result, State
+from tokenloom.engine.validation import checked_fields
 
 if TYPE_CHECKING:
     from tokenloom.engine.generation import Generation
@@ -29,6 +31,10 @@ class ResultFuture(Future[Result]):
     def cancel(self) -> bool:
         """Stop the request: `result()` then gives it as STOPPED, with the tokens that it had."""
         return self._abandon()
+
+    def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
+        """It runs on a thread of its own, so it may be slow or call the engine."""
+        super().add_done_callback(lambda done: threading.Thread(target=fn, args=(done,)).start())
 
     def __await__(self) -> Generator[Any, None, Result]:
         return asyncio.wrap_future(self).__await__()
@@ -159,9 +165,13 @@ class LLM:
 
 
 def _refused(request: RequestLike | None, error: RequestError) -> ResultFuture:
+    """It keeps those of the caller's tags that are valid."""
     given = vars(request) if isinstance(request, Request) else request
-    tags = given if isinstance(given, dict) else {}
-    name = tags.get("request_id") or ""
-    future = ResultFuture(name, lambda: False)
-    future.set_result(Result(name, tags.get("client_id"), State.STOPPED, error, [], [], Aux()))
+    tags: dict[str, Any] = {"request_id": "", "client_id": None}
+    for name in tags:
+        with suppress(RequestError):
+            if isinstance(given, Mapping):
+                tags |= vars(checked_fields(Request(**{name: given.get(name)})))
+    future = ResultFuture(tags["request_id"], lambda: False)
+    future.set_result(Result(*tags.values(), State.STOPPED, error, [], [], Aux()))
     return future

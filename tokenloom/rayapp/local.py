@@ -31,17 +31,22 @@ def check_port(host: str, port: int) -> None:
 
 
 @contextmanager
-def local_ray() -> Iterator[None]:
-    """Changes this process's environment for good. Ray must not have been imported yet."""
+def local_ray() -> Iterator[str]:
+    """Gives the folder of Ray's logs.
+
+    It changes this process's environment for good, and must run before Ray is imported.
+    """
     home = Path(tempfile.mkdtemp(prefix="tokenloom-"))
     try:
         _prepare_environment(home)
         import ray
 
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+        context = ray.init(
+            address="local", include_dashboard=False, log_to_driver=False, logging_level="ERROR"
+        )
         # Ray has put in a handler of its own, which exits without unwinding.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        yield
+        yield f"{context.address_info['session_dir']}/logs"
     finally:
         for interrupt in signal.SIGINT, signal.SIGTERM:
             signal.signal(interrupt, signal.SIG_IGN)
@@ -55,7 +60,8 @@ def deploy(config: Config, host: str, port: int) -> None:
 
     from tokenloom.rayapp.app import build_app
 
-    quiet = {"log_level": "ERROR", "enable_access_log": False}
+    logging.getLogger("ray.serve").disabled = True  # in this process only
+    quiet = {"log_level": "WARNING", "enable_access_log": False}
     try:
         serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
         serve.run(build_app(config), logging_config=quiet)

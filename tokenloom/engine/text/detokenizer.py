@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 _BROKEN = "\ufffd"
-_CONTEXT = 8  # prompt tokens searched for a whole character
+_CONTEXT = 8  # tokens searched for a whole character
 _MOST_HELD = 32  # a longer run that never ends on a whole character is given out as it is
 
 
@@ -13,11 +13,7 @@ class Detokenizer:
     def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
         self._decode = decode
         self._held: list[int] = []
-        self._context: list[int] = []
-        self._context_length = 0
-        for count in range(1, min(len(prompt), _CONTEXT) + 1):
-            if self._follow(prompt[-count:]):
-                break
+        self._follow(prompt[-_CONTEXT:])
 
     def add(self, tokens: list[int]) -> str:
         """The new text. Tokens that end inside a character are held back."""
@@ -29,8 +25,8 @@ class Detokenizer:
             self._held = held
             return ""
         self._held = []
-        if text and not self._follow(held) and _BROKEN in text:
-            self._context, self._context_length = [], 0
+        if text:
+            self._follow(self._context + held)
         return text
 
     def finish(self, tokens: list[int]) -> str:
@@ -40,10 +36,14 @@ class Detokenizer:
             return self.add(tokens) + self.finish([])
         return text
 
-    def _follow(self, tokens: list[int]) -> bool:
-        """Make these the context, if they decode to whole characters by themselves."""
-        text = self._decode(tokens)
-        if not text or _BROKEN in text:
-            return False
-        self._context, self._context_length = tokens, len(text)
-        return True
+    def _follow(self, tokens: list[int]) -> None:
+        """Take as the context their shortest end that decodes to whole characters."""
+        self._context: list[int] = []
+        self._context_length = 0
+        for count in range(1, len(tokens) + 1):
+            text = self._decode(tokens[-count:])
+            if text and _BROKEN not in text:
+                self._context, self._context_length = tokens[-count:], len(text)
+                return
+            if text and count >= _CONTEXT:
+                return

@@ -1,9 +1,13 @@
 """A model's tokenizer and chat template, through transformers."""
 
+import codecs
 import inspect
 import os
 import re
 import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +64,8 @@ class Tokenizer:
             return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
         return (spelling.replace("\u2581", " ") if "\u2581" in spelling != text else text).encode()
 
-    def encode_chat(self, request: Request) -> list[int]:
-        """A special token that a user typed stays text: it is cut in two for the tokenizer."""
+    def render_chat(self, request: Request) -> list[str]:
+        """The prompt, cut inside each special token that a user typed, so that it stays text."""
         if self._template is None:
             message = "the model has no chat template: send a prompt, or set chat_template"
             raise RequestError("unsupported", "messages", message)
@@ -92,8 +96,7 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and may raise anything
             message = f"the chat template refused the messages: {str(error)[:200]!r}"
             raise RequestError("invalid_value", "messages", message) from None
-        pieces = checked_text("messages", text).split(self._cut)
-        return self.encode(pieces, bool(request.add_special_tokens))
+        return checked_text("messages", text).split(self._cut)
 
     def _as_text(self, text: str) -> str:
         return self._special.sub(lambda found: found[0][0] + self._cut + found[0][1:], text)
@@ -105,11 +108,25 @@ def _load(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with _without_byte_order_marks(folder) as readable:
+            wrapper = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
         wrapper.backend_tokenizer  # noqa: B018
     except Exception as error:  # its parsers raise plain Exception
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error!r}") from None
     return wrapper
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[str]:
+    """transformers refuses JSON that has one, and would put a template's into every prompt."""
+    with tempfile.TemporaryDirectory() as view:
+        for path in folder.iterdir():
+            content = path.read_bytes() if path.suffix in (".json", ".jinja") else b""
+            if content.startswith(codecs.BOM_UTF8):
+                Path(view, path.name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(view, path.name).symlink_to(path.resolve())
+        yield view
 
 
 def _template(setting: str | None, wrapper: Any) -> str | None:

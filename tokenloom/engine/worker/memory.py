@@ -1,5 +1,6 @@
 """How many KV blocks to allocate."""
 
+import psutil
 import torch
 
 from tokenloom.engine.config import Config
@@ -40,10 +41,9 @@ class Memory:
                 )
         if wanted < block_bytes:
             raise ConfigError(f"kv_cache_bytes {wanted} is less than one block, {block_bytes}")
-        if gpu and wanted > self._free():
-            raise ConfigError(
-                f"a KV cache of {gib(wanted)} does not fit: {gib(self._free())} is free"
-            )
+        room = self._free() if gpu else psutil.virtual_memory().total
+        if wanted > room:
+            raise ConfigError(f"a KV cache of {gib(wanted)} does not fit in {gib(room)}")
         return wanted // block_bytes
 
     def _free(self) -> int:

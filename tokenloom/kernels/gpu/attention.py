@@ -98,7 +98,7 @@ class PagedAttention:
                 query, cache.keys, cache.values, *common, self._decode_items, self._counters,
                 *scratch, **constants,
                 TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
-                num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
+                PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
             )  # fmt: skip
         return out
 
@@ -127,7 +127,7 @@ class PagedAttention:
         shared = shared and planner.share_prefixes and decodes >= FEWEST_MEMBERS
         return Shape(
             tokens,
-            decodes + planner.decode_items,
+            decodes + planner.decode_items,  # a sequence has under one part more than its share
             cdiv(tokens, planner.tile_tokens) + min(prompts, tokens // 2) if prompts else 0,
             shared_tiles + planner.shared_items if shared else 0,
         )

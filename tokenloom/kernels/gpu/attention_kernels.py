@@ -8,7 +8,7 @@ A *partial* is the attention over some of a token's keys, with its log-sum-exp f
 import triton
 import triton.language as tl
 
-from tokenloom.kernels.gpu.device import arrives_last, await_inputs
+from tokenloom.kernels.gpu.device import arrives_last, await_inputs, prefetch
 
 ITEM = tl.constexpr(8)  # int32 fields
 # Finite, so that a row that has seen no key yet gives weights of 0 and not NaN.
@@ -130,7 +130,7 @@ def decode_attention(
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_GROUP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One token against a part of its sequence's keys. Bound by reading them.
 
@@ -148,6 +148,13 @@ def decode_attention(
     begin = tl.minimum(oldest + part * share, length)
     end = tl.minimum(begin + share, length)
     row = _cache_row(blocks, begin, kv_head, KV_HEADS, BLOCK)
+    if CHAINED and PREFETCH > 0:
+        if parts > 0:
+            lines = tl.arange(0, PREFETCH * TILE_KEYS * TILE_DIM // 64) * 64
+            wanted_places = tl.minimum(begin + lines // DIM, end - 1)
+            wanted_rows = _cache_row(blocks, wanted_places, kv_head, KV_HEADS, BLOCK)
+            prefetch(keys + wanted_rows.to(tl.int64) * DIM + lines % DIM)
+            prefetch(values + wanted_rows.to(tl.int64) * DIM + lines % DIM)
     await_inputs(CHAINED)
     if parts == 0:
         return

@@ -49,9 +49,9 @@ class Planner:
         shared, skipped, shared_parts = self._shared(prefixes, slots)
 
         own = lengths - skipped
-        # A part gets what one program would if all had the same, rounded up to a whole block.
-        share = -(-int(own.sum()) // (self.decode_items * self.block_size)) * self.block_size
-        parts = -(-own // max(share, tiling.SHORTEST_SPLIT))
+        # A part is about what each program would get if all got the same.
+        share = max(own.sum() / self.decode_items, tiling.SHORTEST_SPLIT)
+        parts = np.maximum(np.rint(own / share), 1).astype(np.int32)
         partials = np.cumsum(parts + shared_parts) - parts - shared_parts
         owner, part = _expand(parts)
         decode = _items(

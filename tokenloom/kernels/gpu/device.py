@@ -31,6 +31,7 @@ class Gpu:
     def __init__(self, device: torch.device, hardware: Hardware) -> None:
         self.device = device
         self.hardware = hardware
+        self.early = 1
         # Kernels run one after another, so they share these. Each leaves the counters at zero.
         self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
         self.scratch = torch.empty(_SCRATCH_FLOATS, dtype=torch.float32, device=device)
@@ -48,7 +49,17 @@ class Gpu:
     def chain(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         """Launch a kernel that may start while the one before ends: see `await_inputs`."""
         chained = self.hardware.hopper and self.device.type == "cuda"
-        self.launch(kernel, grid, *args, CHAINED=chained, launch_pdl=chained, **constants)
+        mode = chained * (
+            1
+            + (
+                self.early == 2
+                or (
+                    self.early == 1
+                    and kernel.__name__ in ("_normalize", "_rope_and_store", "_activate")
+                )
+            )
+        )
+        self.launch(kernel, grid, *args, CHAINED=mode, launch_pdl=chained, **constants)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -74,9 +85,20 @@ def await_inputs(CHAINED: tl.constexpr):
     Until here a chained kernel may read only weights and the step's plan, and write nothing.
     Every program must get here, or the kernel could end before the one it follows.
     """
-    if CHAINED:
+    if CHAINED == 2:
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
+    if CHAINED == 1:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers):
+    """Ask for these 128-byte lines in L2. It reads no value, so it is safe before the wait."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )
 
 
 @triton.jit

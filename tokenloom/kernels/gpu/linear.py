@@ -33,13 +33,14 @@ def linear(
 
     if norm is not None and (rows > 1 or norm.bias is not None):
         x, norm = normalize(gpu, x, norm), None
+    problem = gpu.hardware, rows, outputs, inputs
     if rows == 1:
-        vector = tiling.vector(outputs, inputs)
+        vector = tiling.vector(*problem)
         return vector_matmul(gpu, x, weight, bias, norm, activation, add, target(), vector)
-    if half and (skinny := tiling.skinny(gpu.hardware, rows, outputs, inputs)):
+    if half and (skinny := tiling.skinny(*problem)):
         return skinny_matmul(gpu, x, weight, bias, activation, add, target(), skinny)
     aligned = inputs % 8 == 0 and outputs % 16 == 0  # TMA moves rows of whole 16 bytes
-    if half and gated and aligned and bias is None and (tile := tiling.gated(gpu.hardware, rows)):
+    if half and gated and aligned and bias is None and (tile := tiling.gated(*problem)):
         return gated_matmul(gpu, x, weight, target(), tile)
 
     if residual is not None:

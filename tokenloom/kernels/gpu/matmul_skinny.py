@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.data import Activation, Norm
-from tokenloom.kernels.gpu.device import Gpu, arrives_last, await_inputs
+from tokenloom.kernels.gpu.device import Gpu, arrives_last, await_inputs, prefetch
 from tokenloom.kernels.gpu.elementwise import GELU_TANH, SWIGLU, gelu_tanh, swiglu
 from tokenloom.kernels.gpu.tiling import SkinnyTile, VectorTile
 
@@ -51,13 +51,16 @@ def _finish(
 def _vector_matmul(
     x, weight, bias, gain, out, eps, width,
     INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
-    TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     tile = tl.program_id(0)
     weight_rows = _weight_rows(tile, width, TILE_OUT, ACTIVATION)
     lanes = tl.arange(0, TILE_IN)[None, :]
     weights = weight + weight_rows[:, None] * INPUTS + lanes
     ahead = tl.load(weights, lanes < INPUTS, 0.0, eviction_policy="evict_first")
+    if CHAINED and PREFETCH > 0:
+        lines = tl.minimum(TILE_IN + tl.arange(0, PREFETCH) * 64, INPUTS - 1)
+        prefetch(weight + weight_rows[:, None] * INPUTS + lines[None, :])
     await_inputs(CHAINED)
     sums = tl.zeros((TILE_OUT, TILE_IN), tl.float32)
     squares = tl.zeros((1, TILE_IN), tl.float32)
@@ -76,13 +79,6 @@ def _vector_matmul(
     _finish(y, tile, weight_rows, bias, out, 1, width, ACTIVATION, ADD)
 
 
-@triton.jit
-def _prefetch(pointers):
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
-    )
-
-
 @triton.jit(do_not_specialize=["rows", "splits"])
 def _skinny_matmul(
     x, weight, bias, out, partials, counters, rows, width, inputs, share, splits,
@@ -94,7 +90,7 @@ def _skinny_matmul(
     weight_rows = _weight_rows(tile, width, TILE_OUT, ACTIVATION)
     weights = weight + weight_rows[:, None] * inputs
     if CHAINED and PREFETCH > 0:
-        _prefetch(weights + tl.minimum(first + tl.arange(0, PREFETCH) * 64, end - 1)[None, :])
+        prefetch(weights + tl.minimum(first + tl.arange(0, PREFETCH) * 64, end - 1)[None, :])
     await_inputs(CHAINED)
     # The weights go on the left: the matrix unit wants 64 rows there but only 8 on the right.
     row = tl.arange(0, TILE_ROWS)
@@ -140,7 +136,8 @@ def vector_matmul(
         _vector_matmul, (triton.cdiv(weight.shape[0], tile.outputs),),
         x, weight, bias, gain, out, eps, out.shape[1],
         INPUTS=weight.shape[1], ACTIVATION=activation.value, ADD=add,
-        TILE_OUT=tile.outputs, TILE_IN=tile.inputs, num_warps=tile.warps, num_stages=1,
+        TILE_OUT=tile.outputs, TILE_IN=tile.inputs, PREFETCH=tile.prefetch,
+        num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
     return out
 

@@ -15,6 +15,7 @@ class VectorTile(NamedTuple):
     outputs: int
     inputs: int
     warps: int
+    prefetch: int = 0
 
 
 class SkinnyTile(NamedTuple):
@@ -40,10 +41,11 @@ class AttentionTile(NamedTuple):
     keys: int
     stages: int
     warps: int
+    prefetch: int = 0  # tiles of keys asked for before the queries are ready
     registers: int | None = None  # a cap, where it lets one more program share a multiprocessor
 
 
-def vector(outputs: int, inputs: int) -> VectorTile:
+def vector(hardware: Hardware, rows: int, outputs: int, inputs: int) -> VectorTile:
     return VectorTile(4, min(next_power_of_2(inputs), 1024), 4)
 
 
@@ -56,7 +58,7 @@ def skinny(hardware: Hardware, rows: int, outputs: int, inputs: int) -> SkinnyTi
     return SkinnyTile(max(16, next_power_of_2(rows)), 64, 128, splits, 4, 8)
 
 
-def gated(hardware: Hardware, rows: int) -> GatedTile | None:
+def gated(hardware: Hardware, rows: int, outputs: int, inputs: int) -> GatedTile | None:
     """None where cuBLAS and a separate activation are faster."""
     return GatedTile(128, 128, 64, 4, 8) if hardware.hopper and rows >= 512 else None
 

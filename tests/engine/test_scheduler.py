@@ -1,0 +1,192 @@
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+
+from tests.support.fake_worker import POISON, FakeWorker, job, next_token, worker_info
+from tokenloom import State
+from tokenloom.engine.scheduling.scheduler import Scheduler
+from tokenloom.engine.scheduling.states import States
+
+
+class Rig:
+    def __init__(self, prefix_cache=True, gates=(), **limits):
+        self.worker = FakeWorker(worker_info(**limits))
+        self.scheduler = Scheduler(self.worker.info, prefix_cache, gates)
+        self.tokens, self.endings = defaultdict(list), {}
+
+    def turn(self):
+        while step := self.scheduler.schedule():
+            self.worker.launch(step)
+        self.check_held()
+        if self.scheduler.busy:
+            self.scheduler.complete(self.worker.collect())
+        self.check_held()
+        if updates := self.scheduler.outbox.take([]):
+            for key, token in zip(updates.keys, updates.tokens, strict=True):
+                assert key not in self.endings
+                self.tokens[key].append(token)
+            for report in updates.reports:
+                assert report.key not in self.endings
+                self.tokens[report.key] += report.tokens
+                if report.finish_reason:
+                    self.endings[report.key] = report
+
+    def check_held(self):
+        pools = self.scheduler._kv._pools
+        assert all(pools[group]._holders[block] for group, block in self.worker.blocks_in_flight())
+
+    def run(self, *jobs):
+        for one in jobs:
+            self.scheduler.add(one)
+        for _ in range(5000):
+            self.turn()
+            if not self.scheduler.has_sequences:
+                return
+        pytest.fail("the scheduler is stuck")
+
+
+def undisturbed(request, sample):
+    tokens, start = request.prompt.tolist(), len(request.prompt)
+    while len(tokens) < request.max_length:
+        if (token := next_token(tokens, request.key + sample)) < 0:
+            return tokens[start:], "error"
+        tokens.append(token)
+        if any(tokens[start:][-len(stop) :] == stop for stop in request.stops):
+            return tokens[start:], "stop"
+    return tokens[start:], "length"
+
+
+arrival = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(  # few different starts, so that prefixes are shared
+            lambda first, length, tail: [first] * length + tail,
+            st.sampled_from([1, 1, 2, POISON]),
+            st.integers(1, 14),
+            st.lists(st.integers(0, 1), max_size=4),
+        ),
+        "max_tokens": st.integers(1, 15),
+        "samples": st.sampled_from([1, 1, 2, 5]),
+        "stops": st.sampled_from([[], [], [[3]], [[4, 5], [6]]]),
+        "salt": st.sampled_from(["", "", "other"]),
+        "streamed": st.booleans(),
+    }
+)
+actions = st.tuples(arrival, st.integers(0, 4), st.none() | st.integers(0, 6))
+
+
+@settings(max_examples=400, deadline=None, derandomize=True)
+@given(
+    script=st.lists(actions, min_size=3, max_size=14),
+    blocks=st.integers(8, 14),
+    batch=st.integers(1, 6),
+    extra_tokens=st.integers(0, 12),
+    in_flight=st.integers(1, 4),
+    windows=st.sampled_from([[0], [0, 8]]),
+    prefix_cache=st.booleans(),
+)
+def test_every_request_ends_once_and_no_block_leaks(
+    script, blocks, batch, extra_tokens, in_flight, windows, prefix_cache
+):
+    rig = Rig(
+        prefix_cache, blocks=blocks, max_batch_size=batch, max_num_tokens=batch + extra_tokens,
+        steps_in_flight=in_flight, windows=windows,
+    )  # fmt: skip
+    expected, cancelled = {}, set()
+    for fields, turns, cancel_back in script:
+        request = job(len(expected), **fields)
+        expected |= {request.key + i: undisturbed(request, i) for i in range(request.samples)}
+        rig.scheduler.add(request)
+        for _ in range(turns):
+            rig.turn()
+        if cancel_back is not None:
+            cancelled.add(len(expected) - 1 - cancel_back)
+            rig.scheduler.cancel(len(expected) - 1 - cancel_back)
+    rig.run()
+
+    assert rig.endings.keys() == expected.keys()
+    for key, (tokens, reason) in expected.items():
+        if rig.endings[key].finish_reason == "cancelled":
+            assert key in cancelled and rig.tokens[key] == tokens[: len(rig.tokens[key])]
+        else:
+            assert (rig.tokens[key], rig.endings[key].finish_reason) == (tokens, reason)
+    stats = rig.scheduler.stats()
+    assert [stats["waiting"], stats["running"], stats["paused"], stats["kv"]["used_blocks"]] == [0] * 4
+    event(f"paused: {any(report.pauses for report in rig.endings.values())}")
+
+
+def test_streams_go_first_and_prompts_take_the_rest_in_order():
+    rig = Rig(prefix_cache=False, steps_in_flight=1)
+    rig.run(job(0, [1] * 2, 4), job(1, [2] * 40, 1), job(2, [3] * 6, 1))
+    assert [step.counts.tolist() for step in rig.worker.steps] == [[2, 14], [1, 15], [1, 11, 4], [1, 2]]
+
+
+def test_the_next_step_is_launched_before_the_last_is_read():
+    scheduler = Scheduler(worker_info(), True)
+    scheduler.add(job(0, [1, 2, 3], 9))
+    assert [scheduler.schedule().counts.tolist() for _ in range(2)] == [[3], [1]]
+    assert scheduler.schedule() is None
+
+
+def test_the_newest_is_paused_and_its_cost_is_counted():
+    rig = Rig(prefix_cache=False, blocks=4, steps_in_flight=1)
+    rig.run(job(0, [1] * 4, 12), job(1, [2] * 4, 12))
+    assert [(r.pauses, r.paused_tokens) for _, r in sorted(rig.endings.items())] == [(0, 0), (1, 8)]
+
+
+def test_a_prefix_that_arrives_twice_at_once_is_computed_once():
+    rig = Rig(max_num_tokens=64)
+    rig.run(job(0, [1] * 12 + [2], 1), job(1, [1] * 12 + [3], 1))
+    assert sum(step.counts.sum() for step in rig.worker.steps) == 13 + 1
+    kv = rig.scheduler.stats()["kv"]
+    assert (kv["reused_blocks"], kv["missed_blocks"], kv["hit_rate"]) == (3, 5, 3 / 8)
+
+
+def test_samples_share_their_prompt_even_without_the_prefix_cache():
+    rig = Rig(prefix_cache=False)
+    rig.run(job(0, [1] * 11, 1, samples=3))
+    assert sum(step.counts.sum() for step in rig.worker.steps) == 11 + 1 + 1
+
+
+def test_an_answer_is_a_prefix_for_the_next_turn_but_not_under_another_salt():
+    rig = Rig()
+    rig.run(job(0, [1] * 3, 10))
+    turn = [1] * 3 + rig.tokens[0] + [2]
+    rig.run(job(1, turn, 1), job(2, turn, 1, salt="other"))
+    assert [rig.endings[key].cached_tokens for key in (1, 2)] == [12, 0]
+
+
+def test_the_least_recently_used_blocks_go_first():
+    rig = Rig(blocks=6)
+    for key, token in enumerate([1, 2, 1, 3, 1, 2]):
+        rig.run(job(key, [token] * 9, 1))
+    assert [rig.endings[key].cached_tokens for key in range(6)] == [0, 0, 8, 0, 8, 4]
+
+
+def test_a_failed_request_leaves_nothing_in_the_cache():
+    rig = Rig()
+    rig.run(job(0, [POISON] * 9, 3))
+    rig.run(job(1, [POISON] * 9, 3))
+    assert (rig.endings[1].finish_reason, rig.endings[1].cached_tokens) == ("error", 0)
+
+
+def test_a_parked_request_holds_up_nobody_and_can_be_cancelled():
+    closed = {0, 2}
+    rig = Rig(gates=[SimpleNamespace(ready=lambda request: request.key not in closed)])
+    for key in range(3):
+        rig.scheduler.add(job(key, [key], 2))
+    for _ in range(5):
+        rig.turn()
+    assert list(rig.endings) == [1]
+    rig.scheduler.cancel(2)
+    closed.clear()
+    rig.run()
+    assert [rig.endings[key].finish_reason for key in range(3)] == ["length", "length", "cancelled"]
+
+
+@pytest.mark.parametrize(("before", "after"), [("WAITING", "FINISHED"), ("STOPPED", "RUNNING")])
+def test_an_illegal_change_of_state_raises(before, after):
+    with pytest.raises(RuntimeError, match=f"from {before} to {after}"):
+        States().move(SimpleNamespace(key=0, state=State(before)), State(after))

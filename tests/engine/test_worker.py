@@ -1,0 +1,110 @@
+"""What the worker offers below the scheduler."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.oracle import random_ids, reference, reference_logprobs
+from tokenloom import LLM, Config
+from tokenloom.engine import features
+from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.frames import CODEC, Join, Sampling, Step
+from tokenloom.engine.models.decoder import Decoder
+from tokenloom.engine.models.loader import StoredWeights
+from tokenloom.engine.worker.limits import settle_limits
+from tokenloom.engine.worker.runner import Runner
+from tokenloom.kernels.cpu import TorchKernels
+from tokenloom.parallel.layers import Weights
+from tokenloom.parallel.shards import Alone
+
+PROMPT = random_ids(12, 0)
+
+
+def one_step(draws):
+    join = Join(0, np.array(PROMPT, np.int32), len(PROMPT), 0, 0, Sampling(logprobs=0))
+    return Step([], [join], [], [], *np.array([[0], [len(PROMPT)], [draws]], np.int32))
+
+
+def run_rank(folder, group, step):
+    checkpoint = Checkpoint.open(Config(folder, device="cpu"))
+    spec, limits = checkpoint.spec, settle_limits(checkpoint.config, checkpoint.spec)
+    weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears)
+    model = Decoder(spec, TorchKernels(), weights, group, limits.max_model_len)
+    StoredWeights(checkpoint.weight_files(), spec.names).load(weights)
+    return Runner(model, spec, TorchKernels(), limits).launch(step).result()
+
+
+def assert_last_rows_match(folder, result, rows):
+    expected = reference_logprobs(reference(folder), PROMPT[: 1 - rows], [*PROMPT[1 - rows :], 0])
+    assert result.tokens.tolist() == expected.argmax(1).tolist()
+    np.testing.assert_allclose([value[0] for *_, value in result.extras], expected.amax(1), atol=1e-4)
+
+
+def test_a_sequence_can_have_several_logit_rows(tiny):
+    assert_last_rows_match(tiny("llama"), run_rank(tiny("llama"), Alone(), one_step(4)), 4)
+
+
+@pytest.mark.parametrize(("family", "size"), [("gpt2", 3), *(("llama-tied", n) for n in (2, 3, 4, 6))])
+def test_uneven_shards_add_up_to_the_whole_model(tiny, family, size):
+    folder, parts, barrier = tiny(family), {}, threading.Barrier(size, timeout=60)
+
+    def rank(index):
+        def all_reduce(tensor):
+            parts[index] = tensor.clone()
+            barrier.wait()
+            tensor.copy_(sum(parts.values()))
+            barrier.wait()
+
+        return run_rank(folder, SimpleNamespace(rank=index, size=size, all_reduce=all_reduce), one_step(2))
+
+    with ThreadPoolExecutor(size) as threads:
+        for result in threads.map(rank, range(size)):
+            assert_last_rows_match(folder, result, 2)
+
+
+def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
+    class Favourite:
+        steps = 0
+
+        def join(self, joins):
+            return [join.slot for join in joins if join.sampling.seed == 42]
+
+        def provide(self, step):
+            self.steps += 1
+
+        def apply(self, logits):
+            logits.values[:, 77] = 1e4
+
+    feature = Favourite()
+    monkeypatch.setattr(
+        "tokenloom.engine.worker.runner.build_features",
+        lambda *given: replace(features.build_features(*given), providers=[feature], stages=[feature]),
+    )
+    with LLM(tiny("llama"), kv_cache_tokens=64) as llm:
+        assert llm.generate("Hi", seed=42, max_tokens=3).outputs[0].token_ids == [77] * 3
+        assert llm.generate("Hi", seed=1, max_tokens=3).outputs[0].token_ids != [77] * 3
+    assert feature.steps == 3
+
+
+def test_frames_survive_being_cut_anywhere():
+    stream = CODEC.frame(one_step(1)) + CODEC.frame({1: Sampling(seed=2**64 - 1)})
+    buffer, messages = bytearray(), []
+    for byte in stream:
+        buffer.append(byte)
+        messages += CODEC.take_frames(buffer)
+    assert messages[0].joins[0].tokens.tolist() == PROMPT and messages[0].counts.dtype == np.int32
+    assert messages[1:] == [{1: Sampling(seed=2**64 - 1)}] and not buffer
+
+
+@pytest.mark.gpu
+def test_closing_gives_the_gpu_memory_back(tiny):
+    before = torch.cuda.memory_reserved()
+    with LLM(tiny("llama"), kv_cache_bytes=2 << 30) as llm:
+        llm.generate("Hi", max_tokens=2)
+        assert torch.cuda.memory_reserved() - before > 2 << 30
+    assert torch.cuda.memory_reserved() - before < 256 << 20
