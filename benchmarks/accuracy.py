@@ -39,7 +39,9 @@ def record(url: str, path: Path) -> None:
         "48 rows behind one prefix": [prefix + ids(1 + index) for index in range(48)],
     }
     with ThreadPoolExecutor(160) as clients:
-        found = {name: list(clients.map(complete, batch))[-CHECKED:] for name, batch in batches.items()}
+        found = {
+            name: list(clients.map(complete, batch))[-CHECKED:] for name, batch in batches.items()
+        }
     path.write_text(json.dumps(found))
 
 

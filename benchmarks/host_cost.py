@@ -48,9 +48,17 @@ def measure(worker: Worker, sequences: int) -> dict[str, float]:
 
     while scheduler.has_sequences:
         steps.append(defaultdict(float))
-        timed("worker", worker.launch, timed("channel", pass_on, timed("scheduler", scheduler.schedule)))
+        timed(
+            "worker",
+            worker.launch,
+            timed("channel", pass_on, timed("scheduler", scheduler.schedule)),
+        )
         torch.cuda.synchronize()
-        timed("scheduler", scheduler.complete, timed("channel", pass_on, timed("worker", worker.collect)))
+        timed(
+            "scheduler",
+            scheduler.complete,
+            timed("channel", pass_on, timed("worker", worker.collect)),
+        )
         timed("channel", pass_on, timed("scheduler", scheduler.outbox.take, []))
     for step in steps:
         step["total"] = sum(step.values())

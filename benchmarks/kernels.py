@@ -70,19 +70,15 @@ class Scene:
         }
 
     def knobs(self) -> Iterator[tuple[str, list[Any]]]:
-        if self.rows <= 256:
-            yield "early", [0, 1, 2]
         for name, shape in self.linears.items():
             yield name, linear_tiles(self.rows, *shape, gated=name == "mlp_in")
         if self.count > 1:
             yield "prefill", [tiling.AttentionTile(*tile) for tile in PREFILL_TILES]
             return
         yield "decode", [tiling.AttentionTile(16, *tile) for tile in DECODE_TILES]
-        yield "decode_programs", [132, 198, 264, 396, 528, 792, 1056, 2112]
+        yield "attention_programs", [132, 198, 264, 396, 528, 792, 1056, 2112]
         if len(self.lengths) == 1:
             yield "SHORTEST_SPLIT", [32, 64, 128, 256, 1024]
-        if self.rows <= 256:
-            yield "early", [0, 1, 2]
 
     def tiling(self, chosen: dict[str, Any]) -> dict[str, Any]:
         """What to put in place of `tiling.py`'s functions."""
@@ -172,10 +168,9 @@ def linear_tiles(rows: int, outputs: int, inputs: int, gated: bool) -> list[Any]
     """None stands for cuBLAS."""
     if rows == 1:
         return [
-            tiling.VectorTile(tall, wide, warps, prefetch)
+            tiling.VectorTile(tall, wide, warps)
             for tall, wide, warps in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (4, 8))
             if 16 <= tall * wide // (32 * warps) <= 64 and wide < 2 * inputs
-            for prefetch in ((0, 64) if wide < inputs else (0,))
         ]
     tiles: list[Any] = [None]
     for (tall, wide, stages, prefetch), splits in product(SKINNY_TILES, (1, 2, 4, 8)):
@@ -222,7 +217,6 @@ def microseconds(run: Callable[[int], None]) -> float:
 
 
 def trial(scene: Scene, chosen: dict[str, Any], timed: bool) -> float:
-    kernels().gpu.early = chosen.get("early", 1)
     with patch.dict(vars(tiling), scene.tiling(chosen)):
         try:
             run = scene.layer()

@@ -7,12 +7,15 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before Triton is imported
 
 from tests.support import checkpoints
+from tokenloom import LLM
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("ray") and "TOKENLOOM_TEST_ISOLATION" not in os.environ:
+            item.add_marker(pytest.mark.skip(reason="starts Ray: use tests/run, which isolates it"))
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +29,10 @@ def tiny(tmp_path_factory):
         return folders[name]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    """The tiny Llama, whose tokens are bytes."""
+    with LLM(tiny("llama"), dtype="float32", kv_cache_tokens=4096, max_batch_size=16) as llm:
+        yield llm

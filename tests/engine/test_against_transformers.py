@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support import checkpoints
+from tests.support.fetch_models import DISTILGPT2, SMOL
 from tests.support.oracle import assert_greedy_matches, random_ids, reference, reference_logprobs
 from tests.support.triton_kernels import triton_kernels
 from tokenloom import LLM, Request
@@ -16,7 +17,7 @@ SMALL = {
     "dtype": "float32", "block_size": 16, "kv_cache_tokens": 192, "max_num_tokens": 48,
     "max_batch_size": 8, "max_model_len": 192,
 }  # fmt: skip
-REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+REAL = [SMOL, DISTILGPT2]
 TINY = ["llama", "llama-tied", "mistral", "qwen2", "qwen3", "gpt2"]
 
 

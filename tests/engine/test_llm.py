@@ -28,7 +28,9 @@ def tokens(result, index=0):
 def held(monkeypatch):
     """Lets the engine take three steps, and then holds it until this event is set."""
     go, collect, steps = threading.Event(), Worker.collect, iter(range(1 << 30))
-    monkeypatch.setattr(Worker, "collect", lambda self: (next(steps) < 3 or go.wait()) and collect(self))
+    monkeypatch.setattr(
+        Worker, "collect", lambda self: (next(steps) < 3 or go.wait()) and collect(self)
+    )
     yield go
     go.set()
 
@@ -41,7 +43,14 @@ def test_importing_the_package_loads_neither_torch_nor_ray():
 def test_every_form_of_request_gives_the_same_in_the_order_given(llm):
     expected = llm.generate("Hi", max_tokens=5, temperature=0)
     ids = expected.prompt_token_ids
-    forms = ["Hi", ids, np.array(ids), torch.tensor(ids), {"prompt": "Hi"}, Request("Hi", max_tokens=2)]
+    forms = [
+        "Hi",
+        ids,
+        np.array(ids),
+        torch.tensor(ids),
+        {"prompt": "Hi"},
+        Request("Hi", max_tokens=2),
+    ]
     results = llm.generate(forms, max_tokens=5, temperature=0)
     assert [tokens(result) for result in results] == [tokens(expected)] * 5 + [tokens(expected)[:2]]
     assert tokens(llm.generate(ids, max_tokens=5, temperature=0)) == tokens(expected)
@@ -65,9 +74,15 @@ def test_a_stream_adds_up_to_the_whole_result(llm):
         parts = [o for delta in deltas for o in delta.outputs if o.index == expected.index]
         assert "".join(part.text for part in parts) == expected.text
         assert [token for part in parts for token in part.token_ids] == expected.token_ids
-        assert [p for part in parts for p in part.logprobs] == pytest.approx(expected.logprobs, abs=1e-4)
-        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [expected.finish_reason]
-    assert [delta.state for delta in deltas] == [State.RUNNING] * (len(deltas) - 1) + [State.FINISHED]
+        assert [p for part in parts for p in part.logprobs] == pytest.approx(
+            expected.logprobs, abs=1e-4
+        )
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [
+            expected.finish_reason
+        ]
+    assert [delta.state for delta in deltas] == [State.RUNNING] * (len(deltas) - 1) + [
+        State.FINISHED
+    ]
     assert sum(delta.aux.new_tokens for delta in deltas) == whole.aux.output_tokens
 
 
@@ -93,12 +108,16 @@ def test_paused_streams_give_what_a_roomy_cache_gives(llm, tiny):
 def test_penalties_steer_the_draw_but_leave_logprobs_raw(llm):
     penalties = {"repetition_penalty": 1.4, "presence_penalty": 0.3, "frequency_penalty": -0.6}
     prompt = random_ids(40, 1)
-    result = llm.generate(prompt, max_tokens=30, temperature=0, ignore_eos=True, logprobs=0, **penalties)
+    result = llm.generate(
+        prompt, max_tokens=30, temperature=0, ignore_eos=True, logprobs=0, **penalties
+    )
     model, output = reference(llm.config.model), tokens(result)
     with torch.no_grad():
         rows = model(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
     for step, row in enumerate(rows):
-        assert result.outputs[0].logprobs[step] == pytest.approx(row.log_softmax(0)[output[step]].item(), abs=1e-3)
+        assert result.outputs[0].logprobs[step] == pytest.approx(
+            row.log_softmax(0)[output[step]].item(), abs=1e-3
+        )
         seen = list({*prompt, *output[:step]})
         row[seen] = torch.where(row[seen] < 0, row[seen] * 1.4, row[seen] / 1.4)
         counts = torch.bincount(torch.tensor(output[:step], dtype=torch.long), minlength=len(row))
@@ -110,12 +129,19 @@ def test_samples_follow_the_filtered_distribution(llm):
     results = llm.generate(requests, temperature=0.8, top_k=6)
     drawn = torch.tensor([output.token_ids[0] for result in results for output in result.outputs])
     top = reference_logprobs(reference(llm.config.model), [7, 8], [0])[0].topk(6)
-    counts, expected = torch.bincount(drawn, minlength=259)[top.indices], (top.values / 0.8).softmax(0) * 2000
+    counts, expected = (
+        torch.bincount(drawn, minlength=259)[top.indices],
+        (top.values / 0.8).softmax(0) * 2000,
+    )
     assert counts.sum() == 2000
-    assert ((counts - expected) ** 2 / expected).sum() < 20.5  # 0.999 quantile, 5 degrees of freedom
+    assert (
+        (counts - expected) ** 2 / expected
+    ).sum() < 20.5  # 0.999 quantile, 5 degrees of freedom
 
 
-@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 0}, {"top_p": 1e-9}, {"min_p": 1}, {"temperature": 1e-30}])
+@pytest.mark.parametrize(
+    "narrow", [{"top_k": 1}, {"top_p": 0}, {"top_p": 1e-9}, {"min_p": 1}, {"temperature": 1e-30}]
+)
 def test_the_narrowest_filters_are_greedy_with_finite_logprobs(llm, narrow):
     result = llm.generate("Hi", max_tokens=8, logprobs=5, **narrow)
     assert tokens(result) == tokens(llm.generate("Hi", max_tokens=8, temperature=0))
@@ -135,7 +161,11 @@ def test_end_ids_and_stop_ids_stay_in_the_tokens_but_not_in_the_text(llm):
         ({"stop_token_ids": [ids[3:6]], "include_stop_str_in_output": True}, ids[3:6], 6),
     ):
         output = run(**fields)
-        assert (output.token_ids, output.finish_reason, output.stop_reason) == (ids[:6], "stop", reason)
+        assert (output.token_ids, output.finish_reason, output.stop_reason) == (
+            ids[:6],
+            "stop",
+            reason,
+        )
         assert output.text == run(max_tokens=shown).text
         deltas = llm.stream("Hi", max_tokens=12, seed=3, **fields)
         assert "".join(o.text for delta in deltas for o in delta.outputs) == output.text
@@ -220,7 +250,11 @@ def test_fresh_engines_differ_and_leave_the_callers_random_state_alone(tiny):
         with LLM(folder, kv_cache_tokens=512) as llm:
             outputs.append(tokens(llm.generate("Hi", max_tokens=32, ignore_eos=True)))
     assert outputs[0] != outputs[1]
-    assert before == (random.getstate(), torch.get_rng_state().tolist(), np.random.get_state()[1].tolist())
+    assert before == (
+        random.getstate(),
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),
+    )
 
 
 @pytest.mark.parametrize("use_them", [True, False])
@@ -228,7 +262,9 @@ def test_the_models_sampling_defaults(llm, tiny, tmp_path, use_them):
     folder = shutil.copytree(tiny("llama"), tmp_path / "model")
     edit_json(folder / "generation_config.json", temperature=0.3, top_k=4, repetition_penalty=2)
     spelled_out = {"temperature": 0.3, "top_k": 4, "repetition_penalty": 2} if use_them else {}
-    with LLM(folder, dtype="float32", kv_cache_tokens=512, model_sampling_defaults=use_them) as other:
+    with LLM(
+        folder, dtype="float32", kv_cache_tokens=512, model_sampling_defaults=use_them
+    ) as other:
         got = other.generate("Hi", seed=0, max_tokens=20)
     assert tokens(got) == tokens(llm.generate("Hi", seed=0, max_tokens=20, **spelled_out))
 
@@ -239,9 +275,13 @@ def test_nothing_is_compiled_while_serving(tiny, monkeypatch):
 
     compiled = []
     with LLM(tiny("wide"), kv_cache_tokens=1 << 16, max_model_len=4000) as llm:
-        monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **kw: compiled.append(kw["repr"]))
+        monkeypatch.setattr(
+            knobs.runtime, "jit_post_compile_hook", lambda **kw: compiled.append(kw["repr"])
+        )
         shared = random_ids(700, 0)
         for count in 1, 2, 16, 17, 33, 65, 129, 300:
             for fields in {"temperature": 0}, {"top_k": 5, "presence_penalty": 1, "logprobs": 1}:
-                llm.generate([shared + random_ids(i % 40, i) for i in range(count)], max_tokens=3, **fields)
+                llm.generate(
+                    [shared + random_ids(i % 40, i) for i in range(count)], max_tokens=3, **fields
+                )
     assert compiled == []

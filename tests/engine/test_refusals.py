@@ -78,8 +78,14 @@ def test_a_bad_chat(llm, fields, says):
 
 
 ANY_JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(codec=None), max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content"]), inner),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(st.characters(codec=None), max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content"]), inner)
+    ),
     max_leaves=5,
 )
 
@@ -89,7 +95,10 @@ ANY_JSON = st.recursive(
 def test_any_value_in_any_field_is_served_or_refused(llm, name, value):
     request = {"prompt": None if name == "messages" else [5] * 509, "max_tokens": 1, name: value}
     result = llm.generate(request, return_errors=True)
-    assert result.state is State.FINISHED or result.error.code not in ("engine_stopped", "non_finite_logits")
+    assert result.state is State.FINISHED or result.error.code not in (
+        "engine_stopped",
+        "non_finite_logits",
+    )
     assert json.dumps(result.to_dict(), allow_nan=False, ensure_ascii=False).encode()
 
 
@@ -101,7 +110,12 @@ def test_one_bad_request_in_a_list(llm):
         llm.generate(requests)
     assert llm.stats()["iteration"] == steps
     results = llm.generate(requests, max_tokens=1, return_errors=True)
-    assert [r.error and r.error.code for r in results] == [None, "invalid_value", "duplicate_request_id", None]
+    assert [r.error and r.error.code for r in results] == [
+        None,
+        "invalid_value",
+        "duplicate_request_id",
+        None,
+    ]
     assert (results[1].state, results[1].client_id) == (State.STOPPED, "mine")
 
 
@@ -128,7 +142,10 @@ def test_a_request_that_the_cache_could_never_hold(tiny):
         ({"revision": "main"}, "is a folder"),
         ({"chat_template": "template.jinja"}, "neither a file nor"),
         ({"chat_template": "{{ oops }"}, "chat_template, line 1"),
-        ({"hf_overrides": {"architectures": ["MambaForCausalLM"]}}, "'MambaForCausalLM' is not supported"),
+        (
+            {"hf_overrides": {"architectures": ["MambaForCausalLM"]}},
+            "'MambaForCausalLM' is not supported",
+        ),
         ({"hf_overrides": {"rope_parameters": {"rope_type": "spiral"}}}, "'spiral' is not one of"),
         ({"hf_overrides": {"rope_scaling": {"type": "linear"}}}, "lacks factor"),
         ({"hf_overrides": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -158,7 +175,10 @@ def without_head(folder):
         (lambda f: (f / "model.safetensors").unlink(), "no .safetensors files"),
         (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer files"),
         (lambda f: (f / "config.json").write_text("{,}"), "config.json.*line 1"),
-        (lambda f: edit_json(f / "generation_config.json", top_p=7), "generation_config.json: top_p"),
+        (
+            lambda f: edit_json(f / "generation_config.json", top_p=7),
+            "generation_config.json: top_p",
+        ),
         (lambda f: edit_json(f / "generation_config.json", suppress_tokens=[5]), "suppress_tokens"),
         (shutil.rmtree, "is not a folder"),
     ],
@@ -171,6 +191,10 @@ def test_a_damaged_folder(tiny, tmp_path, damage, says):
 
 
 def test_conflicts_are_listed_and_can_be_fixed():
-    config = Config("m", max_num_seqs=9, max_num_tokens=4, kv_cache_tokens=8, kv_cache_bytes=8, dtype=torch.half)
+    config = Config(
+        "m", max_num_seqs=9, max_num_tokens=4, kv_cache_tokens=8, kv_cache_bytes=8, dtype=torch.half
+    )
     assert len(config.problems()) == 2
-    assert config.fixed() == Config("m", max_batch_size=4, max_num_tokens=4, kv_cache_tokens=8, dtype="float16")
+    assert config.fixed() == Config(
+        "m", max_batch_size=4, max_num_tokens=4, kv_cache_tokens=8, dtype="float16"
+    )

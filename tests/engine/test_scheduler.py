@@ -113,14 +113,21 @@ def test_every_request_ends_once_and_no_block_leaks(
         else:
             assert (rig.tokens[key], rig.endings[key].finish_reason) == (tokens, reason)
     stats = rig.scheduler.stats()
-    assert [stats["waiting"], stats["running"], stats["paused"], stats["kv"]["used_blocks"]] == [0] * 4
+    assert [stats["waiting"], stats["running"], stats["paused"], stats["kv"]["used_blocks"]] == [
+        0
+    ] * 4
     event(f"paused: {any(report.pauses for report in rig.endings.values())}")
 
 
 def test_streams_go_first_and_prompts_take_the_rest_in_order():
     rig = Rig(prefix_cache=False, steps_in_flight=1)
     rig.run(job(0, [1] * 2, 4), job(1, [2] * 40, 1), job(2, [3] * 6, 1))
-    assert [step.counts.tolist() for step in rig.worker.steps] == [[2, 14], [1, 15], [1, 11, 4], [1, 2]]
+    assert [step.counts.tolist() for step in rig.worker.steps] == [
+        [2, 14],
+        [1, 15],
+        [1, 11, 4],
+        [1, 2],
+    ]
 
 
 def test_the_next_step_is_launched_before_the_last_is_read():

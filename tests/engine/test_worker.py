@@ -42,14 +42,18 @@ def run_rank(folder, group, step):
 def assert_last_rows_match(folder, result, rows):
     expected = reference_logprobs(reference(folder), PROMPT[: 1 - rows], [*PROMPT[1 - rows :], 0])
     assert result.tokens.tolist() == expected.argmax(1).tolist()
-    np.testing.assert_allclose([value[0] for *_, value in result.extras], expected.amax(1), atol=1e-4)
+    np.testing.assert_allclose(
+        [value[0] for *_, value in result.extras], expected.amax(1), atol=1e-4
+    )
 
 
 def test_a_sequence_can_have_several_logit_rows(tiny):
     assert_last_rows_match(tiny("llama"), run_rank(tiny("llama"), Alone(), one_step(4)), 4)
 
 
-@pytest.mark.parametrize(("family", "size"), [("gpt2", 3), *(("llama-tied", n) for n in (2, 3, 4, 6))])
+@pytest.mark.parametrize(
+    ("family", "size"), [("gpt2", 3), *(("llama-tied", n) for n in (2, 3, 4, 6))]
+)
 def test_uneven_shards_add_up_to_the_whole_model(tiny, family, size):
     folder, parts, barrier = tiny(family), {}, threading.Barrier(size, timeout=60)
 
@@ -60,7 +64,9 @@ def test_uneven_shards_add_up_to_the_whole_model(tiny, family, size):
             tensor.copy_(sum(parts.values()))
             barrier.wait()
 
-        return run_rank(folder, SimpleNamespace(rank=index, size=size, all_reduce=all_reduce), one_step(2))
+        return run_rank(
+            folder, SimpleNamespace(rank=index, size=size, all_reduce=all_reduce), one_step(2)
+        )
 
     with ThreadPoolExecutor(size) as threads:
         for result in threads.map(rank, range(size)):
@@ -83,7 +89,9 @@ def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
     feature = Favourite()
     monkeypatch.setattr(
         "tokenloom.engine.worker.runner.build_features",
-        lambda *given: replace(features.build_features(*given), providers=[feature], stages=[feature]),
+        lambda *given: replace(
+            features.build_features(*given), providers=[feature], stages=[feature]
+        ),
     )
     with LLM(tiny("llama"), kv_cache_tokens=64) as llm:
         assert llm.generate("Hi", seed=42, max_tokens=3).outputs[0].token_ids == [77] * 3

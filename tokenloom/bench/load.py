@@ -22,10 +22,11 @@ _FIELDS: dict[str, Any] = {"ignore_eos": True, "temperature": 0}
 class Size:
     prompt: int
     output: int
+    highest_id: int
 
     def fresh_prompt(self) -> list[int]:
         """Unseeded, or the prefix cache would answer it from an earlier run."""
-        return random.choices(range(100, 30000), k=self.prompt)
+        return random.choices(range(100, self.highest_id + 1), k=self.prompt)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ def bench(
     seconds: Annotated[float, _option("How long Poisson arrivals go on.", min=0.001)] = 20,
     prompt_tokens: Annotated[int, _option("With --clients or --rate.", min=1)] = 512,
     output_tokens: Annotated[int, _option("With --clients or --rate.", min=1)] = 256,
+    highest_id: Annotated[int, _option("Of their random prompts.", min=100)] = 29999,
     json_file: Annotated[Path | None, _option("Write all rows here too.", "--json")] = None,
     plot: Annotated[Path | None, _option("Draw a chart here; needs matplotlib.")] = None,
     *,
@@ -54,7 +55,7 @@ def bench(
             raise ConfigError(f"cannot write {path}: its folder does not exist")
     if plot and not importlib.util.find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib: pip install matplotlib")
-    size = load.Size(prompt_tokens, output_tokens)
+    size = load.Size(prompt_tokens, output_tokens, highest_id)
 
     def streamed(target: load.Target, levels: list[int]) -> Rows:
         yield from (load.closed_loop(target, size, count, repeats) for count in levels)

@@ -1,5 +1,6 @@
 """The engine in one process: a thread that holds the scheduler and the worker."""
 
+import gc
 import logging
 import threading
 from concurrent.futures import Future
@@ -33,6 +34,8 @@ class LocalEngine:
         except BaseException:
             self.close()
             raise
+        # A full collection of all that torch and transformers imported stalls the GPU for 0.3 s.
+        gc.freeze()
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -65,6 +68,7 @@ class LocalEngine:
         if hasattr(self, "intake"):
             with self.lock:
                 self.frontend.fail(reason)
+        gc.unfreeze()
         release_memory()
 
     def _serve(self, checkpoint: Checkpoint) -> None:

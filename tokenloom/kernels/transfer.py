@@ -32,20 +32,14 @@ def download(tensor: Tensor) -> Tensor:
 
 
 class SlotSettings:
-    """A small table with a row a slot, written on the host and uploaded when it is next read."""
+    """A small table with a row a slot, written on the host. `tensor` never moves."""
 
     def __init__(self, slots: int, width: int, dtype: type, device: torch.device) -> None:
         self._host: NDArray[Any] = np.zeros((slots, width), dtype)
-        self._device = upload(self._host, device)
-        self._stale = False
+        self.tensor = upload(self._host, device)
 
     def __setitem__(self, slot: int, row: Sequence[float]) -> None:
         self._host[slot] = row
-        self._stale = True
 
-    @property
-    def tensor(self) -> Tensor:
-        if self._stale:
-            upload_into(self._device, self._host)
-            self._stale = False
-        return self._device
+    def flush(self) -> None:
+        upload_into(self.tensor, self._host)

@@ -10,12 +10,13 @@ import msgpack
 import numpy as np
 
 _HEADER = struct.Struct("<Q")
-_ARRAY = 127
+_VECTOR = 127  # its extension code
+_INT32 = np.dtype(np.int32)
 _MOST_READ = 1 << 20  # bytes; more than a socket buffers, so one read takes all that has come
 
 
 class Codec:
-    """Encodes msgpack's own types, numpy arrays and the given dataclasses."""
+    """Encodes msgpack's own types, int32 vectors and the given dataclasses."""
 
     def __init__(self, types: Sequence[type]) -> None:
         self._types = types
@@ -47,18 +48,15 @@ class Codec:
         return msgpack.unpackb(data, ext_hook=self._restore, strict_map_key=False)
 
     def _extend(self, value: object) -> msgpack.ExtType:
-        if isinstance(value, np.ndarray):
-            return msgpack.ExtType(
-                _ARRAY, self._pack((value.dtype.char, value.shape, value.tobytes()))
-            )
+        if isinstance(value, np.ndarray) and value.dtype == _INT32 and value.ndim == 1:
+            return msgpack.ExtType(_VECTOR, value.tobytes())
         code, names = self._layouts[type(value)]
         return msgpack.ExtType(code, self._pack([getattr(value, name) for name in names]))
 
     def _restore(self, code: int, data: bytes) -> object:
-        fields = self._unpack(data)
-        if code == _ARRAY:
-            return np.ndarray(fields[1], fields[0], fields[2])
-        return self._types[code](*fields)
+        if code == _VECTOR:
+            return np.frombuffer(data, _INT32)
+        return self._types[code](*self._unpack(data))
 
 
 class Channel:

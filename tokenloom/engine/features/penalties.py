@@ -22,6 +22,7 @@ class Penalties:
             self._settings[join.slot] = (*penalties, join.prompt_length)
             if penalties != (1, 0, 0):
                 users.append(join.slot)
+        self._settings.flush()
         return users
 
     def apply(self, logits: Logits) -> None:

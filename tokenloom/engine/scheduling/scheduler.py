@@ -84,7 +84,7 @@ class Scheduler:
         slots = table.order
         counts = share_budget(table.owed(slots), budget)
         blocks_suffice = self._reserve(slots, counts)
-        if not counts.all():
+        if np.count_nonzero(counts) < len(counts):
             slots, counts = slots[counts > 0], counts[counts > 0]
         for index in (counts > 1).nonzero()[0].tolist():
             self._announce(slots[index], counts[index])
@@ -101,7 +101,7 @@ class Scheduler:
         self._completed += 1
         table.steps[flight.slots] += table.active[flight.slots]
         slots, tokens = flight.drawing, result.tokens
-        if not (active := table.active[slots]).all():
+        if np.count_nonzero(active := table.active[slots]) < len(slots):
             slots, tokens = slots[active], tokens[active]
         updates.extras += [
             (int(table.keys[slot]), name, value)
@@ -112,7 +112,7 @@ class Scheduler:
         table.tokens[slots, known] = tokens
         table.known[slots] = known = known + 1
         notable = (known >= table.limit[slots]) | (table.watchers[tokens] > 0) | table.fresh[slots]
-        if (plain := table.streamed[slots] > notable).any():
+        if np.count_nonzero(plain := table.streamed[slots] > notable):
             streamed = slots[plain]
             table.sent[streamed] += 1
             updates.keys += table.keys[streamed].tolist()

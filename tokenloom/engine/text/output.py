@@ -20,9 +20,14 @@ class OutputText:
         self._held_tokens: list[int] = []
         self._held_text = ""
         self._ready: list[str] = []
+        self._undecoded: list[int] = []  # without stop strings, tokens wait for a reader
+        self._ended = False
 
     def add(self, tokens: list[int]) -> int:
         """How many of the tokens belong to the output: all, unless a stop string ends it."""
+        if not (self._stops or self._token_stops):
+            self._undecoded += tokens
+            return len(tokens)
         waiting = self._held_tokens + tokens
         return self._release(waiting, len(waiting) - _begun(waiting, self._token_stops), False)
 
@@ -32,14 +37,17 @@ class OutputText:
         return self._release(waiting, len(waiting) - hidden, True)
 
     def take(self) -> str:
-        text, self._ready = "".join(self._ready), []
-        return text
+        if self._stops:
+            text, self._ready = "".join(self._ready), []
+            return text
+        tokens, self._undecoded = self._undecoded, []
+        return (self._detokenizer.finish if self._ended else self._detokenizer.add)(tokens)
 
     def _release(self, waiting: list[int], count: int, last: bool) -> int:
         earlier, self._held_tokens = len(self._held_tokens), waiting[count:]
         if not self._stops:
-            decode = self._detokenizer.finish if last else self._detokenizer.add
-            self._ready.append(decode(waiting[:count]))
+            self._undecoded += waiting[:count]
+            self._ended = last
             return len(waiting) - earlier
         for index, token in enumerate(waiting[:count]):
             if self._stops_in(self._detokenizer.add([token])):

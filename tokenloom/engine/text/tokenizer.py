@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.checkpoint import Checkpoint, read_json
 from tokenloom.engine.errors import ConfigError, RequestError, quoted
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.unicode import checked_text
@@ -105,11 +105,17 @@ class Tokenizer:
 def _load(folder: Path) -> Any:
     if not any((folder / name).exists() for name in _TOKENIZER_FILES):
         raise ConfigError(f"{folder} has no tokenizer files: name some with the tokenizer setting")
-    from transformers import AutoTokenizer
+    import transformers
+
+    # AutoTokenizer takes seconds longer to import than the class that many checkpoints name.
+    described = folder / "tokenizer_config.json"
+    declared = read_json(described).get("tokenizer_class") if described.exists() else None
+    generic = declared in ("PreTrainedTokenizerFast", "TokenizersBackend")
+    loader = transformers.PreTrainedTokenizerFast if generic else transformers.AutoTokenizer
 
     try:
         with _without_byte_order_marks(folder) as readable:
-            wrapper = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
+            wrapper = loader.from_pretrained(readable, trust_remote_code=False)
         wrapper.backend_tokenizer  # noqa: B018
     except Exception as error:  # its parsers raise plain Exception
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error!r}") from None

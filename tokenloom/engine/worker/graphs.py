@@ -1,28 +1,35 @@
-"""CUDA graphs of the forward pass, one for each shape that steps are padded to."""
+"""CUDA graphs of one function, by its argument."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Generic, TypeVar
 
 import torch
 
-from tokenloom.kernels.data import Shape
+Size = TypeVar("Size", bound=Hashable)
+Value = TypeVar("Value")
 
 
-class Graphs:
-    def __init__(self) -> None:
-        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+class Graphs(Generic[Size, Value]):
+    """The function may depend on nothing but its argument and buffers that never move."""
 
-    def capture(self, forward: Callable[[Shape], None], shapes: list[Shape]) -> None:
-        """The current stream must not be the default one, and the planned step must be empty."""
+    def __init__(self, function: Callable[[Size], Value]) -> None:
+        self.function = function
+        self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, Value]] = {}
+
+    def capture(self, sizes: Iterable[Size]) -> None:
+        """The largest first: the others reuse its memory. The stream must not be the default."""
         pool = torch.cuda.graph_pool_handle()
-        for shape in sorted(shapes, reverse=True):  # the smaller ones reuse the largest's memory
-            graph = self._graphs[shape] = torch.cuda.CUDAGraph()
+        for size in sizes:
+            graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
-            forward(shape)
+            self._graphs[size] = graph, self.function(size)
             graph.capture_end()
             graph.replay()  # the first launch uploads it
 
-    def run(self, forward: Callable[[Shape], None], shape: Shape) -> None:
-        if graph := self._graphs.get(shape):
-            graph.replay()
-        else:
-            forward(shape)
+    def __call__(self, size: Size) -> Value:
+        """A graph's value lasts until the next call."""
+        if size not in self._graphs:
+            return self.function(size)
+        graph, value = self._graphs[size]
+        graph.replay()
+        return value

@@ -25,7 +25,7 @@ class Inputs:
         self._plan = zeros(_HEADER + slots * 5)
         self._sequences = self._plan[_HEADER:].view(slots, 5)
         self._tokens = Tokens(zeros(tokens), zeros(tokens), zeros(tokens), self._plan[:1])
-        self.draws = Draws(zeros(tokens), zeros(tokens), zeros(tokens))
+        self._draws = Draws(zeros(tokens), zeros(tokens), zeros(tokens))
         self.draw_slots: Ints = np.zeros(0, np.int32)
         self._lengths = np.zeros(slots, np.int32)  # the host's upper bound on the device's
         self._planned = b""
@@ -61,5 +61,10 @@ class Inputs:
         """On the device: the planned step's tokens, padded to `count`."""
         whole = self._tokens
         tokens = Tokens(whole.ids[:count], whole.slots[:count], whole.places[:count], whole.count)
-        self._kernels.gather_tokens(self._sequences[:count], self.history, tokens, self.draws)
+        self._kernels.gather_tokens(self._sequences[:count], self.history, tokens, self._draws)
         return tokens
+
+    def draws(self, count: int) -> Draws:
+        return Draws(
+            self._draws.rows[:count], self._draws.slots[:count], self._draws.places[:count]
+        )

@@ -17,7 +17,7 @@ from tokenloom.engine.worker.inputs import Inputs
 from tokenloom.engine.worker.kv_store import KVStore
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.engine.worker.sampler import Sampler
-from tokenloom.kernels.data import AttentionLimits, Draws, Shape
+from tokenloom.kernels.data import AttentionLimits, Shape
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import download
 
@@ -40,7 +40,7 @@ class Launched:
 class Runner:
     def __init__(self, model: Decoder, spec: ModelSpec, kernels: Kernels, limits: Limits) -> None:
         self.kv = KVStore(spec.windows, model.heads, limits)
-        self.graphs = Graphs()
+        self.forward, self.plain_draw = Graphs(self._forward), Graphs(self._plain_draw)
         self.attention = kernels.attention(
             AttentionLimits(
                 heads=model.heads,
@@ -62,7 +62,6 @@ class Runner:
         self._features = features = build_features(kernels, self._inputs.history)
         pieces = self._sampler, *features.providers, *features.stages, *features.collectors
         self._users: dict[Feature, set[int]] = {piece: set() for piece in pieces}  # by slot
-        self._drawing: tuple[Draws, Tensor | None] | None = None
 
     def launch(self, step: Step) -> Launched:
         features, users = self._features, self._users
@@ -71,31 +70,22 @@ class Runner:
         for provider in features.providers:
             if users[provider]:
                 provider.provide(step)
-        self.graphs.run(self.forward, shape)
-        if not len(self._inputs.draw_slots):
+        self.forward(shape)
+        rows = len(self._inputs.draw_slots)
+        if not rows:
             return self._launched(None, [])
-        logits = self._logits()
+        if not any(users.values()):
+            return self._launched(self.plain_draw(rows), [])
+        logits = self._logits(rows)
         observed = [(c.name, c.observe(logits)) for c in features.collectors if users[c]]
         for stage in features.stages:
             if users[stage]:
                 stage.apply(logits)
         tokens = self._sampler.draw(logits, filtered=bool(users[self._sampler]))
-        gathered = [(name, collect(tokens)) for name, collect in observed]
-        return self._launched(download(tokens), gathered)
+        return self._launched(tokens, [(name, collect(tokens)) for name, collect in observed])
 
     def plan(self, step: Step) -> Shape:
-        batch = self._inputs.plan(step, self.kv.host_tables[0])
-        if not batch.repeats:
-            count, whole = len(self._inputs.draw_slots), self._inputs.draws
-            draws = Draws(whole.rows[:count], whole.slots[:count], whole.places[:count])
-            self._drawing = draws, self._hidden[:count] if count == batch.counts.sum() else None
-        return self.attention.plan(batch)
-
-    def forward(self, shape: Shape) -> None:
-        """What a CUDA graph holds: it may depend on nothing but the shape and fixed buffers."""
-        tokens = self._inputs.gather(shape.tokens)
-        attend = partial(self.attention, tokens=tokens, shape=shape)
-        self._model.forward(self._hidden[: shape.tokens], tokens, self.kv.layers, attend)
+        return self.attention.plan(self._inputs.plan(step, self.kv.host_tables[0]))
 
     def apply_changes(self, step: Step) -> None:
         if step.leaves:
@@ -110,13 +100,21 @@ class Runner:
         if step.copies:
             self.kv.copy(step.copies)
 
-    def _logits(self) -> Logits:
-        """Only for the rows that draw."""
-        assert self._drawing is not None
-        draws, hidden = self._drawing
-        if hidden is None:
-            hidden = self._hidden.index_select(0, draws.rows)
-        return Logits(self._model.logits(hidden), draws, self._inputs.draw_slots)
+    def _forward(self, shape: Shape) -> None:
+        tokens = self._inputs.gather(shape.tokens)
+        attend = partial(self.attention, tokens=tokens, shape=shape)
+        self._model.forward(self._hidden[: shape.tokens], tokens, self.kv.layers, attend)
+
+    def _logits(self, rows: int) -> Logits:
+        """Only for the tokens that a draw follows."""
+        draws = self._inputs.draws(rows)
+        values = self._model.logits(self._hidden.index_select(0, draws.rows))
+        return Logits(values, draws, self._inputs.draw_slots)
+
+    def _plain_draw(self, rows: int) -> Tensor:
+        """With no feature in use, the output head and the draw can be one graph."""
+        return self._sampler.draw(self._logits(rows), filtered=False)
 
     def _launched(self, tokens: Tensor | None, gathered: list[tuple[str, Gathered]]) -> Launched:
+        tokens = None if tokens is None else download(tokens)
         return Launched(tokens, gathered, self._stream and self._stream.record_event())

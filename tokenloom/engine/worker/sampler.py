@@ -28,6 +28,8 @@ class Sampler:
             self._seeds[join.slot] = (_int32(seed), _int32(seed >> 32))
             if given.temperature and filters != (0, 1, 0):
                 filtered.append(join.slot)
+        self._settings.flush()
+        self._seeds.flush()
         return filtered
 
     def draw(self, logits: Logits, filtered: bool) -> Tensor:

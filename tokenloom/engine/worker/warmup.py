@@ -7,6 +7,8 @@ from tokenloom.engine.frames import Join, Sampling, Step
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.engine.worker.runner import Runner
 
+_GRAPHED_DRAWS = 16  # rows; with more, the GPU takes far longer for a step than the host
+
 
 def rehearse(runner: Runner, limits: Limits) -> None:
     """The largest step, then each size of output head. All of it goes to block 0."""
@@ -16,12 +18,17 @@ def rehearse(runner: Runner, limits: Limits) -> None:
     )
     for power in range(min(slots - 1, 255).bit_length() + 1):
         _run(runner, min(1 << power, slots), 1, Sampling())
-    _clear(runner)
 
 
 def visit_graph_shapes(runner: Runner) -> None:
     for shape in runner.attention.graph_shapes:
         runner.forward(shape)
+
+
+def capture_graphs(runner: Runner, limits: Limits) -> None:
+    _clear(runner)
+    runner.forward.capture(sorted(runner.attention.graph_shapes, reverse=True))
+    runner.plain_draw.capture(range(min(_GRAPHED_DRAWS, limits.max_batch_size), 0, -1))
 
 
 def _clear(runner: Runner) -> None:

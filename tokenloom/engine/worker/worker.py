@@ -67,7 +67,7 @@ class Worker:
         sizes = {"weight_bytes": weight_bytes, "kv_bytes": blocks * runner.kv.block_bytes}
         if gpu:
             with self._phase("capture graphs"):
-                runner.graphs.capture(runner.forward, runner.attention.graph_shapes)
+                warmup.capture_graphs(runner, limits)
                 torch.cuda.synchronize()
             sizes["other_bytes"] = memory.used() - sum(sizes.values())
         return WorkerInfo(

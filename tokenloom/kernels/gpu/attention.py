@@ -29,15 +29,14 @@ class PagedAttention:
         self._gpu, self._limits = gpu, limits
         heads, hardware = limits.heads, gpu.hardware
         self._tile_dim = max(16, next_power_of_2(heads.dim))
-        head_bytes = self._tile_dim * dtype.itemsize
-        self._prefill = tiling.prefill(hardware, head_bytes, limits.block_size)
-        self._decode = tiling.decode(head_bytes, limits.block_size)
+        self._sizes = self._tile_dim * dtype.itemsize, limits.block_size  # a head's bytes first
+        self._prefill = tiling.prefill(hardware, *self._sizes)
         self._tile_queries = max(self._prefill.queries, next_power_of_2(heads.group))
+        items = max(1, tiling.attention_programs(hardware) // heads.kv)
         self._planner = planner = Planner(
             limits.block_size,
             tile_tokens=self._tile_queries // heads.group,
-            decode_items=max(1, tiling.decode_programs(hardware) // heads.kv),
-            shared_items=max(1, hardware.multiprocessors // heads.kv),
+            items=items,
             share_prefixes=not limits.windowed,
         )
         self.graph_shapes = self._graph_shapes()
@@ -92,9 +91,10 @@ class PagedAttention:
                     num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
                 )  # fmt: skip
         if shape.decode_items:
-            tile, group = self._decode, next_power_of_2(heads.group)
+            programs, group = shape.decode_items * heads.kv, next_power_of_2(heads.group)
+            tile = tiling.decode(self._gpu.hardware, programs, *self._sizes)
             self._gpu.chain(
-                decode_attention, (shape.decode_items * heads.kv,),
+                decode_attention, (programs,),
                 query, cache.keys, cache.values, *common, self._decode_items, self._counters,
                 *scratch, **constants,
                 TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
@@ -127,9 +127,9 @@ class PagedAttention:
         shared = shared and planner.share_prefixes and decodes >= FEWEST_MEMBERS
         return Shape(
             tokens,
-            decodes + planner.decode_items,  # a sequence has under one part more than its share
+            decodes + planner.items,  # a sequence has under one part more than its share
             cdiv(tokens, planner.tile_tokens) + min(prompts, tokens // 2) if prompts else 0,
-            shared_tiles + planner.shared_items if shared else 0,
+            shared_tiles + planner.items if shared else 0,
         )
 
     def _graph_shapes(self) -> list[Shape]:

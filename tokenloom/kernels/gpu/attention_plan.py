@@ -35,8 +35,7 @@ class Plan:
 class Planner:
     block_size: int
     tile_tokens: int  # tokens in a prefill or shared item
-    decode_items: int  # how many items fill the GPU
-    shared_items: int
+    items: int  # how many fill the GPU
     share_prefixes: bool
 
     def plan(self, batch: Batch) -> Plan:
@@ -50,7 +49,7 @@ class Planner:
 
         own = lengths - skipped
         # A part is about what each program would get if all got the same.
-        share = max(own.sum() / self.decode_items, tiling.SHORTEST_SPLIT)
+        share = max(own.sum() / self.items, tiling.SHORTEST_SPLIT)
         parts = np.maximum(np.rint(own / share), 1).astype(np.int32)
         partials = np.cumsum(parts + shared_parts) - parts - shared_parts
         owner, part = _expand(parts)
@@ -80,7 +79,7 @@ class Planner:
         skipped, parts = np.zeros((2, len(slots)), np.int32)
         items, first_member = [], 0
         work = sum(-(-len(p.members) // self.tile_tokens) * p.blocks for p in prefixes)
-        share = max(-(-work // self.shared_items), -(-tiling.SHORTEST_SPLIT // self.block_size))
+        share = max(-(-work // self.items), -(-tiling.SHORTEST_SPLIT // self.block_size))
         for prefix in prefixes:
             size, slot = len(prefix.members), slots[prefix.members[0]]
             count = -(-prefix.blocks // share)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+_IN_TURN, _EAGER = tl.constexpr(1), tl.constexpr(2)
 _COUNTERS = 1 << 16
 _SCRATCH_FLOATS = 1 << 22
 
@@ -31,7 +32,6 @@ class Gpu:
     def __init__(self, device: torch.device, hardware: Hardware) -> None:
         self.device = device
         self.hardware = hardware
-        self.early = 1
         # Kernels run one after another, so they share these. Each leaves the counters at zero.
         self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
         self.scratch = torch.empty(_SCRATCH_FLOATS, dtype=torch.float32, device=device)
@@ -46,19 +46,16 @@ class Gpu:
         if variant not in self._compiled:
             self._compiled[variant] = self._compiler.submit(self._compile, kernel, args, constants)
 
-    def chain(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        """Launch a kernel that may start while the one before ends: see `await_inputs`."""
+    def chain(
+        self, kernel: Any, grid: tuple[int, ...], *args: Any, eager: bool = False, **constants: Any
+    ) -> None:
+        """Launch a kernel that may start while the one before ends: see `await_inputs`.
+
+        After an eager kernel, the next may start even sooner, and fetch its weights for longer. But
+        its programs then land wherever there is room, which need not be evenly.
+        """
         chained = self.hardware.hopper and self.device.type == "cuda"
-        mode = chained * (
-            1
-            + (
-                self.early == 2
-                or (
-                    self.early == 1
-                    and kernel.__name__ in ("_normalize", "_rope_and_store", "_activate")
-                )
-            )
-        )
+        mode = 0 if not chained else _EAGER.value if eager else _IN_TURN.value
         self.launch(kernel, grid, *args, CHAINED=mode, launch_pdl=chained, **constants)
 
     @contextmanager
@@ -85,10 +82,10 @@ def await_inputs(CHAINED: tl.constexpr):
     Until here a chained kernel may read only weights and the step's plan, and write nothing.
     Every program must get here, or the kernel could end before the one it follows.
     """
-    if CHAINED == 2:
+    if CHAINED == _EAGER:
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
-    if CHAINED == 1:
+    if CHAINED == _IN_TURN:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
 

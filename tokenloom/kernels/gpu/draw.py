@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from tokenloom.kernels.data import FAILED_DRAW, Draws, History
 from tokenloom.kernels.gpu.device import Gpu, arrives_last
@@ -24,20 +25,30 @@ def _mix(bits):
 
 
 @triton.jit
-def _gumbel(seed, place, ids):
+def _log(x, ON_GPU: tl.constexpr):
+    """The hardware's logarithm is one instruction and exact enough; the interpreter lacks it."""
+    if ON_GPU:
+        return libdevice.fast_logf(x)
+    else:
+        return tl.log(x)
+
+
+@triton.jit
+def _gumbel(seed, place, ids, ON_GPU: tl.constexpr):
     low, high = tl.load(seed).to(tl.uint32), tl.load(seed + 1).to(tl.uint32)
     first = _mix(_mix(place.to(tl.uint32) + low) ^ high)
     bits = _mix(_mix(ids.to(tl.uint32) ^ first) + _mix(first + low))
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     # The winners come from uniforms near zero, where 1 - u would round their digits away.
     series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3)))
-    return -tl.log(tl.where(uniform < 0.01, series, -tl.log(1 - uniform)))
+    return -_log(tl.where(uniform < 0.01, series, -_log(1 - uniform, ON_GPU)), ON_GPU)
 
 
 @triton.jit
 def _draw(
     logits, slots, places, history, lengths, settings, seeds, cutoffs, winners, counters, out,
     VOCAB: tl.constexpr, HISTORY: tl.constexpr, TILE: tl.constexpr, TILE_WINNERS: tl.constexpr,
+    ON_GPU: tl.constexpr,
 ):  # fmt: skip
     TILES: tl.constexpr = (VOCAB + TILE - 1) // TILE
     row, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
@@ -49,7 +60,7 @@ def _draw(
     if temperature > 0:
         if cutoffs is not None:
             scores = tl.where(scores < tl.load(cutoffs + row), -float("inf"), scores)
-        scores += temperature * _gumbel(seeds + slot * 2, place, ids)
+        scores += temperature * _gumbel(seeds + slot * 2, place, ids, ON_GPU)
     score, lane = tl.max(scores, 0, return_indices=True)
     winners += row * TILES * 2
     tl.store(winners + tile * 2, score)
@@ -82,6 +93,6 @@ def draw(
         logits, draws.slots, draws.places, history.tokens, history.lengths, settings, seeds,
         cutoffs, gpu.scratch, gpu.counters, out,
         VOCAB=vocab_size, HISTORY=history.tokens.stride(0), TILE=_TILE,
-        TILE_WINNERS=triton.next_power_of_2(tiles),
+        TILE_WINNERS=triton.next_power_of_2(tiles), ON_GPU=gpu.device.type == "cuda",
     )  # fmt: skip
     return out

@@ -63,7 +63,7 @@ def normalize(gpu: Gpu, x: Tensor, norm: Norm) -> Tensor:
     out, tile = torch.empty_like(x), triton.next_power_of_2(width)
     gpu.chain(
         _normalize, (rows,), x, norm.weight, norm.bias, out, norm.eps,
-        WIDTH=width, TILE=tile, num_warps=4 if tile <= 2048 else 8,
+        eager=True, WIDTH=width, TILE=tile, num_warps=4 if tile <= 2048 else 8,
     )  # fmt: skip
     return out
 
@@ -75,6 +75,6 @@ def activate(gpu: Gpu, x: Tensor, activation: Activation) -> Tensor:
     out = x.new_empty(rows, width)
     gpu.chain(
         _activate, (rows * triton.cdiv(width, 1024),), x, out,
-        WIDTH=width, ACTIVATION=activation.value, TILE=1024,
+        eager=True, WIDTH=width, ACTIVATION=activation.value, TILE=1024,
     )  # fmt: skip
     return out

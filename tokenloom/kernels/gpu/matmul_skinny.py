@@ -51,16 +51,13 @@ def _finish(
 def _vector_matmul(
     x, weight, bias, gain, out, eps, width,
     INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
-    TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     tile = tl.program_id(0)
     weight_rows = _weight_rows(tile, width, TILE_OUT, ACTIVATION)
     lanes = tl.arange(0, TILE_IN)[None, :]
     weights = weight + weight_rows[:, None] * INPUTS + lanes
     ahead = tl.load(weights, lanes < INPUTS, 0.0, eviction_policy="evict_first")
-    if CHAINED and PREFETCH > 0:
-        lines = tl.minimum(TILE_IN + tl.arange(0, PREFETCH) * 64, INPUTS - 1)
-        prefetch(weight + weight_rows[:, None] * INPUTS + lines[None, :])
     await_inputs(CHAINED)
     sums = tl.zeros((TILE_OUT, TILE_IN), tl.float32)
     squares = tl.zeros((1, TILE_IN), tl.float32)
@@ -135,9 +132,8 @@ def vector_matmul(
     gpu.chain(
         _vector_matmul, (triton.cdiv(weight.shape[0], tile.outputs),),
         x, weight, bias, gain, out, eps, out.shape[1],
-        INPUTS=weight.shape[1], ACTIVATION=activation.value, ADD=add,
-        TILE_OUT=tile.outputs, TILE_IN=tile.inputs, PREFETCH=tile.prefetch,
-        num_warps=tile.warps, num_stages=1,
+        eager=True, INPUTS=weight.shape[1], ACTIVATION=activation.value, ADD=add,
+        TILE_OUT=tile.outputs, TILE_IN=tile.inputs, num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
     return out
 

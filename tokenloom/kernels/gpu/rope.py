@@ -12,6 +12,7 @@ from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens
 from tokenloom.kernels.gpu.device import Gpu, await_inputs
 
 _HEADS_A_PROGRAM = 16
+_FEW_TOKENS = 8  # their attention has few programs, which must spread evenly
 
 
 @triton.jit
@@ -74,6 +75,7 @@ def rope_and_store(
         _rope_and_store, (qkv.shape[0] * tiles,),
         qkv, tokens.slots, tokens.places, tokens.count, cache.table, cache.keys, cache.values,
         rotary, *gains, 0.0 if qk_norms is None else qk_norms[0].eps,
+        eager=qkv.shape[0] > _FEW_TOKENS,
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
         BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_A_PROGRAM,
         TILE_HALF=triton.next_power_of_2(heads.dim // 2),

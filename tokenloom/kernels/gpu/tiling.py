@@ -15,7 +15,6 @@ class VectorTile(NamedTuple):
     outputs: int
     inputs: int
     warps: int
-    prefetch: int = 0
 
 
 class SkinnyTile(NamedTuple):
@@ -46,6 +45,8 @@ class AttentionTile(NamedTuple):
 
 
 def vector(hardware: Hardware, rows: int, outputs: int, inputs: int) -> VectorTile:
+    if outputs < 8 * hardware.multiprocessors:  # few programs: each asks for all it needs at once
+        return VectorTile(2, min(next_power_of_2(inputs), 4096), 8)
     return VectorTile(4, min(next_power_of_2(inputs), 1024), 4)
 
 
@@ -53,28 +54,42 @@ def skinny(hardware: Hardware, rows: int, outputs: int, inputs: int) -> SkinnyTi
     """None where cuBLAS is faster."""
     if not hardware.hopper or rows > 64:
         return None
-    tiles = cdiv(outputs, 64)
-    splits = max(1, min(hardware.multiprocessors // tiles, inputs // 512))
-    return SkinnyTile(max(16, next_power_of_2(rows)), 64, 128, splits, 4, 8)
+    rows, waves = max(16, next_power_of_2(rows)), cdiv(outputs, 64) / hardware.multiprocessors
+    splits = 1
+    if waves <= 0.25 or inputs > 4096:
+        splits = max(1, min(int(1 / waves), inputs // 256, 4))
+    # A deep pipeline fills a multiprocessor's shared memory. Over many waves it is better to have
+    # several programs on each, so that one starts while another ends.
+    stages = 3 if waves > 4 else 4 if rows == 64 and waves <= 1 else 6
+    return SkinnyTile(rows, 64, 128, splits, stages, 16)
 
 
 def gated(hardware: Hardware, rows: int, outputs: int, inputs: int) -> GatedTile | None:
     """None where cuBLAS and a separate activation are faster."""
-    return GatedTile(128, 128, 64, 4, 8) if hardware.hopper and rows >= 512 else None
+    if not hardware.hopper or (inputs > 2048 and 256 < rows <= 4096):
+        return None
+    if cdiv(rows, 128) * cdiv(outputs, 256) <= 1.5 * hardware.multiprocessors:
+        return GatedTile(128, 64, 64, 5, 8)
+    return GatedTile(128, 128, 64, 4, 8)
 
 
 def prefill(hardware: Hardware, head_bytes: int, block_size: int) -> AttentionTile:
     if hardware.hopper and head_bytes <= 256:
-        return AttentionTile(128, min(block_size, 64), 3, 8)
-    return AttentionTile(64, min(block_size, 32), 2, 4)
+        # Two programs a multiprocessor: one does its softmax while the other multiplies.
+        return AttentionTile(128, min(block_size, 64), 2, 8, registers=128)
+    return AttentionTile(64, min(block_size, 32 if head_bytes <= 512 else 16), 2, 4)
 
 
-def decode(head_bytes: int, block_size: int) -> AttentionTile:
-    return AttentionTile(16, min(block_size, 64 if head_bytes <= 256 else 32), 3, 4)
+def decode(hardware: Hardware, programs: int, head_bytes: int, block_size: int) -> AttentionTile:
+    load = programs / hardware.multiprocessors
+    if load > 14 or head_bytes > 256 or not hardware.hopper:
+        return AttentionTile(16, min(block_size, 32 if head_bytes <= 512 else 16), 3, 2)
+    stages, warps = (3, 2) if load <= 2.5 else (4, 4)
+    return AttentionTile(16, min(block_size, 64), stages, warps, prefetch=2)
 
 
-def decode_programs(hardware: Hardware) -> int:
-    """How many decode attention programs it takes to use the memory's whole bandwidth."""
+def attention_programs(hardware: Hardware) -> int:
+    """How many it takes to fill the GPU."""
     return 2 * hardware.multiprocessors
 
 

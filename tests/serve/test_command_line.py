@@ -1,0 +1,158 @@
+import json
+import os
+import shlex
+import signal
+import socket
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.support.fetch_models import SMOL
+from tests.support.oracle import reference
+from tests.support.servers import fetch, free_port, served, tokenloom
+
+
+def assert_one_line(done, says):
+    errors = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    assert len(errors) == 1 and says in errors[0] and done.stderr.endswith(errors[0] + "\n")
+
+
+def assert_stops_cleanly(process, stop):
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    assert len(descendants) > 5
+    stop()
+    assert process.wait(60) == 0
+    assert psutil.wait_procs(descendants, timeout=10)[1] == []
+    assert "Traceback" not in process.stdout.read()
+
+
+def packets_with_no_route():
+    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    return int(values[names.index("OutNoRoutes")])
+
+
+@pytest.mark.ray
+@pytest.mark.hub
+def test_serve_answers_the_openai_client_as_transformers_would_and_ends_on_sigterm():
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    prompt = torch.tensor(
+        [tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)]
+    )
+    expected = reference(SMOL).generate(prompt, max_new_tokens=12, do_sample=False)[
+        0, prompt.shape[1] :
+    ]
+    with served(SMOL, "--dtype=float32") as process:
+        client = openai.OpenAI(base_url=f"{process.url}/v1", api_key="none")
+        reply = client.chat.completions.create(
+            model=SMOL, messages=messages, max_tokens=12, temperature=0
+        )
+        assert reply.choices[0].message.content == tokenizer.decode(
+            expected, skip_special_tokens=True
+        )
+        _, url, *_, body = shlex.split(process.printed.splitlines()[-1])
+        assert fetch(url, body.encode())[0] == 200  # the request that it suggests
+        assert_stops_cleanly(process, process.terminate)
+
+
+@pytest.mark.ray
+def test_serve_contacts_no_outside_address_and_ends_on_ctrl_c(tiny):
+    if os.environ["TOKENLOOM_TEST_ISOLATION"] != "namespaces":
+        pytest.skip("needs a network with only loopback")
+    before = packets_with_no_route()
+    with served(tiny("llama"), "--kv-cache-tokens=512") as process:
+        assert fetch(f"{process.url}/v1/completions", {"prompt": "Hi"})[0] == 200
+        assert_stops_cleanly(process, lambda: os.killpg(process.pid, signal.SIGINT))
+    assert packets_with_no_route() == before
+
+
+@pytest.mark.ray
+def test_a_model_that_fails_to_load_gets_one_line_and_leaves_nothing(tiny):
+    def rays():
+        return {
+            process
+            for process in psutil.process_iter(["name"])
+            if process.info["name"] in ("raylet", "haproxy")
+        }
+
+    before = rays()
+    done = tokenloom(
+        "serve", tiny("llama"), "--port", free_port(), '--hf-overrides={"num_hidden_layers": 3}'
+    )
+    assert_one_line(done, "the checkpoint lacks 'layers.2.")
+    assert rays() <= before
+
+
+def test_a_busy_port_gets_one_line(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert_one_line(
+            tokenloom("serve", tiny("llama"), "--port", busy.getsockname()[1]), "already in use"
+        )
+
+
+def test_a_wrong_model_name_gets_one_line(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert_one_line(
+        tokenloom("serve", "nobody/nothing", "--port", free_port()), "'nobody/nothing' is not"
+    )
+
+
+def test_generate_prints_the_engines_text(llm):
+    done = tokenloom(
+        "generate",
+        llm.config.model,
+        "Hi",
+        "--seed=3",
+        "--max-tokens=9",
+        "--dtype=float32",
+        "--kv-cache-tokens=64",
+    )
+    assert done.stdout == llm.generate("Hi", seed=3, max_tokens=9).outputs[0].text + "\n"
+
+
+@pytest.mark.ray
+def test_chat_keeps_the_conversation(command_line_server, llm):
+    messages, expected = [], ""
+    for line in "Hello", "More":
+        messages.append({"role": "user", "content": line})
+        text = llm.generate(messages=messages, max_tokens=6, temperature=0).outputs[0].text
+        messages.append({"role": "assistant", "content": text})
+        expected += f"> {text}\n"
+    done = tokenloom(
+        "chat",
+        "--url",
+        command_line_server,
+        "--max-tokens=6",
+        "--temperature=0",
+        typed="Hello\nMore\n",
+    )
+    assert done.stdout == expected + "> \n"
+
+
+def test_chat_without_a_server_gets_one_line():
+    assert_one_line(tokenloom("chat", "--url", f"127.0.0.1:{free_port()}"), "is a server running?")
+
+
+@pytest.mark.parametrize("door", ["in process", pytest.param("http", marks=pytest.mark.ray)])
+def test_bench_reports_each_load_as_json_and_draws_it(request, tiny, tmp_path, door):
+    if door == "http":
+        target = ["--url", request.getfixturevalue("command_line_server")]
+    else:
+        target = [tiny("llama"), "--kv-cache-tokens=1024"]
+    done = tokenloom(
+        "bench", *target, "--clients=3", "--repeats=2", "--rate=20", "--seconds=0.25",
+        "--prompt-tokens=8", "--output-tokens=30", "--highest-id=258",
+        "--json", tmp_path / "rows.json", "--plot", tmp_path / "rows.png",
+    )  # fmt: skip
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(row.get("clients"), row.get("rate"), row["requests"]) for row in rows] == [
+        (3, None, 6),
+        (None, 20, 5),
+    ]
+    assert rows == json.loads((tmp_path / "rows.json").read_text())
+    assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,102 @@
+import openai
+import psutil
+import pytest
+
+from tests.support.servers import eventually, is_idle
+from tokenloom import ConfigError, Request, RequestError, State
+
+pytestmark = pytest.mark.ray
+ENDLESS = {"prompt": "Go on.", "max_tokens": 10**6, "ignore_eos": True}
+
+
+def actors(kind):
+    """Of this process's own Ray."""
+    found = psutil.Process().children(recursive=True)
+    return {p for p in found if p.status() != "zombie" and f"ray::{kind}" in " ".join(p.cmdline())}
+
+
+def placement_groups():
+    import ray
+
+    return sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
+
+
+def test_generate_and_stream_equal_the_engines(handle, llm):
+    fields = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20, "seed": 1}
+    expected = llm.generate(fields)
+    for request in Request(**fields), fields:
+        result = handle.generate.remote(request).result()
+        assert (result.prompt_token_ids, result.outputs) == (
+            expected.prompt_token_ids,
+            expected.outputs,
+        )
+    deltas = list(handle.options(stream=True).stream.remote(Request(**fields)))
+    assert (
+        "".join(output.text for delta in deltas for output in delta.outputs)
+        == expected.outputs[0].text
+    )
+    assert deltas[-1].state is State.FINISHED
+
+
+def test_a_bad_request_raises_the_typed_error(handle):
+    with pytest.raises(RequestError) as caught:
+        handle.generate.remote(Request([259])).result()
+    assert (caught.value.code, caught.value.field) == ("invalid_value", "prompt")
+    with pytest.raises(RequestError, match="did you mean"):
+        next(handle.options(stream=True).stream.remote({"promt": "Hi"}))
+
+
+@pytest.mark.parametrize("method", ["generate", "stream"])
+def test_cancelling_a_response_frees_its_request(handle, method):
+    response = handle.options(method_name=method, stream=method == "stream").remote(ENDLESS)
+    eventually(lambda: handle.stats.remote().result()["running"])
+    response.cancel()
+    eventually(lambda: is_idle(handle.stats.remote().result()))
+
+
+def test_a_request_cancelled_by_id_is_an_error_over_http_and_not_a_short_answer(handle, cluster):
+    client = openai.OpenAI(base_url=f"{cluster}/v1", api_key="none", max_retries=0)
+    extra = {"ignore_eos": True, "request_id": "mine"}
+    chunks = client.completions.create(
+        model="tiny", prompt="Hi", max_tokens=10**6, stream=True, extra_body=extra
+    )
+    assert handle.cancel.remote("mine").result()
+    with pytest.raises(openai.APIError, match="cancelled"):
+        list(chunks)
+
+
+def test_when_a_worker_dies_its_streams_end_and_serve_replaces_the_replica(handle, tiny_settings):
+    from ray import serve
+
+    from tokenloom.rayapp import build_app
+
+    others, groups = actors("WorkerActor") | actors("SchedulerActor"), placement_groups()
+    doomed = serve.run(
+        build_app(tiny_settings | {"device": "cpu"}), name="doomed", route_prefix=None
+    )
+    deltas = doomed.options(stream=True).stream.remote(ENDLESS)
+    next(deltas)
+    (worker,) = actors("WorkerActor") - others
+    worker.kill()
+    *_, last = deltas
+    assert (last.state, last.error.code) == (State.STOPPED, "engine_stopped")
+
+    def answers():
+        try:
+            return doomed.generate.remote("Hi", max_tokens=1).result()
+        except Exception:  # the old replica, until Serve has taken it out
+            return None
+
+    assert eventually(answers).state is State.FINISHED
+    serve.delete("doomed")
+    eventually(lambda: actors("WorkerActor") | actors("SchedulerActor") == others)
+    eventually(lambda: placement_groups() == groups)
+
+
+def test_build_app_refuses_bad_settings_at_once():
+    from tokenloom.rayapp import build_app
+
+    with pytest.raises(ConfigError, match="did you mean 'dtype'"):
+        build_app({"model": "m", "dtpye": "float32"})
+    with pytest.raises(ConfigError, match="'model' is missing"):
+        build_app({})

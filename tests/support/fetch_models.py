@@ -1,0 +1,10 @@
+"""The real models that the tests use. Run it to download them while the network is in reach."""
+
+from tokenloom import Config
+from tokenloom.engine.checkpoint import Checkpoint
+
+SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+
+if __name__ == "__main__":
+    for model in SMOL, DISTILGPT2:
+        Checkpoint.open(Config(model)).weight_files()
