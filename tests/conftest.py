@@ -14,7 +14,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-        if item.get_closest_marker("ray") and "TOKENLOOM_TEST_ISOLATION" not in os.environ:
+        if item.get_closest_marker("ray") and "TOKENLOOM_TESTS_ISOLATED" not in os.environ:
             item.add_marker(pytest.mark.skip(reason="starts Ray: use tests/run, which isolates it"))
 
 

@@ -4,9 +4,12 @@ from tests.support.servers import free_port, served
 
 # A context so long that a request which is never ended would outlast any test.
 TINY_SETTINGS = {
-    "served_model_name": "tiny", "dtype": "float32", "max_batch_size": 4, "kv_cache_tokens": 1 << 20,
+    "served_model_name": "tiny",
+    "dtype": "float32",
+    "max_batch_size": 4,
+    "kv_cache_tokens": 1 << 20,
     "hf_overrides": {"max_position_embeddings": 1 << 20},
-}  # fmt: skip
+}
 
 
 @pytest.fixture(scope="session")

@@ -31,11 +31,6 @@ def assert_stops_cleanly(process, stop):
     assert "Traceback" not in process.stdout.read()
 
 
-def packets_with_no_route():
-    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
-    return int(values[names.index("OutNoRoutes")])
-
-
 @pytest.mark.ray
 @pytest.mark.hub
 def test_serve_answers_the_openai_client_as_transformers_would_and_ends_on_sigterm():
@@ -61,14 +56,13 @@ def test_serve_answers_the_openai_client_as_transformers_would_and_ends_on_sigte
 
 
 @pytest.mark.ray
-def test_serve_contacts_no_outside_address_and_ends_on_ctrl_c(tiny):
-    if os.environ["TOKENLOOM_TEST_ISOLATION"] != "namespaces":
-        pytest.skip("needs a network with only loopback")
-    before = packets_with_no_route()
+def test_serve_contacts_no_outside_address_and_ends_on_ctrl_c(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support/audit"), os.pathsep)
+    monkeypatch.setenv("HOSTS_LOG", str(tmp_path / "hosts"))
     with served(tiny("llama"), "--kv-cache-tokens=512") as process:
         assert fetch(f"{process.url}/v1/completions", {"prompt": "Hi"})[0] == 200
         assert_stops_cleanly(process, lambda: os.killpg(process.pid, signal.SIGINT))
-    assert packets_with_no_route() == before
+    assert set((tmp_path / "hosts").read_text().split()) == {"local"}
 
 
 @pytest.mark.ray

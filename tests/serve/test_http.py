@@ -59,7 +59,7 @@ def test_a_chat_equals_the_engines_whole_and_streamed(client, llm):
         messages=HELLO, logprobs=True, top_logprobs=3, user="me", **fields
     )
     with client.chat.completions.stream(messages=HELLO, **fields) as stream:
-        streamed = stream.get_final_completion().choices[0].message
+        streamed = stream.until_done().current_completion_snapshot.choices[0].message
     (choice,) = whole.choices
     assert choice.message.content == streamed.content == expected.outputs[0].text
     assert choice.message.role == streamed.role == "assistant"
@@ -96,13 +96,23 @@ def test_a_chat_equals_the_engines_whole_and_streamed(client, llm):
         ("completions", {"prompt": "Hi", "echo": True}, 400, "echo"),
         ("completions", {"prompt": "Hi", "stream": "yes"}, 400, "stream"),
         ("completions", {"prompt": "Hi", "self": 1}, 400, "self"),
-        ("chat/completions", {"messages": [{"role": "user", "content": "tea " * 300000}], "stream": True}, 400, "messages"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": "tea " * 300000}], "stream": True},
+            400,
+            "messages",
+        ),
         ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, 400, "top_logprobs"),
-        ("chat/completions", {"messages": HELLO, "max_completion_tokens": 0}, 400, "max_completion_tokens"),
+        (
+            "chat/completions",
+            {"messages": HELLO, "max_completion_tokens": 0},
+            400,
+            "max_completion_tokens",
+        ),
     ],
     ids=lambda value: ascii(value)[:40],
-)  # fmt: skip
+)
 def test_bad_input_gets_openais_error_before_any_stream_opens(url, route, body, status, param):
     got, answer = fetch(f"{url}/v1/{route}", body)
     assert (got, answer["error"]["param"], answer["error"]["type"]) == (

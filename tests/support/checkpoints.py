@@ -35,7 +35,7 @@ FAMILIES = {
         **_SMALL, use_sliding_window=True, sliding_window=20, max_window_layers=1
     ),
     "qwen3": lambda: hf.Qwen3Config(**_SMALL, head_dim=32),
-    "gpt2": lambda: hf.GPT2Config(vocab_size=VOCAB, n_embd=96, n_layer=2, n_head=4, n_positions=512),
+    "gpt2": lambda: hf.GPT2Config(vocab_size=VOCAB, n_embd=96, n_layer=2, n_head=4),
     # Wide enough for the GPU's tiles and splits to be those of a real model.
     "wide": lambda: hf.Qwen3Config(
         vocab_size=9000, hidden_size=1024, intermediate_size=2816, num_hidden_layers=3,

@@ -44,10 +44,10 @@ def serve(
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with phase("Starting Ray"):
             note(f"  its logs are in {stack.enter_context(local_ray())}")
-        stack.callback(note, "Stopping ...")
         with phase("Starting Serve and loading the model"):
             deploy(config, host, port)
         _announce(host, port, time.monotonic() - started)
+        stack.callback(note, "Stopping ...")
         while True:
             signal.pause()
 

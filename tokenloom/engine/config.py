@@ -126,7 +126,8 @@ def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
         value = str(value).removeprefix("torch.")
     if kind is float and type(value) is int:
         value = float(value)
-    if type(value) is not kind:
+    right_type = type(value) is kind
+    if not right_type:
         expected = f"of type {kind.__name__}"
     elif choices and value not in choices:
         expected = " or ".join(map(str, choices))

@@ -54,17 +54,14 @@ class LLM:
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
-        self, requests: RequestLike, /, *, return_errors: bool = False, **fields: Any
+    def generate(
+        self, requests: RequestLike | None = None, /, *, return_errors: bool = False, **fields: Any
     ) -> Result: ...
 
     @overload
     def generate(
         self, requests: Sequence[RequestLike], /, *, return_errors: bool = False, **fields: Any
     ) -> list[Result]: ...
-
-    @overload
-    def generate(self, *, return_errors: bool = False, **fields: Any) -> Result: ...
 
     def generate(
         self, requests: Any = None, /, *, return_errors: bool = False, **fields: Any
@@ -172,6 +169,7 @@ def _refused(request: RequestLike | None, error: RequestError) -> ResultFuture:
         with suppress(RequestError):
             if isinstance(given, Mapping):
                 tags |= vars(checked_fields(Request(**{name: given.get(name)})))
-    future = ResultFuture(tags["request_id"], lambda: False)
-    future.set_result(Result(*tags.values(), State.STOPPED, error, [], [], Aux()))
+    request_id, client_id = tags.values()
+    future = ResultFuture(request_id, lambda: False)
+    future.set_result(Result(request_id, client_id, State.STOPPED, error, [], [], Aux()))
     return future

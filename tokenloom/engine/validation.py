@@ -98,7 +98,7 @@ def _stop(field: str, value: Any) -> list[str]:
 
 
 def _stop_token_ids(field: str, value: Any) -> list[Sequence[int]]:
-    stops = [
+    stops: list[Sequence[Any]] = [
         [stop] if isinstance(stop, Integral) else _list(field, stop, MAX_STOP_LENGTH)
         for stop in _list(field, value, MAX_STOPS)
     ]

@@ -37,7 +37,8 @@ def build_app(args: Mapping[str, Any] | Config) -> serve.Application:
         max_constructor_retry_count=1,  # a model that failed to load would fail again
         health_check_period_s=2,
     )
-    return deployment.bind(config)
+    application: serve.Application = deployment.bind(config)
+    return application
 
 
 def _has_gpu() -> bool:

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -24,7 +25,7 @@ def check_port(host: str, port: int) -> None:
         family = socket.getaddrinfo(host, port)[0][0]
         socket.create_server((host, port), family=family).close()
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise ConfigError(
             f"cannot listen on {host}:{port}: {reason}; choose another --host or --port"
         ) from None
@@ -41,8 +42,11 @@ def local_ray() -> Iterator[str]:
         _prepare_environment(home)
         import ray
 
-        context = ray.init(
-            address="local", include_dashboard=False, log_to_driver=False, logging_level="ERROR"
+        context: Any = ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
         )
         # Ray has put in a handler of its own, which exits without unwinding.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -65,15 +69,18 @@ def deploy(config: Config, host: str, port: int) -> None:
     try:
         serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
         serve.run(build_app(config), logging_config=quiet)
-    except RuntimeError as error:  # Serve gives the replica's traceback only as text
-        if found := re.findall(r"errors\.ConfigError: (.*)", str(error)):
+    except RuntimeError as error:  # Serve keeps the replica's traceback, and only as text
+        applications = serve.status().applications.values()
+        causes = "\n".join(d.message for app in applications for d in app.deployments.values())
+        if found := re.findall(r"errors\.ConfigError: (.*)", causes):
             raise ConfigError(found[-1]) from None
+        error.add_note(causes)
         raise
 
 
 def _prepare_environment(home: Path) -> None:
     # Even with usage statistics off, Ray asks the clouds' metadata addresses where it runs, unless
-    # it finds this file in its home. So it gets a home of its own, and the caches stay where they are.
+    # it finds this file in its home. So it gets a home of its own; the caches stay put.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     overridable = {

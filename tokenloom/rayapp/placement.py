@@ -6,6 +6,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tokenloom.engine.config import Config
+from tokenloom.rayapp.scheduler_actor import SchedulerActor
+from tokenloom.rayapp.worker_actor import WorkerActor
 
 REPLICA_CPUS = 0.5
 _WORKER_CPUS = 0.25
@@ -16,14 +18,19 @@ def bundles(config: Config) -> list[dict[str, float]]:
     return [{"CPU": REPLICA_CPUS}, {"CPU": _WORKER_CPUS, **gpu}]
 
 
-def scheduler_options() -> dict[str, Any]:
-    return {"num_cpus": 0, "scheduling_strategy": _in_bundle(0)}
+def start_scheduler() -> Any:
+    return (
+        ray.remote(SchedulerActor).options(num_cpus=0, scheduling_strategy=_in_bundle(0)).remote()
+    )
 
 
-def worker_options(config: Config) -> dict[str, Any]:
+def start_worker(config: Config) -> Any:
     gpus = bundles(config)[1].get("GPU", 0)
-    return {"num_cpus": _WORKER_CPUS, "num_gpus": gpus, "scheduling_strategy": _in_bundle(1)}
+    options = {"num_cpus": _WORKER_CPUS, "num_gpus": gpus, "scheduling_strategy": _in_bundle(1)}
+    return ray.remote(WorkerActor).options(**options).remote()
 
 
 def _in_bundle(index: int) -> PlacementGroupSchedulingStrategy:
-    return PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), index)
+    group = ray.util.get_current_placement_group()
+    assert group is not None, "only a replica places actors"
+    return PlacementGroupSchedulingStrategy(group, index)

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import AsyncIterator
 from typing import Any
 
-import ray
 from fastapi import FastAPI
 
 from tokenloom.engine.checkpoint import Checkpoint
@@ -18,19 +17,12 @@ from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.rayapp import placement
 from tokenloom.rayapp.client import SocketEngine
 from tokenloom.rayapp.http.routes import build_http_app
-from tokenloom.rayapp.scheduler_actor import SchedulerActor
-from tokenloom.rayapp.worker_actor import WorkerActor
 
 
 class Replica:
     async def __init__(self, config: Config) -> None:  # type: ignore[misc]
         # Ray ends both actors when this replica, their owner, ends.
-        self._scheduler: Any = (
-            ray.remote(SchedulerActor).options(**placement.scheduler_options()).remote()
-        )
-        self._worker: Any = (
-            ray.remote(WorkerActor).options(**placement.worker_options(config)).remote()
-        )
+        self._scheduler, self._worker = placement.start_scheduler(), placement.start_worker(config)
         checkpoint = await asyncio.to_thread(Checkpoint.open, config)
         # In /tmp whatever TMPDIR says: a socket's path may have only about 100 bytes.
         with tempfile.TemporaryDirectory(prefix="tokenloom-", dir="/tmp") as folder:

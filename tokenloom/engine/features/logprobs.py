@@ -43,7 +43,7 @@ class Logprobs:
             copies = [download(part) for part in found]
 
             def gathered() -> list[tuple[int, Any]]:
-                columns = (column.tolist() for column in (slots, counts, *copies))
+                columns = slots.tolist(), counts.tolist(), *(copy.tolist() for copy in copies)
                 return [
                     (slot, (logprob, ids[:count], values[:count]))
                     for slot, count, logprob, ids, values in zip(*columns, strict=True)

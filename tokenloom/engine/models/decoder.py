@@ -28,7 +28,7 @@ class Decoder:
             self._positions = weights.whole(
                 f"{names.positions}.weight", spec.max_positions, shape[1]
             )
-        self._rotary = spec.rope and _rotary_table(spec.rope, length, weights.device)
+        self._rotary = _rotary_table(spec.rope, length, weights.device) if spec.rope else None
         self._layers = [
             Layer(spec, names.layer.format(index), kernels, weights, group)
             for index in range(len(spec.windows))

@@ -22,7 +22,8 @@ class Settings:
         value = default if value is None else value
         if kind is float and type(value) is int:
             value = float(value)
-        if type(value) is not kind or (kind in (int, float) and not value > 0 and value != default):
+        too_small = type(value) in (int, float) and not value > 0 and value != default
+        if too_small or type(value) is not kind:
             expected = f"a positive {kind.__name__}" if kind in (int, float) else kind.__name__
             raise ConfigError(f"config.json: {name} must be {expected}, not {quoted(value)}")
         return value

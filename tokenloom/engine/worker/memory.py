@@ -23,7 +23,7 @@ class Memory:
         return self._free_at_start - self._free() + _CONTEXT_BYTES
 
     def kv_blocks(self, config: Config, block_size: int, block_bytes: int) -> int:
-        """On a GPU, call this after the largest step has run, while torch still holds its memory."""
+        """On a GPU, call this after the largest step, while torch still holds its memory."""
         gpu = self._device.type == "cuda"
         share = config.gpu_memory_utilization or DEFAULT_GPU_SHARE
         if config.kv_cache_tokens:

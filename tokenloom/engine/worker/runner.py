@@ -117,4 +117,4 @@ class Runner:
 
     def _launched(self, tokens: Tensor | None, gathered: list[tuple[str, Gathered]]) -> Launched:
         tokens = None if tokens is None else download(tokens)
-        return Launched(tokens, gathered, self._stream and self._stream.record_event())
+        return Launched(tokens, gathered, self._stream.record_event() if self._stream else None)

@@ -12,7 +12,8 @@ def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's finaliser: a bijection in which each input bit flips half the output."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+    bits ^= bits >> 16
+    return bits
 
 
 def _gumbel(seeds: Tensor, places: Tensor, vocab_size: int) -> Tensor:

@@ -30,4 +30,4 @@ def rope_and_store(
     offsets = tokens.places % block_size
     cache.keys[blocks, :, offsets] = keys
     cache.values[blocks, :, offsets] = values
-    return queries.flatten(1)
+    return qkv[:, : heads.query * heads.dim]

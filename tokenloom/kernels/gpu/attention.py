@@ -78,12 +78,9 @@ class PagedAttention:
             (shape.shared_items, self._shared_items, self._members),
         ):
             if count:
-                keys, values = (
-                    TensorDescriptor.from_tensor(
-                        part.view(-1, heads.dim), [tile.keys, self._tile_dim]
-                    )
-                    for part in (cache.keys, cache.values)
-                )
+                box = [tile.keys, self._tile_dim]
+                keys = TensorDescriptor.from_tensor(cache.keys.view(-1, heads.dim), box)
+                values = TensorDescriptor.from_tensor(cache.values.view(-1, heads.dim), box)
                 self._gpu.chain(
                     prefill_attention, (count * heads.kv,),
                     query, keys, values, *common, items, members, *scratch, **constants,
@@ -98,7 +95,7 @@ class PagedAttention:
                 query, cache.keys, cache.values, *common, self._decode_items, self._counters,
                 *scratch, **constants,
                 TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
-                PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
+                PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
         return out
 

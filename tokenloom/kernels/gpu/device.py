@@ -1,7 +1,7 @@
 """The GPU that kernels are launched on: what it can do, and their scratch memory."""
 
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Gpu:
         self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
         self.scratch = torch.empty(_SCRATCH_FLOATS, dtype=torch.float32, device=device)
         self._compiler: ThreadPoolExecutor | None = None
-        self._compiled: dict[Hashable, Future[None]] = {}
+        self._compiled: dict[tuple[Any, ...], Future[None]] = {}
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         if self._compiler is None:
