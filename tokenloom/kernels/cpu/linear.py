@@ -1,10 +1,14 @@
 """A linear layer with the norm before it and the activation or residual after it."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloom.kernels.data import Activation, Norm
+
+_FEW_ROWS = 64
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -20,6 +24,17 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     return F.gelu(x, approximate="tanh") if activation is Activation.GELU_TANH else x
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if len(x) > _FEW_ROWS:
+        return F.linear(x, weight, bias)
+    # With few rows, BLAS is nearly twice as fast with the weight on the left, where it is not
+    # repacked, and cut into a batch, which it spreads over all threads.
+    parts = math.gcd(len(weight), 4 * torch.get_num_threads())
+    y = torch.bmm(weight.view(parts, -1, weight.shape[1]), x.T.expand(parts, -1, -1))
+    y = y.view(len(weight), -1).T.contiguous()
+    return y if bias is None else y.add_(bias)
+
+
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -32,5 +47,5 @@ def linear(
 ) -> Tensor:
     if norm is not None:
         x = normalize(x, norm)
-    y = activate(F.linear(x, weight, bias), activation)
+    y = activate(_product(x, weight, bias), activation)
     return y.to(dtype or y.dtype) if residual is None else residual.add_(y)

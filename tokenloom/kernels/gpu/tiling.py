@@ -1,6 +1,6 @@
 """Tile sizes, from shape and device alone: nothing is tuned at run time.
 
-Hopper's come from `benchmarks/kernels.py`. Other GPUs, and float32, get tiles that fit in 99 KB
+Hopper's come from `benchmarks/tune_tiles.py`. Other GPUs, and float32, get tiles that fit in 99 KB
 of shared memory.
 """
 

@@ -1,6 +1,6 @@
 """Searches for better tiles than those that `tiling.py` picks.
 
-    python benchmarks/kernels.py [--compile-only] [SCENE_PATTERN]
+    python benchmarks/tune_tiles.py [--compile-only] [SCENE_PATTERN]
 
 A scene is a batch going through one layer, timed inside a CUDA graph on weights and KV too large
 for the L2 cache. Kernels overlap their neighbours, so they are tuned in place: one knob at a time,
