@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import json
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -67,7 +68,10 @@ def bench(
             target = load.HttpTarget(server, model or asyncio.run(server.first_model()))
             yield from streamed(target, clients or ([] if rate else [1, 32, 256]))
         elif model:
+            started = time.monotonic()
             with LLM(model, **settings) as llm:
+                seconds_to_start = round(time.monotonic() - started, 1)
+                note(json.dumps({"start_s": seconds_to_start, **llm.stats()["memory"]}))
                 names = workload or ([] if clients or rate else offline.NAMES)
                 yield from (offline.measure(llm, name, repeats) for name in names)
                 yield from streamed(load.LocalTarget(llm), clients or [])

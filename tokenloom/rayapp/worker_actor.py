@@ -29,7 +29,7 @@ class WorkerActor:
 
             if checkpoint.config.device == "cpu":
                 torch.set_num_threads(_cpu_threads())
-            worker, listener = Worker(checkpoint), sockets.listen(path)
+            worker, listener = Worker(checkpoint, serving=True), sockets.listen(path)
         except Exception as error:
             self._started.set_exception(error)
             Future().result()  # stay, or Ray would report the exit in place of the error

@@ -11,6 +11,7 @@ from tokenloom.engine.models.spec import ModelSpec
 _HISTORY_ENTRIES = 1 << 27  # slots times context: a very long context gets fewer slots by default
 # A step is worth a graph while the host needs longer to launch a layer than the GPU to run it.
 _GRAPHED_LAYER_FLOP = 1 << 37
+_MOST_GRAPHED = 4096  # tokens
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Limits:
     block_size: int
 
 
-def settle_limits(config: Config, spec: ModelSpec) -> Limits:
+def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Limits:
     gpu = config.device != "cpu" and torch.cuda.is_available()
     if config.device == "cuda" and not gpu:
         raise ConfigError("device is 'cuda', but torch finds no GPU")
@@ -37,7 +38,10 @@ def settle_limits(config: Config, spec: ModelSpec) -> Limits:
         dtype = ("float16" if spec.dtype == "float16" else "bfloat16") if gpu else "float32"
 
     length = config.max_model_len or spec.max_positions
-    tokens = config.max_num_tokens or max(8192 if gpu else 512, config.max_batch_size or 0)
+    graphed = min(max(_GRAPHED_LAYER_FLOP // (2 * spec.layer_parameters), 512), _MOST_GRAPHED)
+    # Streams wait out each step. A small model loses little if all of its steps fit a graph.
+    step = 512 if not gpu else graphed if serving and graphed == _MOST_GRAPHED else 8192
+    tokens = config.max_num_tokens or max(step, config.max_batch_size or 0)
     batch = min(1024 if gpu else 64, tokens, max(_HISTORY_ENTRIES // length, 16))
     return Limits(
         device=torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu"),
@@ -45,6 +49,6 @@ def settle_limits(config: Config, spec: ModelSpec) -> Limits:
         max_model_len=length,
         max_batch_size=config.max_batch_size or batch,
         max_num_tokens=tokens,
-        max_graph_tokens=min(max(_GRAPHED_LAYER_FLOP // (2 * spec.layer_parameters), 512), 4096),
+        max_graph_tokens=graphed,
         block_size=config.block_size or (64 if gpu else 16),
     )

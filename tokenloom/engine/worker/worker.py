@@ -31,16 +31,17 @@ logger = logging.getLogger(__name__)
 class Worker:
     """Create it and launch its steps on one thread: torch keeps its stream by thread."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, serving: bool = False) -> None:
         self._launched: SimpleQueue[Launched] = SimpleQueue()
         self._seconds: dict[str, float] = {}
-        limits = settle_limits(checkpoint.config, checkpoint.spec)
+        limits = settle_limits(checkpoint.config, checkpoint.spec, serving)
         try:
             self.info = self._start(checkpoint, limits)
         except torch.OutOfMemoryError as error:
             reason = ". ".join(str(error).split(". ")[:3])
             raise ConfigError(f"the model does not fit on the GPU: {reason}") from None
 
+    @torch.inference_mode()
     def launch(self, step: Step) -> None:
         self._launched.put(self.runner.launch(step))
 

@@ -12,10 +12,12 @@ from tokenloom.kernels.interface import Attention
 class TorchKernels:
     gather_tokens = staticmethod(tokens.gather_tokens)
     linear = staticmethod(linear.linear)
-    rope_and_store = staticmethod(rope.rope_and_store)
     penalize = staticmethod(penalties.penalize)
     cutoffs = staticmethod(filters.cutoffs)
     draw = staticmethod(draw.draw)
+
+    def __init__(self) -> None:
+        self.rope_and_store = rope.RopeAndStore()
 
     def compiling(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokenloom.kernels.cpu.rope import cache_entries
 from tokenloom.kernels.data import Batch, Heads, LayerCache, Shape, Tokens
 
 
@@ -16,7 +17,7 @@ class _Gather:
 
     rows: Tensor  # [sequences, queries]: index among the step's tokens
     entries: Tensor  # [sequences * kv heads * keys]: row of the flattened cache
-    visible: Tensor  # bool [sequences, 1, queries, keys]
+    mask: Tensor  # [sequences, 1, queries, keys]: 0, or minus infinity
 
 
 class GatheredAttention:
@@ -38,29 +39,35 @@ class GatheredAttention:
         return Shape(int(batch.counts.sum()))
 
     def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
-        heads, table = self._heads, cache.table.data_ptr()
+        table = cache.table.data_ptr()
         if table not in self._gathers:
             self._gathers[table] = [self._gather(rows, cache, tokens) for rows in self._rows]
-        out = torch.empty_like(query, memory_format=torch.contiguous_format)
-        for gather in self._gathers[table]:
-            sequences, count = gather.rows.shape
-            keys, values = (
-                part.view(-1, heads.dim)
-                .index_select(0, gather.entries)
-                .view(sequences, heads.kv, -1, heads.dim)
-                for part in (cache.keys, cache.values)
-            )
-            queries = query[gather.rows]
-            if count == 1:  # a group's heads stand in for queries, so its keys are read once
-                queries = queries.view(sequences, heads.kv, heads.group, heads.dim)
-                mixed = F.scaled_dot_product_attention(queries, keys, values, gather.visible)
-            else:
-                queries = queries.view(sequences, count, heads.query, heads.dim).transpose(1, 2)
-                mixed = F.scaled_dot_product_attention(
-                    queries, keys, values, gather.visible, enable_gqa=True
-                ).transpose(1, 2)
-            out[gather.rows] = mixed.reshape(sequences, count, -1)
+        if len(gathers := self._gathers[table]) == 1:
+            return self._attend(query, cache, gathers[0])
+        out = query.new_empty(query.shape)
+        for gather in gathers:
+            rows = gather.rows.flatten()
+            out[rows] = self._attend(query[rows], cache, gather)
         return out
+
+    def _attend(self, query: Tensor, cache: LayerCache, gather: _Gather) -> Tensor:
+        heads, (sequences, count) = self._heads, gather.rows.shape
+        keys, values = (
+            part.view(-1, heads.dim)
+            .index_select(0, gather.entries)
+            .view(sequences, heads.kv, -1, heads.dim)
+            for part in (cache.keys, cache.values)
+        )
+        if count == 1:  # a group's heads stand in for queries, so its keys are read once
+            queries = query.view(sequences, heads.kv, heads.group, heads.dim)
+            mixed = F.scaled_dot_product_attention(queries, keys, values, gather.mask)
+        else:
+            queries = query.view(sequences, count, heads.query, heads.dim).transpose(1, 2)
+            mixed = F.scaled_dot_product_attention(
+                queries, keys, values, gather.mask, enable_gqa=True
+            )
+            mixed = mixed.transpose(1, 2)
+        return mixed.reshape(query.shape)
 
     def _gather(self, rows: Tensor, cache: LayerCache, tokens: Tokens) -> _Gather:
         device, block_size = cache.keys.device, cache.keys.shape[2]
@@ -71,8 +78,6 @@ class GatheredAttention:
         key_places = oldest + torch.arange(int((newest - oldest).max()) + 1, device=device)
         ages = places[:, None, :, None] - key_places[:, None, None, :]
         # Padding repeats the newest key: what lies behind it may be another request's NaN.
-        key_places = torch.minimum(key_places, newest)
-        blocks = cache.table[tokens.slots[rows[:, :1]], key_places // block_size].long()
-        pages = blocks[:, None] * self._heads.kv + torch.arange(self._heads.kv).to(device)[:, None]
-        entries = pages * block_size + key_places[:, None] % block_size
-        return _Gather(rows, entries.flatten(), (ages >= 0) & (ages < window))
+        entries = cache_entries(cache, tokens.slots[rows[:, :1]], torch.minimum(key_places, newest))
+        mask = torch.where((ages >= 0) & (ages < window), 0, -torch.inf).to(cache.keys.dtype)
+        return _Gather(rows, entries.flatten(), mask)

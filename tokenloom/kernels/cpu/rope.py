@@ -7,27 +7,52 @@ from tokenloom.kernels.cpu.linear import normalize
 from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens
 
 
-def rope_and_store(
-    qkv: Tensor,
-    heads: Heads,
-    tokens: Tokens,
-    cache: LayerCache,
-    rotary: Tensor | None,
-    qk_norms: tuple[Norm, Norm] | None,
-) -> Tensor:
-    qk, values = qkv.unflatten(1, (-1, heads.dim)).split([heads.query + heads.kv, heads.kv], 1)
-    queries, keys = qk.split([heads.query, heads.kv], 1)
-    if qk_norms is not None:
-        queries.copy_(normalize(queries, qk_norms[0]))
-        keys.copy_(normalize(keys, qk_norms[1]))
-    if rotary is not None:
-        cos, sin = rotary[tokens.places, None].chunk(2, dim=-1)
-        low, high = qk.chunk(2, dim=-1)
-        qk.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+class RopeAndStore:
+    """Keeps what the layers of a step share. A step is told by its `Tokens` object."""
 
-    block_size = cache.keys.shape[2]
-    blocks = cache.table[tokens.slots, tokens.places // block_size]
-    offsets = tokens.places % block_size
-    cache.keys[blocks, :, offsets] = keys
-    cache.values[blocks, :, offsets] = values
-    return qkv[:, : heads.query * heads.dim]
+    def __init__(self) -> None:
+        self._tokens: Tokens | None = None
+        self._turns: tuple[Tensor, Tensor] | None = None
+        self._entries: dict[int, Tensor] = {}  # by block table: rows of the flattened cache
+
+    def __call__(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        tokens: Tokens,
+        cache: LayerCache,
+        rotary: Tensor | None,
+        qk_norms: tuple[Norm, Norm] | None,
+    ) -> Tensor:
+        if tokens is not self._tokens:
+            self._tokens, self._entries = tokens, {}
+            self._turns = None if rotary is None else _turns(rotary[tokens.places, None])
+        if (table := cache.table.data_ptr()) not in self._entries:
+            places = tokens.places[:, None]
+            self._entries[table] = cache_entries(cache, tokens.slots[:, None], places).flatten()
+
+        by_head = qkv.view(len(qkv), -1, heads.dim)
+        queries, keys, values = by_head.split_with_sizes([heads.query, heads.kv, heads.kv], 1)
+        if qk_norms is not None:
+            queries.copy_(normalize(queries, qk_norms[0]))
+            keys.copy_(normalize(keys, qk_norms[1]))
+        if self._turns is not None:
+            (cos, sin), turned = self._turns, by_head[:, : -heads.kv]
+            torch.addcmul(turned * cos, turned.roll(heads.dim // 2, 2), sin, out=turned)
+        for store, new in (cache.keys, keys), (cache.values, values):
+            store.view(-1, heads.dim).index_copy_(0, self._entries[table], new.flatten(0, 1))
+        return qkv[:, : heads.query * heads.dim]
+
+
+def cache_entries(cache: LayerCache, slots: Tensor, places: Tensor) -> Tensor:
+    """Rows of the flattened cache, [n, kv heads, m], for slots [n, 1] and places [n, m]."""
+    _, kv_heads, block_size, _ = cache.keys.shape
+    blocks = cache.table[slots, places // block_size].long()
+    pages = blocks[:, None] * kv_heads + torch.arange(kv_heads, device=blocks.device)[:, None]
+    return pages * block_size + places[:, None] % block_size
+
+
+def _turns(rotary: Tensor) -> tuple[Tensor, Tensor]:
+    """What multiplies a head, and what multiplies it with its halves swapped."""
+    cos, sin = rotary.chunk(2, dim=-1)
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
