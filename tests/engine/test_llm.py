@@ -285,3 +285,38 @@ def test_nothing_is_compiled_while_serving(tiny, monkeypatch):
                     [shared + random_ids(i % 40, i) for i in range(count)], max_tokens=3, **fields
                 )
     assert compiled == []
+
+
+def test_a_dropped_engine_ends_without_being_closed(tiny):
+    def engines():
+        return sum(thread.name == "tokenloom-engine" for thread in threading.enumerate())
+
+    before = engines()
+    llm = LLM(tiny("llama"), kv_cache_tokens=64)
+    future = llm.submit("Hi", max_tokens=2)
+    assert future.result() and llm.stats() and engines() == before + 1
+    del llm
+    assert engines() == before
+
+    owner = [LLM(tiny("llama"), kv_cache_tokens=64)]
+    owner.append(owner)
+    del owner
+    with LLM(tiny("llama"), kv_cache_tokens=64):
+        assert engines() == before + 1
+
+
+def test_a_stream_runs_before_it_is_read_and_ends_if_it_never_is(llm, held):
+    stream, unread = llm.stream("Hi", request_id="read", **LONG), llm.stream("Hi", **LONG)
+    assert llm.cancel("read")
+    del unread
+    held.set()
+    assert list(stream)[-1].outputs[0].finish_reason == "cancelled"
+    assert llm.generate("Hi", max_tokens=4).aux.output_tokens and llm.stats()["running"] == 0
+
+
+def test_none_leaves_a_field_open_and_numpy_ids_come_back_plain(llm):
+    request = {"prompt": list(np.array([5, 6])), "max_tokens": None}
+    result = llm.generate(request, max_tokens=2.0, ignore_eos=True)
+    assert len(tokens(result)) == 2 and json.dumps(result.prompt_token_ids) == "[5, 6]"
+    with pytest.raises(RequestError, match="given twice"):
+        llm.generate("a", prompt="b")

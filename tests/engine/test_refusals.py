@@ -149,6 +149,7 @@ def test_a_request_that_the_cache_could_never_hold(tiny):
         ({"hf_overrides": {"rope_parameters": {"rope_type": "spiral"}}}, "'spiral' is not one of"),
         ({"hf_overrides": {"rope_scaling": {"type": "linear"}}}, "lacks factor"),
         ({"hf_overrides": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"hf_overrides": {"rope_thetta": 1}}, "'rope_thetta' in hf_overrides has no effect"),
         ({"hf_overrides": {"hidden_act": "relu"}}, "'relu' is not supported"),
         ({"hf_overrides": {"quantization_config": {"bits": 4}}}, "quantization_config"),
         ({"hf_overrides": {"num_hidden_layers": 3}}, r"lacks 'layers\.2\."),

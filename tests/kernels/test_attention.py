@@ -129,3 +129,10 @@ def test_rope_and_store_matches_its_reference_and_skips_padding(heads, rotate, n
         run(triton_kernels(), 7, HALF), run(TorchKernels(), 5, torch.float64), strict=True
     ):
         assert_near(got, expected, HALF)
+
+
+@pytest.mark.parametrize(("max_sequences", "window"), [(2, 0), (8, 4096)])
+def test_padding_stays_inside_the_plan_when_few_sequences_may_run(max_sequences, window):
+    scene = Scene([(700, 1), (100, 100)], Heads(4, 1, 32), 64, torch.float32, window)
+    scene.limits = replace(scene.limits, max_sequences=max_sequences, max_tokens=128)
+    assert_near(scene.attend(triton_kernels()), scene.textbook(), torch.float32)

@@ -56,12 +56,15 @@ def test_serve_answers_the_openai_client_as_transformers_would_and_ends_on_sigte
 
 
 @pytest.mark.ray
-def test_serve_contacts_no_outside_address_and_ends_on_ctrl_c(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("key", [signal.SIGINT, signal.SIGHUP], ids=["Ctrl-C", "hang-up"])
+def test_serve_contacts_no_outside_address_and_ends_with_its_terminal(
+    tiny, tmp_path, monkeypatch, key
+):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support/audit"), os.pathsep)
     monkeypatch.setenv("HOSTS_LOG", str(tmp_path / "hosts"))
     with served(tiny("llama"), "--kv-cache-tokens=512") as process:
         assert fetch(f"{process.url}/v1/completions", {"prompt": "Hi"})[0] == 200
-        assert_stops_cleanly(process, lambda: os.killpg(process.pid, signal.SIGINT))
+        assert_stops_cleanly(process, lambda: os.killpg(process.pid, key))
     assert set((tmp_path / "hosts").read_text().split()) == {"local"}
 
 
@@ -150,3 +153,10 @@ def test_bench_reports_each_load_as_json_and_draws_it(request, tiny, tmp_path, d
     ]
     assert rows == json.loads((tmp_path / "rows.json").read_text())
     assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.ray
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_asking_for_a_gpu_that_is_not_there_gets_one_line(tiny):
+    done = tokenloom("serve", tiny("llama"), "--port", free_port(), "--device=cuda")
+    assert_one_line(done, "no GPU")

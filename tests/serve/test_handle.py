@@ -100,3 +100,10 @@ def test_build_app_refuses_bad_settings_at_once():
         build_app({"model": "m", "dtpye": "float32"})
     with pytest.raises(ConfigError, match="'model' is missing"):
         build_app({})
+
+
+def test_every_delta_has_an_output_when_a_stop_string_ends_the_stream(handle, llm):
+    stop = llm.generate("Hi", seed=2, max_tokens=9).outputs[0].text[-1]
+    deltas = list(handle.options(stream=True).stream.remote("Hi", seed=2, stop=stop))
+    reasons = [delta.outputs[0].finish_reason for delta in deltas]
+    assert reasons == [None] * (len(deltas) - 1) + ["stop"]

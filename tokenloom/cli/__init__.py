@@ -1,5 +1,6 @@
 """The `tokenloom` command."""
 
+import io
 import sys
 
 import typer
@@ -12,6 +13,8 @@ from tokenloom.engine.errors import ConfigError, RequestError
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(
         help="Serve and run language models.",
         no_args_is_help=True,

@@ -26,7 +26,7 @@ def serve(
 ) -> None:
     """Start a local Ray and serve a model with an OpenAI-compatible API."""
     from tokenloom.engine.checkpoint import Checkpoint
-    from tokenloom.rayapp.local import check_port, deploy, local_ray
+    from tokenloom.rayapp.local import check_port, deploy, interrupt_on_termination, local_ray
 
     started = time.monotonic()
     paths = {"model": model} | {
@@ -38,7 +38,7 @@ def serve(
     config = checked_config(**{"served_model_name": model, **settings, **expanded})
     check_port(host, port)
     checkpoint = Checkpoint.open(config)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_termination()
     with phase("Fetching the weights"):
         checkpoint.weight_files()
     with suppress(KeyboardInterrupt), ExitStack() as stack:

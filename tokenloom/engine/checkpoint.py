@@ -8,6 +8,7 @@ from typing import Any
 from tokenloom.engine.config import Config
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models import read_spec
+from tokenloom.engine.models.overrides import Overridden
 from tokenloom.engine.models.spec import ModelSpec
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
@@ -27,7 +28,7 @@ class Checkpoint:
     @classmethod
     def open(cls, config: Config) -> "Checkpoint":
         folder = _folder(config.model, config.revision, _SMALL_FILES)
-        described = read_json(folder / "config.json") | (config.hf_overrides or {})
+        described = Overridden(read_json(folder / "config.json"), config.hf_overrides or {})
         spec = read_spec(described)
         if (config.max_model_len or 0) > spec.max_positions:
             raise ConfigError(
@@ -35,9 +36,10 @@ class Checkpoint:
                 "to go past it, give RoPE scaling or max_position_embeddings in hf_overrides"
             )
         path = folder / "generation_config.json"
-        generation = read_json(path) if path.exists() else described
-        if generation.get("eos_token_id") is None:
+        generation = read_json(path) if path.exists() else dict(described)
+        if generation.get("eos_token_id") is None or "eos_token_id" in (config.hf_overrides or ()):
             generation["eos_token_id"] = described.get("eos_token_id")
+        described.check_all_read()
         for name in _UNSUPPORTED_RULES:
             if generation.get(name):
                 raise ConfigError(f"{path.name} sets {name}, which is not supported")

@@ -28,7 +28,7 @@ class Sample:
         self._text = OutputText(tokenizer, generation.ticket)
         self._stop_reason: str | int | list[int] | None = None
         self._taken = 0
-        self._told_finish = False
+        self._ended = self._told_end = False
         self._cum_logprob = 0.0
 
     def add(self, tokens: list[int]) -> None:
@@ -39,6 +39,7 @@ class Sample:
                 self.finish_reason, self._stop_reason = "stop", self._text.stop
 
     def finish(self, reason: str, tokens: list[int], matched_stop: int | None) -> None:
+        self._ended = True
         if self.finish_reason is not None:
             return
         hidden, stop_reason = 0, None
@@ -55,19 +56,20 @@ class Sample:
             self.finish_reason, self._stop_reason = "stop", self._text.stop
 
     def take(self) -> Output | None:
-        """What is new, if anything."""
+        """What is new, if anything. The reasons wait for the scheduler's last report."""
         start, end = self._taken, len(self.tokens)
-        if self._told_finish or (start == end and self.finish_reason is None):
+        if self._told_end or (start == end and not self._ended):
             return None
-        self._taken, self._told_finish = end, self.finish_reason is not None
-        common = (self.index, self._text.take(), self.tokens[start:], self.finish_reason)
+        self._taken, self._told_end = end, self._ended
+        reasons = (self.finish_reason, self._stop_reason) if self._ended else (None, None)
+        common = (self.index, self._text.take(), self.tokens[start:], *reasons)
         if self._request.logprobs is None:
-            return Output(*common, self._stop_reason)
+            return Output(*common)
         found = self.extras.get("logprobs", [])[start:end]
         logprobs = [logprob for logprob, _, _ in found]
         top = [dict(zip(ids, values, strict=True)) for _, ids, values in found]
         self._cum_logprob = sum(logprobs, self._cum_logprob)
-        return Output(*common, self._stop_reason, logprobs, top, self._cum_logprob)
+        return Output(*common, logprobs, top, self._cum_logprob)
 
 
 class Generation:
@@ -79,7 +81,7 @@ class Generation:
         self.live_samples = len(self.samples)
         self.error: RequestError | None = None
         self.on_news: Callable[[], object] = lambda: None
-        self._prompt = ticket.prompt  # only the first result carries it
+        self._prompt = ticket.job.prompt  # only the first result carries it
 
     @property
     def done(self) -> bool:
@@ -98,7 +100,7 @@ class Generation:
         if self.done:
             whole = all(sample.finish_reason in ("stop", "length") for sample in self.samples)
             state = State.FINISHED if whole else State.STOPPED
-        prompt, self._prompt = self._prompt, []
+        prompt, self._prompt = self._prompt.tolist(), self._prompt[:0]
         ticket, error = self.ticket, self.error if self.done else None
         aux = self._aux(sum(len(output.token_ids) for output in outputs))
         return Result(
@@ -122,7 +124,7 @@ class Generation:
             first_token_time_us=since_arrival(first.first_token_at),
             wait_time_us=since_arrival(first.admitted_at),
             steps=steps,
-            input_tokens=len(self.ticket.prompt),
+            input_tokens=len(self.ticket.job.prompt),
             cached_tokens=first.cached_tokens,
             output_tokens=tokens,
             new_tokens=new_tokens,

@@ -27,7 +27,6 @@ class Ticket:
     request: Request
     request_id: str
     arrival: float
-    prompt: list[int]
     job: Job  # without its key yet
 
 
@@ -67,7 +66,7 @@ class Intake:
             salt=request.cache_salt or "",
             streamed=streamed or bool(request.stop),
         )
-        return Ticket(request, request.request_id or secrets.token_hex(16), arrival, list(ids), job)
+        return Ticket(request, request.request_id or secrets.token_hex(16), arrival, job)
 
     def _tokens(self, field: str, ids: Any) -> Ints:
         return token_array(field, ids, self._info.vocab_size)

@@ -27,6 +27,8 @@ class ResultFuture(Future[Result]):
         super().__init__()
         self.request_id = request_id
         self._abandon = abandon
+        # A finished future must not keep the model alive.
+        super().add_done_callback(lambda done: setattr(done, "_abandon", bool))
 
     def cancel(self) -> bool:
         """Stop the request: `result()` then gives it as STOPPED, with the tokens that it had."""
@@ -90,23 +92,25 @@ class LLM:
         """Results that hold only what is new. Dropping or closing the iterator ends the request."""
         engine, news = self._engine, threading.Event()
         ticket = engine.intake.ticket(as_request(request, fields), True)
+        with engine.lock:
+            (generation,) = engine.frontend.start([ticket])
+            generation.on_news = news.set
 
-        def deltas() -> Iterator[Result]:
-            with engine.lock:
-                (generation,) = engine.frontend.start([ticket])
-                generation.on_news = news.set
+        def deltas() -> Iterator[Any]:
             try:
+                yield  # taken below: from here on, dropping the iterator runs `finally`
                 done = False
                 while not done and news.wait():
                     with self._engine.lock:  # through self, so that a stream keeps its LLM alive
                         news.clear()
                         done, delta = generation.done, generation.take()
-                    if done or delta.outputs:
+                    if delta.outputs:
                         yield delta
             finally:
                 engine.frontend.abandon(generation)
 
-        return deltas()
+        next(results := deltas())
+        return results
 
     def cancel(self, request_id: str) -> bool:
         """False if no such request is live."""

@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 
 class LocalEngine:
     def __init__(self, checkpoint: Checkpoint) -> None:
+        # An `LLM` that was dropped without being closed gives its memory back here at the latest.
+        gc.unfreeze()
+        gc.collect()
+        checkpoint.weight_files()  # a download runs on this thread, where Ctrl-C can stop it
         self.lock = threading.RLock()  # guards the front end and its generations
         self._inbox: SimpleQueue[list[Command] | None] = SimpleQueue()
         self._started: Future[WorkerInfo] = Future()
@@ -31,7 +35,10 @@ class LocalEngine:
             tokenizer = Tokenizer(checkpoint)  # while the worker loads
             self.frontend = Frontend(tokenizer, self._inbox.put)
             self.intake = Intake(checkpoint, tokenizer, self._started.result())
-        except BaseException:
+        except KeyboardInterrupt:
+            self._inbox.put(None)  # the thread ends by itself, once it has loaded
+            raise
+        except Exception:
             self.close()
             raise
         # A full collection of all that torch and transformers imported stalls the GPU for 0.3 s.
@@ -73,5 +80,6 @@ class LocalEngine:
 
     def _serve(self, checkpoint: Checkpoint) -> None:
         worker = Worker(checkpoint)
+        scheduler = Scheduler(worker.info, checkpoint.config.prefix_cache)
         self._started.set_result(worker.info)
-        run_loop(Scheduler(worker.info, checkpoint.config.prefix_cache), self, worker)
+        run_loop(scheduler, self, worker)

@@ -64,10 +64,15 @@ def unknown_field(name: object) -> RequestError:
 
 def as_request(request: RequestLike | None, fields: Mapping[str, Any]) -> Request:
     """`fields` fill in what the request itself leaves open."""
+    if isinstance(request, Request) and not fields:
+        return request
     if isinstance(request, Request):
-        return Request(**{**fields, **vars(request)}) if fields else request
-    if not isinstance(request, Mapping):
-        request = {} if request is None else {"prompt": request}
+        request = vars(request)
+    elif not isinstance(request, Mapping):
+        if request is not None and "prompt" in fields:
+            raise RequestError("conflict", "prompt", "the prompt was given twice")
+        request = {"prompt": request}
     for name in request.keys() - FIELDS:
         raise unknown_field(name)
-    return Request(**{**fields, **request})
+    given = {name: value for name, value in request.items() if value is not None}
+    return Request(**{**fields, **given})

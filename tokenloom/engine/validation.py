@@ -47,6 +47,8 @@ def boolean(field: str, value: Any) -> bool:
 
 def integer(low: int, high: int) -> Check:
     def check(field: str, value: Any) -> int:
+        if isinstance(value, float) and value.is_integer():  # JSON has only one kind of number
+            value = int(value)
         if isinstance(value, bool) or not isinstance(value, int | Integral):
             raise invalid(field, value, "an integer")
         if not low <= int(value) <= high:

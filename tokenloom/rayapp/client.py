@@ -78,7 +78,7 @@ async def _results(
         done = generation.done
         if done or streamed:
             result = generation.take()
-            if done or result.outputs:
+            if result.outputs:
                 yield result
 
 

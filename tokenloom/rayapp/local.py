@@ -31,6 +31,13 @@ def check_port(host: str, port: int) -> None:
         ) from None
 
 
+def interrupt_on_termination() -> None:
+    """Make SIGTERM and a closed terminal unwind the stack, as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
 @contextmanager
 def local_ray() -> Iterator[str]:
     """Gives the folder of Ray's logs.
@@ -49,10 +56,10 @@ def local_ray() -> Iterator[str]:
             logging_level=logging.ERROR,
         )
         # Ray has put in a handler of its own, which exits without unwinding.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        interrupt_on_termination()
         yield f"{context.address_info['session_dir']}/logs"
     finally:
-        for interrupt in signal.SIGINT, signal.SIGTERM:
+        for interrupt in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             signal.signal(interrupt, signal.SIG_IGN)
         _end_descendants()
         shutil.rmtree(home, ignore_errors=True)
@@ -60,10 +67,13 @@ def local_ray() -> Iterator[str]:
 
 def deploy(config: Config, host: str, port: int) -> None:
     """Returns once the model answers."""
+    import ray
     from ray import serve
 
     from tokenloom.rayapp.app import build_app
 
+    if config.device == "cuda" and not ray.cluster_resources().get("GPU"):
+        raise ConfigError("device is 'cuda', but Ray finds no GPU on this machine")
     logging.getLogger("ray.serve").disabled = True  # in this process only
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     try:

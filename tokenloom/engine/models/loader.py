@@ -28,8 +28,11 @@ class StoredWeights:
                 if not name.endswith(names.derived):
                     self._stored[name.removeprefix(names.prefix)] = file.get_slice(name)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
+    def ties(self, embedding: str, head: str) -> bool:
+        """Whether just one of the two is stored. It then stands under the embedding's name."""
+        if embedding not in self._stored and head in self._stored:
+            self._stored[embedding] = self._stored.pop(head)
+        return head not in self._stored
 
     def check(self, weights: Weights) -> None:
         """Every parameter must be stored, and all that is stored must be used."""

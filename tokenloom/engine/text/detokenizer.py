@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 _BROKEN = "\ufffd"
-_CONTEXT = 8  # tokens searched for a whole character
+CONTEXT = 8  # tokens searched for a whole character
 _MOST_HELD = 32  # a longer run that never ends on a whole character is given out as it is
 
 
@@ -13,7 +13,7 @@ class Detokenizer:
     def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
         self._decode = decode
         self._held: list[int] = []
-        self._follow(prompt[-_CONTEXT:])
+        self._follow(prompt[-CONTEXT:])
 
     def add(self, tokens: list[int]) -> str:
         """The new text. Tokens that end inside a character are held back."""
@@ -45,5 +45,5 @@ class Detokenizer:
             if text and _BROKEN not in text:
                 self._context, self._context_length = tokens[-count:], len(text)
                 return
-            if text and count >= _CONTEXT:
+            if text and count >= CONTEXT:
                 return

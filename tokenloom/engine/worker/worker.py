@@ -87,7 +87,8 @@ class Worker:
         )
 
     def _load(self, checkpoint: Checkpoint, stored: StoredWeights, limits: Limits) -> int:
-        spec = replace(checkpoint.spec, tied=checkpoint.spec.tied and HEAD not in stored)
+        spec = checkpoint.spec
+        spec = replace(spec, tied=spec.tied and stored.ties(f"{spec.names.embedding}.weight", HEAD))
         kernels = kernels_for(limits.device, spec.vocab_size)
         weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears)
         model = Decoder(spec, kernels, weights, Alone(), limits.max_model_len)

@@ -43,7 +43,8 @@ class PagedAttention:
         self._shape, self._age = Shape(0), _PLAN_LIFETIME
 
         # One buffer, so one copy a plan. Its parts never move: CUDA graphs hold their addresses.
-        most = self._room(limits.max_tokens, limits.max_sequences, limits.max_sequences, True)
+        fullest = self._room(limits.max_tokens, limits.max_sequences, limits.max_sequences, True)
+        most = Shape(*map(max, fullest, *self.graph_shapes))
         rows = [most.prefill_items, most.shared_items, most.decode_items, limits.max_sequences]
         self._starts = np.cumsum([0, *rows]) * ITEM_FIELDS
         self._plan = torch.zeros(self._starts[-1], dtype=torch.int32, device=gpu.device)
@@ -120,12 +121,13 @@ class PagedAttention:
         """The most items that a step of this many tokens and sequences can have."""
         planner = self._planner
         decodes = min(decodes, tokens, self._limits.max_sequences)
+        prompts = min(prompts, tokens // 2, self._limits.max_sequences)
         shared_tiles = cdiv(decodes, planner.tile_tokens) + min(MOST_PREFIXES, decodes // 2)
         shared = shared and planner.share_prefixes and decodes >= FEWEST_MEMBERS
         return Shape(
             tokens,
             decodes + planner.items,  # a sequence has under one part more than its share
-            cdiv(tokens, planner.tile_tokens) + min(prompts, tokens // 2) if prompts else 0,
+            cdiv(tokens, planner.tile_tokens) + prompts if prompts else 0,
             shared_tiles + planner.items if shared else 0,
         )
 
