@@ -61,6 +61,7 @@ def test_serve_contacts_no_outside_address_and_ends_with_its_terminal(
     tiny, tmp_path, monkeypatch, key
 ):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support/audit"), os.pathsep)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # too long a path for sockets
     monkeypatch.setenv("HOSTS_LOG", str(tmp_path / "hosts"))
     with served(tiny("llama"), "--kv-cache-tokens=512") as process:
         assert fetch(f"{process.url}/v1/completions", {"prompt": "Hi"})[0] == 200

@@ -17,6 +17,7 @@ import psutil
 
 from tokenloom.engine.config import Config
 from tokenloom.engine.errors import ConfigError
+from tokenloom.rayapp.sockets import SHORT_TMP
 
 
 def check_port(host: str, port: int) -> None:
@@ -44,7 +45,7 @@ def local_ray() -> Iterator[str]:
 
     It changes this process's environment for good, and must run before Ray is imported.
     """
-    home = Path(tempfile.mkdtemp(prefix="tokenloom-"))
+    home = Path(tempfile.mkdtemp(prefix="tokenloom-", dir=SHORT_TMP))
     try:
         _prepare_environment(home)
         import ray
@@ -95,6 +96,7 @@ def _prepare_environment(home: Path) -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     overridable = {
         "XDG_CACHE_HOME": cache,
+        "RAY_TMPDIR": SHORT_TMP,
         "TRITON_HOME": Path.home(),
         "PYTHONUSERBASE": site.getuserbase(),
         # The fast proxy path: a seventh of the default's CPU time for each streamed chunk.

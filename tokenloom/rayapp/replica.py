@@ -17,6 +17,7 @@ from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.rayapp import placement
 from tokenloom.rayapp.client import SocketEngine
 from tokenloom.rayapp.http.routes import build_http_app
+from tokenloom.rayapp.sockets import SHORT_TMP
 
 
 class Replica:
@@ -24,8 +25,7 @@ class Replica:
         # Ray ends both actors when this replica, their owner, ends.
         self._scheduler, self._worker = placement.start_scheduler(), placement.start_worker(config)
         checkpoint = await asyncio.to_thread(Checkpoint.open, config)
-        # In /tmp whatever TMPDIR says: a socket's path may have only about 100 bytes.
-        with tempfile.TemporaryDirectory(prefix="tokenloom-", dir="/tmp") as folder:
+        with tempfile.TemporaryDirectory(prefix="tokenloom-", dir=SHORT_TMP) as folder:
             worker_path, scheduler_path = f"{folder}/worker", f"{folder}/scheduler"
             info, tokenizer = await asyncio.gather(
                 self._worker.start.remote(checkpoint, worker_path),

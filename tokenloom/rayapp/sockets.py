@@ -5,6 +5,8 @@ import socket
 from tokenloom.engine.frames import CODEC
 from tokenloom.parallel.channel import Channel
 
+SHORT_TMP = "/tmp"  # whatever TMPDIR says: a socket's path may have only about 100 bytes
+
 
 def listen(path: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
