@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import random
 import shutil
@@ -26,11 +27,17 @@ def tokens(result, index=0):
 
 @pytest.fixture
 def held(monkeypatch):
-    """Lets the engine take three steps, and then holds it until this event is set."""
-    go, collect, steps = threading.Event(), Worker.collect, iter(range(1 << 30))
-    monkeypatch.setattr(
-        Worker, "collect", lambda self: (next(steps) < 3 or go.wait()) and collect(self)
-    )
+    """Lets the engine take three steps, sets `.reached`, and holds it until this event is set."""
+    go, collect, steps = threading.Event(), Worker.collect, itertools.count()
+    go.reached = threading.Event()
+
+    def gated(worker):
+        if next(steps) >= 3:
+            go.reached.set()
+            go.wait()
+        return collect(worker)
+
+    monkeypatch.setattr(Worker, "collect", gated)
     yield go
     go.set()
 
@@ -182,12 +189,12 @@ def test_cancel_keeps_the_tokens_and_frees_the_blocks_and_the_id(llm, held):
     future = llm.submit("Hi", request_id="mine", **LONG)
     with pytest.raises(RequestError, match="'mine' is still running"):
         llm.submit("Hi", request_id="mine")
-    next(llm.stream("Hi"))  # it has run by now, and this dropped stream ends too
+    held.reached.wait()
     assert future.request_id == "mine" and future.cancel()
     held.set()
     result = future.result()
     assert (result.state, result.outputs[0].finish_reason) == (State.STOPPED, "cancelled")
-    assert 0 < len(tokens(result)) < 10
+    assert len(tokens(result)) == 4  # the step that was held still counts
     assert not future.cancel() and not llm.cancel("mine")
     assert llm.generate("Hi", request_id="mine", max_tokens=2).state is State.FINISHED
     assert (llm.stats()["running"], llm.stats()["kv"]["used_blocks"]) == (0, 0)

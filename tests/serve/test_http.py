@@ -141,7 +141,9 @@ def test_clients_that_hang_up_free_their_requests_running_or_queued(url, stream)
         {"prompt": "Go on.", "max_tokens": 10**6, "ignore_eos": True, "n": 6, "stream": stream}
     )
     with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
-        connection.request("POST", "/v1/completions", body)
+        connection.request("POST", "/v1/completions", headers={"Content-Length": len(body)})
+        fetch(f"{url}/health")  # the body comes apart from the headers, as many clients send it
+        connection.send(body.encode())
         eventually(lambda: fetch(f"{url}/stats")[1]["running"] == 4)
         assert fetch(f"{url}/stats")[1]["waiting"] == 2
     eventually(lambda: is_idle(fetch(f"{url}/stats")[1]))

@@ -64,7 +64,7 @@ def fetch(url, body=None, headers=()):
         return error.code, json.load(error)
 
 
-def eventually(condition, seconds=120):
+def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never came true"

@@ -39,7 +39,7 @@ def measure(llm: LLM, workload: str, repeats: int) -> dict[str, Any]:
         firsts += [(result.aux.first_token_time_us or 0) / 1e6 for result in results]
     return {
         "workload": workload,
-        "out_tok_s": statistics.median(runs),
+        "out_tok_s": round(statistics.median(runs), 1),
         "runs": runs,
         **percentiles("ttft", firsts),
     }
