@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenloom.engine.errors import RequestError, quoted
 from tokenloom.engine.frames import Cancel, Command, Report, StatsQuery, Updates
-from tokenloom.engine.generation import Generation, Sample
+from tokenloom.engine.generation import Generation, Listener, Sample
 from tokenloom.engine.intake import Ticket
 from tokenloom.engine.text.tokenizer import Tokenizer
 
@@ -23,8 +23,8 @@ class Frontend:
         self._stats: deque[Future[dict[str, Any]]] = deque()
         self._next_key = 0
 
-    def start(self, tickets: list[Ticket]) -> list[Generation]:
-        """All of them, or none."""
+    def start(self, tickets: list[Ticket], on_news: Listener) -> list[Generation]:
+        """All of them, or none. `on_news` hears of each new token and each ending."""
         self._check_alive()
         for error in self.duplicates(dict(enumerate(tickets))).values():
             raise error
@@ -32,7 +32,9 @@ class Frontend:
         for ticket in tickets:
             ticket.job.key = self._next_key
             self._next_key += ticket.job.samples
-            generation = self._generations[ticket.request_id] = Generation(ticket, self._tokenizer)
+            generation = self._generations[ticket.request_id] = Generation(
+                ticket, self._tokenizer, on_news
+            )
             self._samples.update((sample.key, sample) for sample in generation.samples)
             generations.append(generation)
         self._send([ticket.job for ticket in tickets])
@@ -97,7 +99,7 @@ class Frontend:
             sample.add(tokens)
             if sample.finish_reason is not None:  # by a stop string
                 self._send([Cancel(sample.key)])
-            sample.generation.on_news()
+            sample.generation.on_news(sample.generation)
 
     def _report(self, report: Report) -> None:
         sample = self._samples[report.key]
@@ -115,4 +117,4 @@ class Frontend:
         generation.end(sample, reason, tokens, stop)
         if generation.done:
             del self._generations[generation.ticket.request_id]
-        generation.on_news()
+        generation.on_news(generation)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from tokenloom.engine.errors import RequestError
@@ -17,7 +18,7 @@ _NOT_FINITE = "the model's logits were not finite; float16 overflows where bfloa
 class Sample:
     """One sequence of a request."""
 
-    def __init__(self, generation: "Generation", index: int, tokenizer: Tokenizer) -> None:
+    def __init__(self, generation: "Generation", index: int) -> None:
         self.generation, self.index = generation, index
         self.key = generation.ticket.job.key + index
         self.tokens: list[int] = []
@@ -25,11 +26,15 @@ class Sample:
         self.report = Report(self.key, [], None, None, None, None, 0, 0, 0, 0)
         self.extras: dict[str, list[Any]] = {}  # by collector, an entry a token
         self._request = generation.ticket.request
-        self._text = OutputText(tokenizer, generation.ticket)
         self._stop_reason: str | int | list[int] | None = None
         self._taken = 0
         self._ended = self._told_end = False
         self._cum_logprob = 0.0
+
+    @cached_property
+    def _text(self) -> OutputText:
+        """Made with the first token: a long queue must give the garbage collector little to do."""
+        return OutputText(self.generation.tokenizer, self.generation.ticket)
 
     def add(self, tokens: list[int]) -> None:
         """A stop string sets `finish_reason` here, before the scheduler knows of it."""
@@ -75,12 +80,11 @@ class Sample:
 class Generation:
     """A request from admission to its last result."""
 
-    def __init__(self, ticket: Ticket, tokenizer: Tokenizer) -> None:
-        self.ticket = ticket
-        self.samples = [Sample(self, index, tokenizer) for index in range(ticket.job.samples)]
+    def __init__(self, ticket: Ticket, tokenizer: Tokenizer, on_news: "Listener") -> None:
+        self.ticket, self.tokenizer, self.on_news = ticket, tokenizer, on_news
+        self.samples = [Sample(self, index) for index in range(ticket.job.samples)]
         self.live_samples = len(self.samples)
         self.error: RequestError | None = None
-        self.on_news: Callable[[], object] = lambda: None
         self._prompt = ticket.job.prompt  # only the first result carries it
 
     @property
@@ -103,6 +107,8 @@ class Generation:
         prompt, self._prompt = self._prompt.tolist(), self._prompt[:0]
         ticket, error = self.ticket, self.error if self.done else None
         aux = self._aux(sum(len(output.token_ids) for output in outputs))
+        if self.done:
+            self.samples = []  # they refer back to this, and a cycle would wait for the collector
         return Result(
             ticket.request_id, ticket.request.client_id, state, error, prompt, outputs, aux
         )
@@ -131,3 +137,6 @@ class Generation:
             pauses=pauses,
             paused_tokens=paused_tokens,
         )
+
+
+Listener = Callable[[Generation], object]

@@ -76,25 +76,29 @@ class LLM:
             requests and isinstance(requests[0], Number)
         )
         given = requests if many else [requests]
-        futures = self._submit(given, fields, return_errors)
-        try:
-            results = [future.result() for future in futures]
-        except BaseException:  # Ctrl-C must not leave them running
-            for future in futures:
-                future.cancel()
-            raise
+        results = self._run_all(given, fields, return_errors)
         return results if many else results[0]
 
     def submit(self, request: RequestLike | None = None, /, **fields: Any) -> ResultFuture:
-        return self._submit([request], fields, False)[0]
+        engine = self._engine
+        ticket = engine.intake.ticket(as_request(request, fields), False)
+        # Through self, so that a request under way keeps its LLM alive.
+        future = ResultFuture(ticket.request_id, lambda: self.cancel(ticket.request_id))
+
+        def deliver(generation: "Generation") -> None:
+            if generation.done:
+                future.set_result(generation.take())
+
+        with engine.lock:
+            engine.frontend.start([ticket], deliver)
+        return future
 
     def stream(self, request: RequestLike | None = None, /, **fields: Any) -> Iterator[Result]:
         """Results that hold only what is new. Dropping or closing the iterator ends the request."""
         engine, news = self._engine, threading.Event()
         ticket = engine.intake.ticket(as_request(request, fields), True)
         with engine.lock:
-            (generation,) = engine.frontend.start([ticket])
-            generation.on_news = news.set
+            (generation,) = engine.frontend.start([ticket], lambda _: news.set())
 
         def deltas() -> Iterator[Any]:
             try:
@@ -132,40 +136,46 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _submit(
+    def _run_all(
         self, requests: Sequence[RequestLike | None], fields: dict[str, Any], return_errors: bool
-    ) -> list[ResultFuture]:
-        engine, futures, tickets = self._engine, {}, {}
+    ) -> list[Result]:
+        """One listener for all: with a future each, a long list would tax the garbage collector."""
+        engine, results, tickets = self._engine, {}, {}
         for index, request in enumerate(requests):
             try:
                 tickets[index] = engine.intake.ticket(as_request(request, fields), False)
             except RequestError as error:
                 if not return_errors:
                     raise
-                futures[index] = _refused(request, error)
-        with engine.lock:
-            if return_errors:
-                for index, duplicate in engine.frontend.duplicates(tickets).items():
-                    futures[index] = _refused(tickets.pop(index).request, duplicate)
-            started = engine.frontend.start(list(tickets.values()))
-            futures.update(zip(tickets, map(self._future, started), strict=True))
-        return [futures[index] for index in range(len(requests))]
+                results[index] = _refused(request, error)
+        live: dict[Generation, int] = {}
+        all_done = threading.Event()
 
-    def _future(self, generation: "Generation") -> ResultFuture:
-        # Through self, so that a request under way keeps its LLM alive.
-        future = ResultFuture(
-            generation.ticket.request_id, lambda: self._engine.frontend.abandon(generation)
-        )
+        def collect(generation: "Generation") -> None:
+            if generation.done and generation in live:
+                results[live.pop(generation)] = generation.take()
+                if not live:
+                    all_done.set()
 
-        def deliver() -> None:
-            if generation.done:
-                future.set_result(generation.take())
+        try:
+            with engine.lock:
+                for index, duplicate in (
+                    engine.frontend.duplicates(tickets).items() if return_errors else ()
+                ):
+                    results[index] = _refused(tickets.pop(index).request, duplicate)
+                started = engine.frontend.start(list(tickets.values()), collect)
+                live.update(zip(started, tickets, strict=True))
+                del started  # so that each is freed when it ends
+            if tickets:
+                all_done.wait()
+        finally:  # Ctrl-C must not leave them running
+            with engine.lock:
+                for generation in live:
+                    engine.frontend.abandon(generation)
+        return [results[index] for index in range(len(requests))]
 
-        generation.on_news = deliver
-        return future
 
-
-def _refused(request: RequestLike | None, error: RequestError) -> ResultFuture:
+def _refused(request: RequestLike | None, error: RequestError) -> Result:
     """It keeps those of the caller's tags that are valid."""
     given = vars(request) if isinstance(request, Request) else request
     tags: dict[str, Any] = {"request_id": "", "client_id": None}
@@ -174,6 +184,4 @@ def _refused(request: RequestLike | None, error: RequestError) -> ResultFuture:
             if isinstance(given, Mapping):
                 tags |= vars(checked_fields(Request(**{name: given.get(name)})))
     request_id, client_id = tags.values()
-    future = ResultFuture(request_id, lambda: False)
-    future.set_result(Result(request_id, client_id, State.STOPPED, error, [], [], Aux()))
-    return future
+    return Result(request_id, client_id, State.STOPPED, error, [], [], Aux())

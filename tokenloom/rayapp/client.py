@@ -37,9 +37,8 @@ class SocketEngine(asyncio.Protocol):
             ticket = self._intake.ticket(*arguments)
         else:
             ticket = await asyncio.to_thread(self._intake.ticket, *arguments)
-        (generation,) = self._frontend.start([ticket])
         news = asyncio.Event()
-        generation.on_news = news.set
+        (generation,) = self._frontend.start([ticket], lambda _: news.set())
         try:
             yield _results(generation, news, streamed)
         finally:
