@@ -28,7 +28,7 @@ class ResultFuture(Future[Result]):
         self.request_id = request_id
         self._abandon = abandon
         # A finished future must not keep the model alive.
-        super().add_done_callback(lambda done: setattr(done, "_abandon", bool))
+        super().add_done_callback(lambda done: setattr(done, "_abandon", lambda: False))
 
     def cancel(self) -> bool:
         """Stop the request: `result()` then gives it as STOPPED, with the tokens that it had."""
@@ -159,9 +159,8 @@ class LLM:
 
         try:
             with engine.lock:
-                for index, duplicate in (
-                    engine.frontend.duplicates(tickets).items() if return_errors else ()
-                ):
+                duplicates = engine.frontend.duplicates(tickets) if return_errors else {}
+                for index, duplicate in duplicates.items():
                     results[index] = _refused(tickets.pop(index).request, duplicate)
                 started = engine.frontend.start(list(tickets.values()), collect)
                 live.update(zip(started, tickets, strict=True))
