@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,11 @@ class Checkpoint:
         return self.folder if name is None else _folder(name, None, _SMALL_FILES)
 
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
+        """Downloads them if need be. Only the first call asks the hub."""
+        return self._weight_files
+
+    @cached_property
+    def _weight_files(self) -> list[Path]:
         folder = _folder(self.config.model, self.config.revision, _WEIGHT_FILES)
         index = folder / "model.safetensors.index.json"
         if index.exists():

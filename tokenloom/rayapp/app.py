@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -24,12 +23,11 @@ def build_app(args: Mapping[str, Any] | Config) -> serve.Application:
         else checked_config(**{"model": None, **args})
     )
     if config.device == "auto":
-        config = checked_config(replace(config, device="cuda" if _has_gpu() else "cpu"))
+        config = checked_config(config, device="cuda" if _has_gpu() else "cpu")
+    name = re.sub(r"[^\w.-]", "_", config.served_model_name or config.model, flags=re.ASCII)
     deployment = serve.deployment(
         serve.ingress()(Replica),
-        name=re.sub(r"[^\w.-]", "_", config.served_model_name or config.model, flags=re.ASCII)[
-            -100:
-        ],
+        name=name[-100:],
         ray_actor_options={"num_cpus": REPLICA_CPUS},
         placement_group_bundles=bundles(config),
         placement_group_strategy="STRICT_PACK",  # the three talk over unix sockets

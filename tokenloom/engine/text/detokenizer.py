@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 
+from tokenloom.engine.frames import Ints
+
 _BROKEN = "\ufffd"
-CONTEXT = 8  # tokens searched for a whole character
+_CONTEXT = 8  # tokens searched for a whole character
 _MOST_HELD = 32  # a longer run that never ends on a whole character is given out as it is
 
 
 class Detokenizer:
     """A token's text depends on the one before, so each piece is decoded behind the last."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Ints) -> None:
         self._decode = decode
         self._held: list[int] = []
-        self._follow(prompt[-CONTEXT:])
+        self._follow([int(token) for token in prompt[-_CONTEXT:]])
 
     def add(self, tokens: list[int]) -> str:
         """The new text. Tokens that end inside a character are held back."""
@@ -45,5 +47,5 @@ class Detokenizer:
             if text and _BROKEN not in text:
                 self._context, self._context_length = tokens[-count:], len(text)
                 return
-            if text and count >= CONTEXT:
+            if text and count >= _CONTEXT:
                 return

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tokenloom.engine.intake import Ticket
-from tokenloom.engine.text.detokenizer import CONTEXT, Detokenizer
+from tokenloom.engine.text.detokenizer import Detokenizer
 from tokenloom.engine.text.tokenizer import Tokenizer
 
 
@@ -14,7 +14,7 @@ class OutputText:
         request = ticket.request
         self.stop: str | None = None  # the stop string that ended it
         decode = partial(tokenizer.decode, skip_special_tokens=request.skip_special_tokens)
-        self._detokenizer = Detokenizer(decode, ticket.job.prompt[-CONTEXT:].tolist())
+        self._detokenizer = Detokenizer(decode, ticket.job.prompt)
         self._stops, self._keep_stop = request.stop, request.include_stop_str_in_output
         self._token_stops = [stop for stop in ticket.job.stops if len(stop) > 1]
         self._held_tokens: list[int] = []
