@@ -44,6 +44,7 @@ class Job:
     stops: list[list[int]]  # token sequences that end the output
     salt: str
     streamed: bool  # the front end wants each token as it comes, not all at the end
+    arrival: float = 0.0  # on time.monotonic(): front end and scheduler share a machine
 
 
 @dataclass(slots=True)
@@ -69,8 +70,8 @@ class Report:
     tokens: list[int]
     finish_reason: str | None
     matched_stop: int | None  # index into the job's stops
-    admitted_at: float | None  # on time.monotonic(): the two ends share a machine
-    first_token_at: float | None
+    wait_time_us: int | None  # from its arrival, as is the next
+    first_token_time_us: int | None
     steps: int
     cached_tokens: int
     pauses: int

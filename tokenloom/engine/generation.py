@@ -114,11 +114,7 @@ class Generation:
         )
 
     def _aux(self, new_tokens: int) -> Aux:
-        arrival, first = self.ticket.arrival, self.samples[0].report
-
-        def since_arrival(moment: float | None) -> int | None:
-            return None if moment is None else round((moment - arrival) * 1e6)
-
+        arrival, first = self.ticket.job.arrival, self.samples[0].report
         steps = tokens = pauses = paused_tokens = 0
         for sample in self.samples:
             steps = max(steps, sample.report.steps)
@@ -127,8 +123,8 @@ class Generation:
             paused_tokens += sample.report.paused_tokens
         return Aux(
             total_time_us=round((time.monotonic() - arrival) * 1e6),
-            first_token_time_us=since_arrival(first.first_token_at),
-            wait_time_us=since_arrival(first.admitted_at),
+            first_token_time_us=first.first_token_time_us,
+            wait_time_us=first.wait_time_us,
             steps=steps,
             input_tokens=len(self.ticket.job.prompt),
             cached_tokens=first.cached_tokens,

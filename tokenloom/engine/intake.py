@@ -26,7 +26,6 @@ class Ticket:
 
     request: Request
     request_id: str
-    arrival: float
     job: Job  # without its key yet
 
 
@@ -65,8 +64,9 @@ class Intake:
             stops=self._stops(request),
             salt=request.cache_salt or "",
             streamed=streamed or bool(request.stop),
+            arrival=arrival,
         )
-        return Ticket(request, request.request_id or secrets.token_hex(16), arrival, job)
+        return Ticket(request, request.request_id or secrets.token_hex(16), job)
 
     def _tokens(self, field: str, ids: Any) -> Ints:
         return token_array(field, ids, self._info.vocab_size)

@@ -4,7 +4,6 @@ There is no prefill phase and no decode phase: a sequence is owed the tokens tha
 have once the steps in flight end, beyond those with KV. Each step hands out one budget of tokens.
 """
 
-import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -194,8 +193,8 @@ class Scheduler:
         job = sequence.job
         self._queue.remove(sequence)
         self._states.move(sequence, State.RUNNING)
-        if sequence.admitted_at is None:
-            sequence.admitted_at, sequence.cached_tokens = time.monotonic(), reuse.tokens
+        if sequence.wait_time_us is None:
+            sequence.wait_time_us, sequence.cached_tokens = sequence.age_us, reuse.tokens
             if sequence.parent is None:
                 self._kv.count_lookup(reuse.tokens, len(job.prompt))
         sequence.parent = None
@@ -231,7 +230,7 @@ class Scheduler:
             table.known[slot] -= 1
             sequence.finish_reason = "error"
         else:
-            sequence.first_token_at = sequence.first_token_at or time.monotonic()
+            sequence.first_token_time_us = sequence.first_token_time_us or sequence.age_us
             sequence.matched_stop = _matched_stop(output, sequence.job.stops)
             if sequence.matched_stop is not None:
                 sequence.finish_reason = "stop"

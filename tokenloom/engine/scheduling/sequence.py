@@ -1,5 +1,6 @@
 """One sample of a request, as the scheduler keeps it until it ends."""
 
+import time
 from dataclasses import dataclass
 
 from tokenloom.engine.cache.kv import Holding
@@ -22,8 +23,12 @@ class Sequence:
     slot: int | None = None
     finish_reason: str | None = None
     matched_stop: int | None = None
-    admitted_at: float | None = None
-    first_token_at: float | None = None
+    wait_time_us: int | None = None
+    first_token_time_us: int | None = None
     cached_tokens: int = 0
     pauses: int = 0
     paused_tokens: int = 0
+
+    @property
+    def age_us(self) -> int:
+        return round((time.monotonic() - self.job.arrival) * 1e6)
