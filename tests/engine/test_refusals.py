@@ -134,7 +134,7 @@ def test_a_request_that_the_cache_could_never_hold(tiny):
         ({"max_model_len": 513}, "above the model's 512"),
         ({"block_size": 24}, "16 or 32"),
         ({"gpu_memory_utilization": NAN}, "at most 1"),
-        ({"tensor_parallel_size": 2}, "tp must be 1"),
+        ({"tensor_parallel_size": 0}, "tp must be above 0"),
         ({"max_num_seqs": 2, "max_batch_size": 2}, "same setting"),
         ({"kv_cache_tokens": 64, "kv_cache_bytes": 9999}, "only one"),
         ({"kv_cache_bytes": 9}, "less than one block"),

@@ -83,16 +83,17 @@ actions = st.tuples(arrival, st.integers(0, 4), st.none() | st.integers(0, 6))
     blocks=st.integers(8, 14),
     batch=st.integers(1, 6),
     extra_tokens=st.integers(0, 12),
+    stages=st.sampled_from([1, 1, 2, 3]),
     in_flight=st.integers(1, 4),
     windows=st.sampled_from([[0], [0, 8]]),
     prefix_cache=st.booleans(),
 )
 def test_every_request_ends_once_and_no_block_leaks(
-    script, blocks, batch, extra_tokens, in_flight, windows, prefix_cache
+    script, blocks, batch, extra_tokens, stages, in_flight, windows, prefix_cache
 ):
     rig = Rig(
         prefix_cache, blocks=blocks, max_batch_size=batch, max_num_tokens=batch + extra_tokens,
-        steps_in_flight=in_flight, windows=windows,
+        stages=stages, steps_in_flight=in_flight, windows=windows,
     )  # fmt: skip
     expected, cancelled = {}, set()
     for fields, turns, cancel_back in script:

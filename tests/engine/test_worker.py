@@ -1,9 +1,6 @@
 """What the worker offers below the scheduler."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,13 +11,7 @@ from tokenloom import LLM, Config
 from tokenloom.engine import features
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.frames import CODEC, Join, Sampling, Step
-from tokenloom.engine.models.decoder import Decoder
-from tokenloom.engine.models.loader import StoredWeights
-from tokenloom.engine.worker.limits import settle_limits
-from tokenloom.engine.worker.runner import Runner
-from tokenloom.kernels.cpu import TorchKernels
-from tokenloom.parallel.layers import Weights
-from tokenloom.parallel.shards import Alone
+from tokenloom.engine.worker.worker import Worker
 
 PROMPT = random_ids(12, 0)
 
@@ -28,15 +19,6 @@ PROMPT = random_ids(12, 0)
 def one_step(draws):
     join = Join(0, np.array(PROMPT, np.int32), len(PROMPT), 0, 0, Sampling(logprobs=0))
     return Step([], [join], [], [], *np.array([[0], [len(PROMPT)], [draws]], np.int32))
-
-
-def run_rank(folder, group, step):
-    checkpoint = Checkpoint.open(Config(folder, device="cpu"))
-    spec, limits = checkpoint.spec, settle_limits(checkpoint.config, checkpoint.spec)
-    weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears)
-    model = Decoder(spec, TorchKernels(), weights, group, limits.max_model_len)
-    StoredWeights(checkpoint.weight_files(), spec.names).load(weights)
-    return Runner(model, spec, TorchKernels(), limits).launch(step).result()
 
 
 def assert_last_rows_match(folder, result, rows):
@@ -48,29 +30,9 @@ def assert_last_rows_match(folder, result, rows):
 
 
 def test_a_sequence_can_have_several_logit_rows(tiny):
-    assert_last_rows_match(tiny("llama"), run_rank(tiny("llama"), Alone(), one_step(4)), 4)
-
-
-@pytest.mark.parametrize(
-    ("family", "size"), [("gpt2", 3), *(("llama-tied", n) for n in (2, 3, 4, 6))]
-)
-def test_uneven_shards_add_up_to_the_whole_model(tiny, family, size):
-    folder, parts, barrier = tiny(family), {}, threading.Barrier(size, timeout=60)
-
-    def rank(index):
-        def all_reduce(tensor):
-            parts[index] = tensor.clone()
-            barrier.wait()
-            tensor.copy_(sum(parts.values()))
-            barrier.wait()
-
-        return run_rank(
-            folder, SimpleNamespace(rank=index, size=size, all_reduce=all_reduce), one_step(2)
-        )
-
-    with ThreadPoolExecutor(size) as threads:
-        for result in threads.map(rank, range(size)):
-            assert_last_rows_match(folder, result, 2)
+    worker = Worker(Checkpoint.open(Config(tiny("llama"), device="cpu", kv_cache_tokens=64)))
+    worker.launch(one_step(4))
+    assert_last_rows_match(tiny("llama"), worker.collect(), 4)
 
 
 def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):

@@ -1,5 +1,4 @@
 import openai
-import psutil
 import pytest
 
 from tests.support.servers import eventually, is_idle
@@ -7,18 +6,6 @@ from tokenloom import ConfigError, Request, RequestError, State
 
 pytestmark = pytest.mark.ray
 ENDLESS = {"prompt": "Go on.", "max_tokens": 10**6, "ignore_eos": True}
-
-
-def actors(kind):
-    """Of this process's own Ray."""
-    found = psutil.Process().children(recursive=True)
-    return {p for p in found if p.status() != "zombie" and f"ray::{kind}" in " ".join(p.cmdline())}
-
-
-def placement_groups():
-    import ray
-
-    return sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
 
 
 def test_generate_and_stream_equal_the_engines(handle, llm):
@@ -63,34 +50,6 @@ def test_a_request_cancelled_by_id_is_an_error_over_http_and_not_a_short_answer(
     assert handle.cancel.remote("mine").result()
     with pytest.raises(openai.APIError, match="cancelled"):
         list(chunks)
-
-
-def test_when_a_worker_dies_its_streams_end_and_serve_replaces_the_replica(handle, tiny_settings):
-    from ray import serve
-
-    from tokenloom.rayapp import build_app
-
-    others, groups = actors("WorkerActor") | actors("SchedulerActor"), placement_groups()
-    doomed = serve.run(
-        build_app(tiny_settings | {"device": "cpu"}), name="doomed", route_prefix=None
-    )
-    deltas = doomed.options(stream=True).stream.remote(ENDLESS)
-    next(deltas)
-    (worker,) = actors("WorkerActor") - others
-    worker.kill()
-    *_, last = deltas
-    assert (last.state, last.error.code) == (State.STOPPED, "engine_stopped")
-
-    def answers():
-        try:
-            return doomed.generate.remote("Hi", max_tokens=1).result()
-        except Exception:  # the old replica, until Serve has taken it out
-            return None
-
-    assert eventually(answers).state is State.FINISHED
-    serve.delete("doomed")
-    eventually(lambda: actors("WorkerActor") | actors("SchedulerActor") == others)
-    eventually(lambda: placement_groups() == groups)
 
 
 def test_build_app_refuses_bad_settings_at_once():

@@ -36,6 +36,11 @@ FAMILIES = {
     ),
     "qwen3": lambda: hf.Qwen3Config(**_SMALL, head_dim=32),
     "gpt2": lambda: hf.GPT2Config(vocab_size=VOCAB, n_embd=96, n_layer=2, n_head=4),
+    # For pipelines: stages with different layer groups, and a head that only the embedding stores.
+    "deep": lambda: hf.Qwen2Config(
+        **_SMALL | {"num_hidden_layers": 5}, tie_word_embeddings=True, use_sliding_window=True,
+        sliding_window=20, max_window_layers=3,
+    ),
     # Wide enough for the GPU's tiles and splits to be those of a real model.
     "wide": lambda: hf.Qwen3Config(
         vocab_size=9000, hidden_size=1024, intermediate_size=2816, num_hidden_layers=3,

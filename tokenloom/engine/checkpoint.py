@@ -36,6 +36,10 @@ class Checkpoint:
                 f"max_model_len {config.max_model_len} is above the model's {spec.max_positions}; "
                 "to go past it, give RoPE scaling or max_position_embeddings in hf_overrides"
             )
+        if config.tp > spec.query_heads:
+            raise ConfigError(f"tp {config.tp} is above the model's {spec.query_heads} query heads")
+        if config.pp > len(spec.windows):
+            raise ConfigError(f"pp {config.pp} is above the model's {len(spec.windows)} layers")
         path = folder / "generation_config.json"
         generation = read_json(path) if path.exists() else dict(described)
         if generation.get("eos_token_id") is None or "eos_token_id" in (config.hf_overrides or ()):

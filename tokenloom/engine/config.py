@@ -45,8 +45,11 @@ class Config:
         choices=("auto", "float32", "bfloat16", "float16"),
     )
     device: str = _setting("auto", "auto takes a GPU if there is one.", ("auto", "cpu", "cuda"))
-    tp: int = _setting(1, "Tensor-parallel ranks.", choices=(1,))
-    pp: int = _setting(1, "Pipeline stages.", choices=(1,))
+    tp: int = _setting(1, "Tensor-parallel ranks: any number up to the query heads.", most=1024)
+    pp: int = _setting(1, "Pipeline stages: any number up to the layers.", most=1024)
+    step_timeout: float | None = _setting(
+        None, "Seconds after which a step or a silent rank counts as stalled.", most=86400
+    )
     max_model_len: int | None = _setting(None, "Most tokens of prompt and output together.")
     max_batch_size: int | None = _setting(None, "Most sequences that run at once.", most=8192)
     max_num_tokens: int | None = _setting(None, "Most tokens in one step.", most=1 << 17)
@@ -72,6 +75,10 @@ class Config:
                 raise ConfigError(f"{given} and {name} are the same setting: give only one")
             if value is not None:
                 object.__setattr__(self, name, _checked(fields[name], value))
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.pp
 
     def problems(self) -> list[str]:
         """The settings that conflict with each other."""

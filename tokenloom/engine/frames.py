@@ -87,6 +87,20 @@ class Updates:
     extras: list[tuple[int, str, Any]]  # key, collector, what it gathered for one token
     reports: list[Report]
     stats: list[dict[str, Any]]  # one for each query, in order
+    failure: str | None = None  # why the engine has stopped
+
+
+@dataclass(slots=True)
+class Mirrored:
+    """Under torchrun: rank 0 has made this job, and the other ranks must make the same."""
+
+    key: int
+    fingerprint: bytes
+
+
+@dataclass(slots=True)
+class Parting:
+    """Under torchrun: this rank's script makes no more requests."""
 
 
 # Scheduler to worker.
@@ -125,8 +139,13 @@ class StepResult:
 
 
 @dataclass(slots=True)
+class Heartbeat:
+    pass
+
+
+@dataclass(slots=True)
 class WorkerInfo:
-    """The limits that the worker settled on, once it is ready."""
+    """The limits that the workers settled on, once all are ready."""
 
     device: str
     dtype: str
@@ -140,8 +159,14 @@ class WorkerInfo:
     steps_in_flight: int
     memory: dict[str, int]
     start_seconds: dict[str, float]
+    stages: int = 1
+    step_timeout: float = 0  # seconds, as is the next
+    silence_timeout: float = 0
 
 
 CODEC = Codec(
-    [Sampling, Job, Cancel, StatsQuery, Report, Updates, Join, Step, StepResult, WorkerInfo]
-)
+    [
+        Sampling, Job, Cancel, StatsQuery, Report, Updates, Mirrored, Join, Step, StepResult,
+        Parting, Heartbeat, WorkerInfo,
+    ]
+)  # fmt: skip

@@ -79,6 +79,8 @@ class Frontend:
             self._report(report)
         for stats in updates.stats:
             self._stats.popleft().set_result(stats)
+        if updates.failure is not None:
+            self.fail(updates.failure)
 
     def fail(self, message: str) -> None:
         """The engine has gone: end every request, and refuse new ones."""

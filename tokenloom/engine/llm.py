@@ -11,13 +11,14 @@ from numbers import Number
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from tokenloom.engine.config import Config, checked_config
-from tokenloom.engine.errors import RequestError
+from tokenloom.engine.errors import ConfigError, RequestError
 from tokenloom.engine.request import Request, RequestLike, as_request
 from tokenloom.engine.results import Aux, Result, State
 from tokenloom.engine.validation import checked_fields
 
 if TYPE_CHECKING:
     from tokenloom.engine.generation import Generation
+    from tokenloom.engine.local import LocalEngine
 
 
 class ResultFuture(Future[Result]):
@@ -46,13 +47,8 @@ class LLM:
     """Loads a model and generates from it. Any number of threads may call it at once."""
 
     def __init__(self, model: str | os.PathLike[str] | Config, **settings: Any) -> None:
-        from tokenloom.engine.checkpoint import Checkpoint
-
         self.config = checked_config(model, **settings)
-        checkpoint = Checkpoint.open(self.config)  # a wrong name fails before torch has loaded
-        from tokenloom.engine.local import LocalEngine
-
-        self._engine = LocalEngine(checkpoint)
+        self._engine = _start(self.config)
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     @overload
@@ -133,7 +129,9 @@ class LLM:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and self._finalizer.detach():
+            self._engine.close(failing=True)
         self.close()
 
     def _run_all(
@@ -172,6 +170,25 @@ class LLM:
                 for generation in live:
                     engine.frontend.abandon(generation)
         return [results[index] for index in range(len(requests))]
+
+
+def _start(config: Config) -> "LocalEngine":
+    from tokenloom.engine.checkpoint import Checkpoint
+
+    size, launched = config.world_size, os.environ.get("WORLD_SIZE")
+    if size == 1 and config.step_timeout is not None:
+        raise ConfigError("step_timeout needs build_app, or several ranks: this one runs the steps")
+    if size > 1 and (launched != str(size) or not {"RANK", "MASTER_ADDR"} <= os.environ.keys()):
+        raise ConfigError(
+            f"tp={config.tp} and pp={config.pp} need {size} processes, and there "
+            f"{f'are {launched}' if launched else 'is one'}: start this script with `torchrun "
+            f"--nproc-per-node {size}`, or serve the model with tokenloom.rayapp.build_app"
+        )
+    checkpoint = Checkpoint.open(config)  # a wrong name fails before torch has loaded
+    from tokenloom.engine.local import LocalEngine
+    from tokenloom.engine.ranks.torchrun import torchrun_engine
+
+    return LocalEngine(checkpoint) if size == 1 else torchrun_engine(checkpoint)
 
 
 def _refused(request: RequestLike | None, error: RequestError) -> Result:

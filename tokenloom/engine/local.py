@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import sys
 import threading
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.frames import Command, Updates, WorkerInfo
@@ -25,8 +27,10 @@ class LocalEngine:
         gc.collect()
         checkpoint.weight_files()  # a download runs on this thread, where Ctrl-C can stop it
         self.lock = threading.RLock()  # guards the front end and its generations
-        self._inbox: SimpleQueue[list[Command] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Any] = SimpleQueue()  # lists of commands; None to close
+        self._hurried = False
         self._started: Future[WorkerInfo] = Future()
+        self._built: Future[bool] = Future()  # whether the front end has come up too
         self._thread = threading.Thread(
             target=self._run, args=(checkpoint,), name="tokenloom-engine", daemon=True
         )
@@ -36,15 +40,20 @@ class LocalEngine:
             self.frontend = Frontend(tokenizer, self._inbox.put)
             self.intake = Intake(checkpoint, tokenizer, self._started.result())
         except KeyboardInterrupt:
+            self._built.set_result(False)
+            self._hurried = True
             self._inbox.put(None)  # the thread ends by itself, once it has loaded
             raise
         except Exception:
-            self.close()
+            self._built.set_result(False)
+            self.close(failing=True)
             raise
+        self._built.set_result(True)
         # A full collection of all that torch and transformers imported stalls the GPU for 0.3 s.
         gc.freeze()
 
-    def close(self) -> None:
+    def close(self, failing: bool = False) -> None:
+        self._hurried |= failing or hasattr(sys, "last_value")  # or exiting on an exception
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -63,19 +72,23 @@ class LocalEngine:
             self.frontend.dispatch(updates)
 
     def _run(self, checkpoint: Checkpoint) -> None:
-        reason = "the engine was closed"
+        reason = None
         try:
             self._serve(checkpoint)
         except BaseException as error:
             if not self._started.done():
                 self._started.set_exception(error)
                 return
-            logger.exception("the engine failed")
-            reason = f"the engine failed: {error!r}"
-        if hasattr(self, "intake"):
+            expected = isinstance(error, ConnectionError)  # a rank has gone, and says which
+            reason = str(error) if expected else f"the engine failed: {error!r}"
+            logger.error("%s", reason, exc_info=not expected)
+        if self._built.result():
             with self.lock:
-                self.frontend.fail(reason)
+                self.frontend.fail(reason or "the engine was closed")
         gc.unfreeze()
+        self._release(failed=reason is not None)
+
+    def _release(self, failed: bool) -> None:
         release_memory()
 
     def _serve(self, checkpoint: Checkpoint) -> None:

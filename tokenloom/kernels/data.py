@@ -91,6 +91,8 @@ class AttentionLimits:
     max_tokens: int
     max_graph_tokens: int  # above this, a step with prompt tokens is launched kernel by kernel
     windowed: bool
+    # The other ranks' of a tensor group. All must pad a step alike, or their collectives differ.
+    peer_heads: tuple[Heads, ...] = ()
 
 
 class Shape(NamedTuple):

@@ -1,1 +1,1 @@
-"""What crosses processes: sharded layers and the channel."""
+"""What crosses processes: the world of ranks, sharded layers, collectives and the channel."""

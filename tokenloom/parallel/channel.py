@@ -3,7 +3,9 @@
 import dataclasses
 import socket
 import struct
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgpack
@@ -60,17 +62,34 @@ class Codec:
 
 
 class Channel:
-    """A blocking end. One thread may send while another receives."""
+    """A blocking end. Any thread may send, and one may receive."""
 
-    def __init__(self, connection: socket.socket, codec: Codec) -> None:
+    def __init__(self, connection: socket.socket, codec: Codec, send_timeout: float = 0) -> None:
         self._connection, self._codec = connection, codec
         self._buffer, self._chunk = bytearray(), memoryview(bytearray(_MOST_READ))
+        self._sending = threading.Lock()
+        # The kernel's timeout, since Python's would poll before every call.
+        timeout = struct.pack("ll", *divmod(int(send_timeout * 1e6), 10**6))
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
+
+    def __del__(self) -> None:
+        self._connection.close()
 
     def fileno(self) -> int:
         return self._connection.fileno()
 
     def send(self, message: object) -> None:
-        self._connection.sendall(self._codec.frame(message))
+        self.send_frame(self._codec.frame(message))
+
+    def send_frame(self, frame: bytes) -> None:
+        """Raises BlockingIOError if the other end takes nothing for `send_timeout`."""
+        with self._sending:
+            self._connection.sendall(frame)
+
+    def close(self) -> None:
+        """Both ends see it at once, also in a thread that waits to read."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
 
     def read(self) -> list[Any]:
         """Wait for bytes, and return the messages that they complete, which may be none."""

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tokenloom.kernels.data import Activation, Norm
 from tokenloom.kernels.interface import Kernels
-from tokenloom.parallel.shards import TensorGroup
+from tokenloom.parallel.collectives import Group
+from tokenloom.parallel.shards import vocabulary_rows
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,13 @@ class Weights:
     transposed_linears: bool = False
     pieces: list[tuple[Piece, Tensor]] = field(default_factory=list)
 
-    def stacked(self, *pieces: Piece) -> Tensor:
+    def stacked(self, *pieces: Piece, padding: int = 0) -> Tensor:
         rows = [len(piece.part[0]) for piece in pieces]
-        shape = (sum(rows), *map(len, pieces[0].part[1:]))
+        shape = (sum(rows) + padding, *map(len, pieces[0].part[1:]))
         parameter = torch.empty(shape, device=self.device, dtype=self.dtype)
-        self.pieces += zip(pieces, parameter.split(rows), strict=True)
+        *parts, padded = parameter.split([*rows, padding])
+        self.pieces += zip(pieces, parts, strict=True)
+        padded.zero_()
         return parameter
 
     def whole(self, name: str, *shape: int) -> Tensor:
@@ -77,7 +80,7 @@ class RowLinear:
         self,
         kernels: Kernels,
         weights: Weights,
-        group: TensorGroup,
+        group: Group,
         layer: str,
         shape: tuple[int, int],
         share: range,
@@ -95,3 +98,35 @@ class RowLinear:
         else:
             residual.copy_(self._kernels.linear(x, self._weight))
         self._group.all_reduce(residual)
+
+
+class VocabularyTable:
+    """A row a token, of which a rank holds a stretch: an embedding, an output head, or both."""
+
+    def __init__(
+        self, kernels: Kernels, weights: Weights, group: Group, name: str, shape: tuple[int, int]
+    ) -> None:
+        self._kernels, self._group, self._vocab_size = kernels, group, shape[0]
+        rows = vocabulary_rows(shape[0], group.size)
+        self._first = group.rank * rows
+        tokens = range(shape[0])[self._first : self._first + rows]
+        piece = Piece(name, shape, (tokens, range(shape[1])))
+        self._weight = weights.stacked(piece, padding=rows - len(tokens))
+
+    def embed(self, ids: Tensor, out: Tensor) -> None:
+        if self._group.size == 1:
+            torch.index_select(self._weight, 0, ids, out=out)
+            return
+        rows = ids - self._first
+        held = rows.clamp(0, len(self._weight) - 1)
+        torch.index_select(self._weight, 0, held, out=out)
+        self._group.all_reduce(out.masked_fill_((held != rows)[:, None], 0))
+
+    def logits(self, hidden: Tensor, norm: Norm) -> Tensor:
+        """float32 [rows, vocabulary], whole on every rank."""
+        part = self._kernels.linear(hidden, self._weight, norm=norm, dtype=torch.float32)
+        if self._group.size == 1:
+            return part
+        parts, firsts = self._group.all_gather(part), range(0, self._vocab_size, part.shape[1])
+        real = [part[:, : self._vocab_size - at] for part, at in zip(parts, firsts, strict=False)]
+        return torch.cat(real, dim=1)

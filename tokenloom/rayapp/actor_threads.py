@@ -8,8 +8,13 @@ from collections.abc import Callable
 logger = logging.getLogger(__name__)
 
 
+def end_process() -> None:
+    """That closes its sockets, which is how its peers find out."""
+    os._exit(1)
+
+
 def run_for_life(name: str, loop: Callable[[], None]) -> None:
-    """The process ends with the loop: that closes its sockets, which is how its peers find out."""
+    """The process ends with the loop."""
 
     def run() -> None:
         try:
@@ -18,6 +23,6 @@ def run_for_life(name: str, loop: Callable[[], None]) -> None:
             logger.info("%s stops: %s", name, error)
         except BaseException:
             logger.exception("%s failed", name)
-        os._exit(1)
+        end_process()
 
     threading.Thread(target=run, name=name, daemon=True).start()

@@ -18,7 +18,7 @@ import psutil
 
 from tokenloom.engine.config import Config
 from tokenloom.engine.errors import ConfigError
-from tokenloom.rayapp.sockets import SHORT_TMP
+from tokenloom.rayapp.folders import SHORT_TMP
 
 
 def check_port(host: str, port: int) -> None:
@@ -114,6 +114,7 @@ def _prepare_environment(home: Path) -> None:
         "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": home / "metrics.sock",
         "RAY_SERVE_HAPROXY_STATS_PORT": _free_port(),
         "RAY_SERVE_HAPROXY_METRICS_PORT": _free_port(),
+        "NCCL_SOCKET_IFNAME": "lo",
         "HF_HUB_DISABLE_PROGRESS_BARS": 1,
     }
     for name, value in overridable.items():

@@ -1,5 +1,9 @@
-"""A replica's placement group: bundle 0 holds it and its scheduler, and bundle 1 its worker."""
+"""A replica's placement group: bundle 0 holds it and its scheduler, and the others its workers.
 
+A bundle is never split between nodes, so a tensor group that fits on a node gets one bundle.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -12,22 +16,40 @@ from tokenloom.rayapp.worker_actor import WorkerActor
 REPLICA_CPUS = 0.5
 _WORKER_CPUS = 0.25
 
-
-def bundles(config: Config) -> list[dict[str, float]]:
-    gpu = {"GPU": 1.0} if config.device == "cuda" else {}
-    return [{"CPU": REPLICA_CPUS}, {"CPU": _WORKER_CPUS, **gpu}]
+Resources = dict[str, float]
 
 
-def start_scheduler() -> Any:
-    return (
-        ray.remote(SchedulerActor).options(num_cpus=0, scheduling_strategy=_in_bundle(0)).remote()
-    )
+@dataclass(frozen=True)
+class Layout:
+    config: Config
+    ranks_a_bundle: int  # it divides tp
 
+    @property
+    def worker(self) -> Resources:
+        return {"CPU": _WORKER_CPUS} | ({"GPU": 1.0} if self.config.device == "cuda" else {})
 
-def start_worker(config: Config) -> Any:
-    gpus = bundles(config)[1].get("GPU", 0)
-    options = {"num_cpus": _WORKER_CPUS, "num_gpus": gpus, "scheduling_strategy": _in_bundle(1)}
-    return ray.remote(WorkerActor).options(**options).remote()
+    @property
+    def bundles(self) -> list[Resources]:
+        bundle = {name: amount * self.ranks_a_bundle for name, amount in self.worker.items()}
+        count = self.config.world_size // self.ranks_a_bundle
+        return [{"CPU": REPLICA_CPUS}, *(dict(bundle) for _ in range(count))]
+
+    @property
+    def strategy(self) -> str:
+        """With one worker there is no reason to pay for TCP."""
+        return "STRICT_PACK" if self.config.world_size == 1 else "PACK"
+
+    def start_scheduler(self) -> Any:
+        actor = ray.remote(SchedulerActor)
+        return actor.options(num_cpus=0, scheduling_strategy=_in_bundle(0)).remote()
+
+    def start_worker(self, rank: int) -> Any:
+        options = {
+            "num_cpus": self.worker["CPU"],
+            "num_gpus": self.worker.get("GPU", 0),
+            "scheduling_strategy": _in_bundle(1 + rank // self.ranks_a_bundle),
+        }
+        return ray.remote(WorkerActor).options(**options).remote(self.config, rank)
 
 
 def _in_bundle(index: int) -> PlacementGroupSchedulingStrategy:

@@ -1,4 +1,4 @@
-"""A Serve replica: starts its scheduler and worker, and answers handle calls and HTTP."""
+"""A Serve replica: starts its scheduler and workers, and answers handle calls and HTTP."""
 
 import asyncio
 import gc
@@ -6,43 +6,50 @@ import tempfile
 from collections.abc import AsyncIterator
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 
 from tokenloom.engine.checkpoint import Checkpoint
-from tokenloom.engine.config import Config
+from tokenloom.engine.frames import WorkerInfo
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.request import RequestLike, as_request
 from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
-from tokenloom.rayapp import placement
+from tokenloom.parallel.sockets import Address
 from tokenloom.rayapp.client import SocketEngine
+from tokenloom.rayapp.folders import SHORT_TMP
 from tokenloom.rayapp.http.routes import build_http_app
-from tokenloom.rayapp.sockets import SHORT_TMP
+from tokenloom.rayapp.placement import Layout
 
 
 class Replica:
-    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
-        # Ray ends both actors when this replica, their owner, ends.
-        self._scheduler, self._worker = placement.start_scheduler(), placement.start_worker(config)
+    async def __init__(self, layout: Layout) -> None:  # type: ignore[misc]
+        config = layout.config
+        # Ray ends these actors when this replica, their owner, ends.
+        self._scheduler = layout.start_scheduler()
+        self._workers = [layout.start_worker(rank) for rank in range(config.world_size)]
         checkpoint = await asyncio.to_thread(Checkpoint.open, config)
         with tempfile.TemporaryDirectory(prefix="tokenloom-", dir=SHORT_TMP) as folder:
-            worker_path, scheduler_path = f"{folder}/worker", f"{folder}/scheduler"
-            info, tokenizer = await asyncio.gather(
-                self._worker.start.remote(checkpoint, worker_path),
-                asyncio.to_thread(Tokenizer, checkpoint),
+            (info, workers), tokenizer = await asyncio.gather(
+                self._start_workers(folder), asyncio.to_thread(Tokenizer, checkpoint)
             )
-            await self._scheduler.start.remote(
-                info, config.prefix_cache, worker_path, scheduler_path
-            )
-            name, intake = (
-                config.served_model_name or config.model,
-                Intake(checkpoint, tokenizer, info),
-            )
-            self._engine = SocketEngine(name, tokenizer, intake)
-            await asyncio.get_running_loop().create_unix_connection(
-                lambda: self._engine, scheduler_path
-            )
+            path = f"{folder}/scheduler"
+            await self._scheduler.start.remote(info, config.prefix_cache, workers, path)
+            name = config.served_model_name or config.model
+            self._engine = SocketEngine(name, tokenizer, Intake(checkpoint, tokenizer, info))
+            await asyncio.get_running_loop().create_unix_connection(lambda: self._engine, path)
         gc.freeze()
+
+    async def _start_workers(self, folder: str) -> tuple[WorkerInfo, list[Address]]:
+        seats = await asyncio.gather(*(worker.seat.remote() for worker in self._workers))
+        here = ray.get_runtime_context().get_node_id()
+        started = await asyncio.gather(
+            *(
+                worker.start.remote(seats, f"{folder}/{rank}" if seats[rank].node == here else None)
+                for rank, worker in enumerate(self._workers)
+            )
+        )
+        return started[0][0], [address for _, address in started]
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_http_app(self._engine)

@@ -1,56 +1,85 @@
-"""A worker behind a socket: one thread launches steps while another sends their results."""
+"""One rank's worker, behind a socket."""
 
 import gc
 import os
+import socket
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 import psutil
 import ray
 
 from tokenloom.engine.checkpoint import Checkpoint
-from tokenloom.engine.frames import WorkerInfo
-from tokenloom.rayapp import sockets
-from tokenloom.rayapp.actor_threads import run_for_life
+from tokenloom.engine.config import Config
+from tokenloom.engine.frames import CODEC, WorkerInfo
+from tokenloom.engine.ranks.service import serve_steps
+from tokenloom.parallel.channel import Channel
+from tokenloom.parallel.sockets import Address, Listener, listen_on
+from tokenloom.parallel.world import WorldConfig
+from tokenloom.rayapp.actor_threads import end_process, run_for_life
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where Ray has put a worker."""
+
+    node: str
+    host: str
+    gpu: str | None
+    meeting_port: int  # on rank 0 of several
 
 
 class WorkerActor:
-    def __init__(self) -> None:
-        self._started: Future[WorkerInfo] = Future()
+    def __init__(self, config: Config, rank: int) -> None:
+        self._config, self._world = config, WorldConfig(config.tp, config.pp, rank)
+        self._started: Future[tuple[WorkerInfo, Address]] = Future()
+        self._meeting_socket: socket.socket | None = None
 
-    def start(self, checkpoint: Checkpoint, path: str) -> WorkerInfo:
-        run_for_life("worker", lambda: self._serve(checkpoint, path))
+    def seat(self) -> Seat:
+        context, host, port = ray.get_runtime_context(), ray.util.get_node_ip_address(), 0
+        if self._world.size > 1 and self._world.rank == 0:
+            self._meeting_socket = listen_on(host)
+            port = self._meeting_socket.getsockname()[1]
+        gpu = next(iter(context.get_accelerator_ids().get("GPU", ())), None)
+        return Seat(context.get_node_id(), host, gpu, port)
+
+    def start(self, seats: list[Seat], path: str | None) -> tuple[WorkerInfo, Address]:
+        """It listens at the path, or on its node's address if the scheduler is elsewhere."""
+        run_for_life("worker", lambda: self._serve(seats, path))
         return self._started.result()
 
-    def _serve(self, checkpoint: Checkpoint, path: str) -> None:
+    def _serve(self, seats: list[Seat], path: str | None) -> None:
+        own = seats[self._world.rank]
+        neighbours = [seat for seat in seats if seat.node == own.node]
+        # NCCL takes the direct links only to cards that this process can see.
+        if gpus := list(dict.fromkeys(seat.gpu for seat in neighbours if seat.gpu is not None)):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         try:
             import torch  # here, so that the replica that names this class need not load it
 
             from tokenloom.engine.worker.worker import Worker
+            from tokenloom.parallel.meeting import Meeting
 
-            if checkpoint.config.device == "cpu":
-                torch.set_num_threads(_cpu_threads())
-            worker, listener = Worker(checkpoint, serving=True), sockets.listen(path)
+            if self._config.device == "cpu":
+                torch.set_num_threads(max(1, _cores(own.node) // len(neighbours)))
+            meeting = None
+            if self._world.size > 1:
+                address = seats[0].host, seats[0].meeting_port
+                meeting = Meeting.at(self._world, address, self._meeting_socket, own.host)
+            gpu = None if own.gpu is None else gpus.index(own.gpu)
+            worker = Worker(Checkpoint.open(self._config), True, meeting, gpu)  # on its own node
+            listener = Listener.at_path(path) if path else Listener.at_host(own.host)
         except Exception as error:
             self._started.set_exception(error)
             Future().result()  # stay, or Ray would report the exit in place of the error
             raise
         gc.freeze()
-        self._started.set_result(worker.info)
-        scheduler = sockets.accept(listener)
-
-        def send_results() -> None:
-            while True:
-                scheduler.send(worker.collect())
-
-        run_for_life("worker results", send_results)
-        while True:
-            for step in scheduler.read():
-                worker.launch(step)
+        self._started.set_result((worker.info, listener.address))
+        serve_steps(worker, Channel(listener.accept(), CODEC), on_lost=end_process)
 
 
-def _cpu_threads() -> int:
-    """The node's cores: Ray would allow one thread, for the fraction of a CPU that is reserved."""
-    here = ray.get_runtime_context().get_node_id()
-    node = next(node for node in ray.nodes() if node["NodeID"] == here)
+def _cores(node_id: str) -> int:
+    """Ray would allow one thread, for the fraction of a CPU that is reserved."""
+    node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return max(1, min(int(node["Resources"].get("CPU", 1)), cores))
+    return min(int(node["Resources"].get("CPU", 1)), cores)

@@ -1,6 +1,7 @@
 """The decoder-only transformer that a `ModelSpec` describes. It knows nothing of requests."""
 
 from collections.abc import Callable
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -9,56 +10,69 @@ from torch import Tensor
 from tokenloom.engine.models.spec import ModelSpec, Rope
 from tokenloom.kernels.data import Activation, Heads, LayerCache, Norm, Tokens
 from tokenloom.kernels.interface import Kernels
-from tokenloom.parallel.layers import ColumnLinear, Outputs, RowLinear, Weights
-from tokenloom.parallel.shards import TensorGroup, even_share, head_share
+from tokenloom.parallel.collectives import Group
+from tokenloom.parallel.layers import ColumnLinear, Outputs, RowLinear, VocabularyTable, Weights
+from tokenloom.parallel.shards import aligned_share, head_share
 
 HEAD = "lm_head.weight"
 Attend = Callable[[Tensor, LayerCache], Tensor]
 
 
 class Decoder:
+    """One rank's part of it: its share of `layers`, and of the ends that those touch."""
+
     def __init__(
-        self, spec: ModelSpec, kernels: Kernels, weights: Weights, group: TensorGroup, length: int
+        self,
+        spec: ModelSpec,
+        kernels: Kernels,
+        weights: Weights,
+        group: Group,
+        layers: range,
+        length: int,
     ) -> None:
         names, shape = spec.names, (spec.vocab_size, spec.hidden_size)
-        self._kernels = kernels
-        self._embedding = weights.whole(f"{names.embedding}.weight", *shape)
+        table = cache(lambda name: VocabularyTable(kernels, weights, group, name, shape))
+        embedding = f"{names.embedding}.weight"
+        self._embedding = table(embedding) if layers.start == 0 else None
         self._positions = None
-        if names.positions:
+        if names.positions and layers.start == 0:
             self._positions = weights.whole(
                 f"{names.positions}.weight", spec.max_positions, shape[1]
             )
         self._rotary = _rotary_table(spec.rope, length, weights.device) if spec.rope else None
         self._layers = [
-            Layer(spec, names.layer.format(index), kernels, weights, group)
-            for index in range(len(spec.windows))
+            Layer(spec, names.layer.format(index), kernels, weights, group) for index in layers
         ]
-        self._norm = _norm(spec, weights, names.final_norm, spec.hidden_size)
-        self._head = self._embedding if spec.tied else weights.whole(HEAD, *shape)
-        self.heads = self._layers[0].heads
+        if layers.stop == len(spec.windows):
+            self._norm = _norm(spec, weights, names.final_norm, spec.hidden_size)
+            self._head = table(embedding if spec.tied else HEAD)
+        self.windows = [spec.windows[index] for index in layers]
+        self.group_heads = [_heads(spec, rank, group.size) for rank in range(group.size)]
+        self.heads = self.group_heads[group.rank]
 
     def forward(
         self, hidden: Tensor, tokens: Tokens, caches: list[LayerCache], attend: Attend
     ) -> None:
-        """Fill `hidden`, [tokens, hidden size], with the last layer's output."""
-        torch.index_select(self._embedding, 0, tokens.ids, out=hidden)
+        """Take `hidden`, [tokens, hidden size], through the layers. The first stage fills it."""
+        if self._embedding is not None:
+            self._embedding.embed(tokens.ids, hidden)
         if self._positions is not None:
             hidden += self._positions.index_select(0, tokens.places)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            layer.forward(hidden, tokens, cache, self._rotary, attend)
+        for layer, kv in zip(self._layers, caches, strict=True):
+            layer.forward(hidden, tokens, kv, self._rotary, attend)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._kernels.linear(hidden, self._head, norm=self._norm, dtype=torch.float32)
+        return self._head.logits(hidden, self._norm)
 
 
 class Layer:
     def __init__(
-        self, spec: ModelSpec, at: str, kernels: Kernels, weights: Weights, group: TensorGroup
+        self, spec: ModelSpec, at: str, kernels: Kernels, weights: Weights, group: Group
     ) -> None:
         names, hidden, dim = spec.names, spec.hidden_size, spec.head_dim
         queries, kv = head_share(spec.query_heads, spec.kv_heads, group.rank, group.size)
-        inner = even_share(spec.inner_size, group.rank, group.size)
-        self.heads = Heads(len(queries), len(kv), dim)
+        inner = aligned_share(spec.inner_size, group.rank, group.size)
+        self._heads = _heads(spec, group.rank, group.size)
         self._kernels = kernels
 
         self._attention_norm = _norm(spec, weights, at + names.attention_norm, hidden)
@@ -91,9 +105,16 @@ class Layer:
         attend: Attend,
     ) -> None:
         qkv = self._qkv(hidden, self._attention_norm)
-        query = self._kernels.rope_and_store(qkv, self.heads, tokens, cache, rotary, self._qk_norms)
+        query = self._kernels.rope_and_store(
+            qkv, self._heads, tokens, cache, rotary, self._qk_norms
+        )
         self._attention_out.add_to(hidden, attend(query, cache))
         self._mlp_out.add_to(hidden, self._mlp_in(hidden, self._mlp_norm, self._activation))
+
+
+def _heads(spec: ModelSpec, rank: int, size: int) -> Heads:
+    queries, kv = head_share(spec.query_heads, spec.kv_heads, rank, size)
+    return Heads(len(queries), len(kv), spec.head_dim)
 
 
 def _norm(spec: ModelSpec, weights: Weights, name: str, size: int) -> Norm:

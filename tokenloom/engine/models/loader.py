@@ -34,12 +34,12 @@ class StoredWeights:
             self._stored[embedding] = self._stored.pop(head)
         return head not in self._stored
 
-    def check(self, weights: Weights) -> None:
-        """Every parameter must be stored, and all that is stored must be used."""
+    def check(self, weights: Weights, elsewhere: set[str]) -> None:
+        """Every parameter must be stored, and all that is stored must be used by some rank."""
         wanted = {piece.name: piece for piece, _ in weights.pieces}
         if missing := sorted(wanted.keys() - self._stored.keys()):
             raise ConfigError(f"the checkpoint lacks {_some(missing)}")
-        if unused := sorted(self._stored.keys() - wanted.keys()):
+        if unused := sorted(self._stored.keys() - wanted.keys() - elsewhere):
             raise ConfigError(
                 f"the model that config.json describes has no use for {_some(unused)}"
             )
@@ -58,6 +58,8 @@ class StoredWeights:
             list(pool.map(self._copy, *zip(*weights.pieces, strict=True)))
 
     def _copy(self, piece: Piece, target: Tensor) -> None:
+        if not target.numel():  # a rank's stretch of a small vocabulary may be all padding
+            return
         stored = self._stored[piece.name]
         index = tuple(slice(part.start, part.stop) for part in piece.part)
         source = stored[index[::-1]].T if piece.transposed else stored[index]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tokenloom.engine.errors import ConfigError, quoted
+from tokenloom.parallel.shards import stage_layers
 
 T = TypeVar("T")
 
@@ -100,3 +101,7 @@ class ModelSpec:
     def layer_parameters(self) -> int:
         attention = 2 * (self.query_heads + self.kv_heads) * self.head_dim
         return self.hidden_size * (attention + (len(self.names.mlp_in) + 1) * self.inner_size)
+
+    def layers_by_stage(self, stages: int) -> list[range]:
+        head_cost = self.vocab_size * self.hidden_size / self.layer_parameters
+        return stage_layers(len(self.windows), stages, head_cost)

@@ -23,20 +23,22 @@ class WaitingQueue:
         self._heap: list[int] = []  # keys; those of removed sequences are skipped when they surface
         self._queued: dict[int, Sequence] = {}
         self._parked: dict[int, Sequence] = {}
+        self.tokens = 0  # of all of them
 
-    def __bool__(self) -> bool:
-        return bool(self._queued or self._parked)
+    def __len__(self) -> int:
+        return len(self._queued) + len(self._parked)
 
     def push(self, sequence: Sequence) -> None:
-        self._queued[sequence.key] = sequence
-        heapq.heappush(self._heap, sequence.key)
+        self.tokens += len(sequence.tokens)
+        self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        self.tokens -= len(sequence.tokens)
         del (self._queued if sequence.key in self._queued else self._parked)[sequence.key]
 
     def wake(self) -> None:
         for sequence in [parked for parked in self._parked.values() if self._ready(parked)]:
-            self.push(self._parked.pop(sequence.key))
+            self._enqueue(self._parked.pop(sequence.key))
 
     def first(self) -> Sequence | None:
         while self._heap:
@@ -46,6 +48,10 @@ class WaitingQueue:
                 self._parked[sequence.key] = self._queued.pop(sequence.key)
             heapq.heappop(self._heap)
         return None
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._queued[sequence.key] = sequence
+        heapq.heappush(self._heap, sequence.key)
 
     def _ready(self, sequence: Sequence) -> bool:
         return all(gate.ready(sequence.job) for gate in self._gates)

@@ -15,7 +15,7 @@ from tokenloom.engine.cache.hashes import BlockHashes
 from tokenloom.engine.cache.kv import Holding, KVCache, Reuse
 from tokenloom.engine.frames import Ints, Job, Join, Step, StepResult, WorkerInfo
 from tokenloom.engine.results import State
-from tokenloom.engine.scheduling.batching import share_budget
+from tokenloom.engine.scheduling.batching import Batcher, MicroBatches, WholeBatch
 from tokenloom.engine.scheduling.capacity import CapacityPolicy, MaxUtilization
 from tokenloom.engine.scheduling.outbox import Outbox
 from tokenloom.engine.scheduling.queue import AdmissionGate, WaitingQueue
@@ -39,6 +39,11 @@ class Scheduler:
         self._info = info
         self._kv = KVCache(len(info.windows), info.blocks, info.block_size, prefix_cache)
         self._policy: CapacityPolicy = MaxUtilization(info.blocks)
+        self._batcher: Batcher = (
+            WholeBatch(info.max_num_tokens)
+            if info.stages == 1
+            else MicroBatches(info.max_num_tokens, info.stages)
+        )
         self._table = SlotTable(info.max_batch_size, info.max_model_len, info.vocab_size)
         self._queue = WaitingQueue(gates)
         self._states = States()
@@ -79,9 +84,8 @@ class Scheduler:
         """The next step, if there is work and room in flight for it."""
         if len(self._flights) >= self._info.steps_in_flight:
             return None
-        table, budget = self._table, self._info.max_num_tokens
-        slots = table.order
-        counts = share_budget(table.owed(slots), budget)
+        slots, number = self._table.order, self._completed + len(self._flights)
+        counts, spare = self._batcher.share(self._table, number, self._admissible_tokens())
         blocks_suffice = self._reserve(slots, counts)
         if np.count_nonzero(counts) < len(counts):
             slots, counts = slots[counts > 0], counts[counts > 0]
@@ -89,7 +93,7 @@ class Scheduler:
             self._announce(slots[index], counts[index])
         joins: list[Join] = []
         if blocks_suffice and self._queue:
-            joins, new_counts = self._admit(budget - int(counts.sum()))
+            joins, new_counts = self._admit(spare)
             slots = np.append(slots, np.array([join.slot for join in joins], np.intp))
             counts = np.append(counts, np.array(new_counts, np.int32))
         return self._launch(slots, counts, joins) if len(slots) else None
@@ -138,6 +142,13 @@ class Scheduler:
             "start_seconds": dict(info.start_seconds),
         }
 
+    def _admissible_tokens(self) -> int:
+        """Roughly: those of the waiting prompts for which there are slots and blocks."""
+        if not self._queue:
+            return 0
+        tokens = self._queue.tokens * min(self._table.free / len(self._queue), 1)
+        return min(int(tokens), self._kv.free_blocks * self._kv.block_size)
+
     def _reserve(self, slots: Slots, counts: Ints) -> bool:
         """Give each the blocks for its tokens, or set its count to 0. False if any went short."""
         table, suffice = self._table, True
@@ -168,7 +179,7 @@ class Scheduler:
         """In order of arrival, until one does not fit or had better wait a step."""
         joins, counts = [], []
         self._queue.wake()
-        while budget and not self._table.full and (sequence := self._queue.first()):
+        while budget and self._table.free and (sequence := self._queue.first()):
             tokens, reuse = sequence.tokens, self._find_reuse(sequence)
             running = self._table.running.values()
             if not (
@@ -213,6 +224,7 @@ class Scheduler:
         table.drawn[drawing] += 1
         table.last_step[slots] = self._completed + len(self._flights)
         self._flights.append(_Flight(slots, drawing, []))
+        self._batcher.launched(counts)
         self._kv.publish()
         leaves, self._leaves = self._leaves, []
         blocks, copies = self._kv.take_changes()

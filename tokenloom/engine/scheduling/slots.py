@@ -32,8 +32,8 @@ class SlotTable:
         self._order: Slots | None = None
 
     @property
-    def full(self) -> bool:
-        return not self._free
+    def free(self) -> int:
+        return len(self._free)
 
     @property
     def order(self) -> Slots:

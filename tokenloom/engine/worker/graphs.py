@@ -26,6 +26,9 @@ class Graphs(Generic[Size, Value]):
             graph.capture_end()
             graph.replay()  # the first launch uploads it
 
+    def clear(self) -> None:
+        self._graphs.clear()
+
     def __call__(self, size: Size) -> Value:
         """A graph's value lasts until the next call."""
         if size not in self._graphs:

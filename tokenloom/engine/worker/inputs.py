@@ -27,6 +27,7 @@ class Inputs:
         self._tokens = Tokens(zeros(tokens), zeros(tokens), zeros(tokens), self._plan[:1])
         self._draws = Draws(zeros(tokens), zeros(tokens), zeros(tokens))
         self.draw_slots: Ints = np.zeros(0, np.int32)
+        self.token_count = 0
         self._lengths = np.zeros(slots, np.int32)  # the host's upper bound on the device's
         self._planned = b""
 
@@ -49,7 +50,7 @@ class Inputs:
         repeats = planned == self._planned and not step.joins
         if not repeats:
             plan = np.zeros(len(self._plan), np.int32)
-            plan[0] = counts.sum()
+            plan[0] = self.token_count = int(counts.sum())
             columns = slots, counts.cumsum() - counts, counts, draws.cumsum() - draws, draws
             plan[_HEADER : _HEADER + len(slots) * 5] = np.stack(columns, axis=1).ravel()
             upload_into(self._plan, plan)

@@ -9,8 +9,10 @@ from tokenloom.kernels.transfer import upload
 
 
 class KVStore:
-    def __init__(self, layer_windows: tuple[int, ...], heads: Heads, limits: Limits) -> None:
-        self.windows = sorted(set(layer_windows))  # one for each group
+    def __init__(
+        self, windows: list[int], layer_windows: list[int], heads: Heads, limits: Limits
+    ) -> None:
+        self.windows = windows  # one for each group of the model; a stage may have no layer of one
         self._layer_windows, self._limits = layer_windows, limits
         self._block_shape = (heads.kv, limits.block_size, heads.dim)
         self.block_bytes = (  # over all layers

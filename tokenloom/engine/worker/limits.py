@@ -26,6 +26,7 @@ class Limits:
 
 
 def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Limits:
+    """On the current GPU, if it is to be a GPU."""
     gpu = config.device != "cpu" and torch.cuda.is_available()
     if config.device == "cuda" and not gpu:
         raise ConfigError("device is 'cuda', but torch finds no GPU")
@@ -38,7 +39,8 @@ def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Lim
         dtype = ("float16" if spec.dtype == "float16" else "bfloat16") if gpu else "float32"
 
     length = config.max_model_len or spec.max_positions
-    graphed = min(max(_GRAPHED_LAYER_FLOP // (2 * spec.layer_parameters), 512), _MOST_GRAPHED)
+    graphed = _GRAPHED_LAYER_FLOP * config.tp // (2 * spec.layer_parameters)
+    graphed = min(max(graphed, 512), _MOST_GRAPHED)
     # Streams wait out each step. A small model loses little if all of its steps fit a graph.
     step = 512 if not gpu else graphed if serving and graphed == _MOST_GRAPHED else 8192
     tokens = config.max_num_tokens or max(step, config.max_batch_size or 0)

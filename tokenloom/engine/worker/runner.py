@@ -17,9 +17,11 @@ from tokenloom.engine.worker.inputs import Inputs
 from tokenloom.engine.worker.kv_store import KVStore
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.engine.worker.sampler import Sampler
+from tokenloom.engine.worker.stages import Stages
 from tokenloom.kernels.data import AttentionLimits, Shape
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import download
+from tokenloom.parallel.meeting import Groups
 
 
 @dataclass(slots=True)
@@ -38,8 +40,10 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Decoder, spec: ModelSpec, kernels: Kernels, limits: Limits) -> None:
-        self.kv = KVStore(spec.windows, model.heads, limits)
+    def __init__(
+        self, model: Decoder, spec: ModelSpec, kernels: Kernels, limits: Limits, groups: Groups
+    ) -> None:
+        self.kv = KVStore(sorted(set(spec.windows)), model.windows, model.heads, limits)
         self.forward, self.plain_draw = Graphs(self._forward), Graphs(self._plain_draw)
         self.attention = kernels.attention(
             AttentionLimits(
@@ -49,6 +53,7 @@ class Runner:
                 max_tokens=limits.max_num_tokens,
                 max_graph_tokens=limits.max_graph_tokens,
                 windowed=any(spec.windows),
+                peer_heads=tuple(model.group_heads),
             ),
             limits.dtype,
         )
@@ -58,31 +63,31 @@ class Runner:
         self._hidden = torch.zeros(
             limits.max_num_tokens, spec.hidden_size, dtype=limits.dtype, device=limits.device
         )
+        self.stages = Stages(groups, self._inputs.history)
         self._sampler = Sampler(kernels, self._inputs.history)
         self._features = features = build_features(kernels, self._inputs.history)
         pieces = self._sampler, *features.providers, *features.stages, *features.collectors
         self._users: dict[Feature, set[int]] = {piece: set() for piece in pieces}  # by slot
 
     def launch(self, step: Step) -> Launched:
-        features, users = self._features, self._users
+        stages = self.stages
+        stages.receive_tokens(step.slots)
         self.apply_changes(step)
         shape = self.plan(step)
-        for provider in features.providers:
-            if users[provider]:
+        for provider in self._features.providers:
+            if self._users[provider]:
                 provider.provide(step)
+        stages.receive_hidden(self._hidden, self._inputs.token_count)
         self.forward(shape)
-        rows = len(self._inputs.draw_slots)
-        if not rows:
+        stages.send_hidden(self._hidden, self._inputs.token_count)
+        if not len(slots := self._inputs.draw_slots):
             return self._launched(None, [])
-        if not any(users.values()):
-            return self._launched(self.plain_draw(rows), [])
-        logits = self._logits(rows)
-        observed = [(c.name, c.observe(logits)) for c in features.collectors if users[c]]
-        for stage in features.stages:
-            if users[stage]:
-                stage.apply(logits)
-        tokens = self._sampler.draw(logits, filtered=bool(users[self._sampler]))
-        return self._launched(tokens, [(name, collect(tokens)) for name, collect in observed])
+        if not stages.is_last:
+            stages.expect_tokens(slots)
+            return self._launched(None, [])
+        tokens, gathered = self._draw(len(slots))
+        stages.send_tokens(tokens)
+        return self._launched(tokens, gathered)
 
     def plan(self, step: Step) -> Shape:
         return self.attention.plan(self._inputs.plan(step, self.kv.host_tables[0]))
@@ -104,6 +109,18 @@ class Runner:
         tokens = self._inputs.gather(shape.tokens)
         attend = partial(self.attention, tokens=tokens, shape=shape)
         self._model.forward(self._hidden[: shape.tokens], tokens, self.kv.layers, attend)
+
+    def _draw(self, rows: int) -> tuple[Tensor, list[tuple[str, Gathered]]]:
+        features, users = self._features, self._users
+        if not any(users.values()):
+            return self.plain_draw(rows), []
+        logits = self._logits(rows)
+        observed = [(c.name, c.observe(logits)) for c in features.collectors if users[c]]
+        for stage in features.stages:
+            if users[stage]:
+                stage.apply(logits)
+        tokens = self._sampler.draw(logits, filtered=bool(users[self._sampler]))
+        return tokens, [(name, collect(tokens)) for name, collect in observed]
 
     def _logits(self, rows: int) -> Logits:
         """Only for the tokens that a draw follows."""

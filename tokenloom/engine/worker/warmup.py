@@ -1,5 +1,7 @@
 """Runs real steps before any request, so that the first one is as fast as the rest."""
 
+import time
+
 import numpy as np
 
 from tokenloom.engine.features import EVERYTHING_ON
@@ -10,14 +12,15 @@ from tokenloom.engine.worker.runner import Runner
 _GRAPHED_DRAWS = 16  # rows; with more, the GPU takes far longer for a step than the host
 
 
-def rehearse(runner: Runner, limits: Limits) -> None:
-    """The largest step, then each size of output head. All of it goes to block 0."""
-    slots = limits.max_batch_size
-    _run(
-        runner, slots, min(limits.max_num_tokens // slots, limits.max_model_len - 1), EVERYTHING_ON
-    )
+def rehearse(runner: Runner, limits: Limits) -> float:
+    """The largest step, whose seconds it gives, then each size of head. All goes to block 0."""
+    slots, started = limits.max_batch_size, time.monotonic()
+    length = min(limits.max_num_tokens // slots, limits.max_model_len - 1)
+    _run(runner, slots, length, EVERYTHING_ON)
+    seconds = time.monotonic() - started
     for power in range(min(slots - 1, 255).bit_length() + 1):
         _run(runner, min(1 << power, slots), 1, Sampling())
+    return seconds
 
 
 def visit_graph_shapes(runner: Runner) -> None:
@@ -28,7 +31,8 @@ def visit_graph_shapes(runner: Runner) -> None:
 def capture_graphs(runner: Runner, limits: Limits) -> None:
     _clear(runner)
     runner.forward.capture(sorted(runner.attention.graph_shapes, reverse=True))
-    runner.plain_draw.capture(range(min(_GRAPHED_DRAWS, limits.max_batch_size), 0, -1))
+    if runner.stages.is_last:
+        runner.plain_draw.capture(range(min(_GRAPHED_DRAWS, limits.max_batch_size), 0, -1))
 
 
 def _clear(runner: Runner) -> None:
@@ -41,5 +45,7 @@ def _run(runner: Runner, sequences: int, length: int, sampling: Sampling) -> Non
     prompt, slots = np.zeros(max(length, 1), np.int32), np.arange(sequences, dtype=np.int32)
     joins = [Join(slot, prompt, len(prompt), 0, 0, sampling) for slot in range(sequences)]
     counts, draws = np.full_like(slots, len(prompt)), np.ones_like(slots)
-    runner.launch(Step([], joins, [], [], slots, counts, draws)).result()
+    launched = runner.launch(Step([], joins, [], [], slots, counts, draws))
+    runner.stages.finish()
+    launched.result()
     runner.apply_changes(Step(slots.tolist(), [], [], [], slots, counts, draws))

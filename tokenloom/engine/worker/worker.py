@@ -23,56 +23,98 @@ from tokenloom.engine.worker.memory import Memory
 from tokenloom.engine.worker.runner import Launched, Runner
 from tokenloom.kernels import kernels_for
 from tokenloom.parallel.layers import Weights
-from tokenloom.parallel.shards import Alone
+from tokenloom.parallel.meeting import Meeting, PeerError
 
 logger = logging.getLogger(__name__)
+_SILENCE_SECONDS = 10
+_CPU_STEP_SECONDS = 300
+_SLOWEST_STEP = 20  # times the warm-up, whose largest step attends to short contexts only
 
 
 class Worker:
-    """Create it and launch its steps on one thread: torch keeps its stream by thread."""
+    """Create it and launch its steps on one thread: torch keeps its device and stream by thread."""
 
-    def __init__(self, checkpoint: Checkpoint, serving: bool = False) -> None:
-        self._launched: SimpleQueue[Launched] = SimpleQueue()
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        serving: bool = False,
+        meeting: Meeting | None = None,
+        gpu: int | None = None,
+    ) -> None:
+        self._meeting = meeting = meeting or Meeting.alone()
+        self.world = meeting.world
+        self._launched: SimpleQueue[Launched | None] = SimpleQueue()
         self._seconds: dict[str, float] = {}
-        limits = settle_limits(checkpoint.config, checkpoint.spec, serving)
         try:
-            self.info = self._start(checkpoint, limits)
-        except torch.OutOfMemoryError as error:
-            reason = ". ".join(str(error).split(". ")[:3])
-            raise ConfigError(f"the model does not fit on the GPU: {reason}") from None
+            if gpu is not None and checkpoint.config.device != "cpu":
+                _select_gpu(gpu)
+            self.info = self._start(
+                checkpoint, settle_limits(checkpoint.config, checkpoint.spec, serving)
+            )
+        except PeerError as error:
+            raise ConfigError(str(error)) from None
+        except Exception as error:
+            meeting.leave(error)
+            if isinstance(error, torch.OutOfMemoryError):
+                reason = ". ".join(str(error).split(". ")[:3])
+                raise ConfigError(f"the model does not fit on the GPU: {reason}") from None
+            raise
 
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
-        self._launched.put(self.runner.launch(step))
+        launched = self.runner.launch(step)
+        if self.world.reports:
+            self._launched.put(launched)
 
     def collect(self) -> StepResult:
+        result = self.collect_unless_closed()
+        assert result is not None
+        return result
+
+    def collect_unless_closed(self) -> StepResult | None:
         """The oldest step's result. Another thread may wait here, even before its launch."""
-        return self._launched.get().result()
+        launched = self._launched.get()
+        return launched.result() if launched else None
+
+    def close(self) -> None:
+        """Needed only by a rank whose process lives on."""
+        self._launched.put(None)
+        for graphs in self.runner.forward, self.runner.plain_draw:
+            graphs.clear()
+        self._meeting.groups.close()
 
     def _start(self, checkpoint: Checkpoint, limits: Limits) -> WorkerInfo:
-        gpu, spec = limits.device.type == "cuda", checkpoint.spec
+        config, spec, gather = checkpoint.config, checkpoint.spec, self._meeting.gather
+        gpu = limits.device.type == "cuda"
+        device = torch.cuda.get_device_name() if gpu else "CPU"
         with self._phase("fetch weights"):
             stored = StoredWeights(checkpoint.weight_files(), spec.names)
+            self._check_alike(gather((device, repr(replace(limits, device=None)))))  # type: ignore[arg-type]
         with self._phase("load weights and compile kernels"):
             if gpu:
                 torch.cuda.set_stream(torch.cuda.Stream(limits.device))  # graphs need their own
             memory = Memory(limits.device)
+            self._meeting.connect(limits.device)
             weight_bytes = self._load(checkpoint, stored, limits)
         runner = self.runner
         with self._phase("size the KV cache"):
+            step_seconds = _CPU_STEP_SECONDS
             if gpu:
+                gather(None)
                 torch.cuda.empty_cache()
-                warmup.rehearse(runner, limits)
-            blocks = memory.kv_blocks(checkpoint.config, limits.block_size, runner.kv.block_bytes)
+                step_seconds = round(_SLOWEST_STEP * warmup.rehearse(runner, limits))
+            blocks = min(gather(memory.kv_blocks(config, limits.block_size, runner.kv.block_bytes)))
             runner.kv.allocate(blocks)
         sizes = {"weight_bytes": weight_bytes, "kv_bytes": blocks * runner.kv.block_bytes}
         if gpu:
             with self._phase("capture graphs"):
+                gather(None)
                 warmup.capture_graphs(runner, limits)
                 torch.cuda.synchronize()
             sizes["other_bytes"] = memory.used() - sum(sizes.values())
+        all_sizes, stages = gather(sizes), self.world.pp
         return WorkerInfo(
-            device=torch.cuda.get_device_name() if gpu else "CPU",
+            device=device,
             dtype=str(limits.dtype).removeprefix("torch."),
             vocab_size=spec.vocab_size,
             max_model_len=limits.max_model_len,
@@ -81,19 +123,36 @@ class Worker:
             block_size=limits.block_size,
             blocks=blocks,
             windows=runner.kv.windows,
-            steps_in_flight=2 if gpu else 1,  # a CPU cannot plan one step while it runs another
-            memory=sizes,
+            steps_in_flight=stages + gpu,  # a CPU cannot plan one step while it runs another
+            memory={name: sum(rank[name] for rank in all_sizes) for name in sizes},
             start_seconds=self._seconds,
+            stages=stages,
+            step_timeout=config.step_timeout or max(step_seconds, _SILENCE_SECONDS),
+            silence_timeout=config.step_timeout or _SILENCE_SECONDS,
         )
 
+    def _check_alike(self, ranks: list[list[str]]) -> None:
+        """Ranks that settled on different limits would hang in their first collective."""
+        device, limits = ranks[self.world.rank]
+        for rank, (other_device, other_limits) in enumerate(ranks):
+            if other_limits != limits:
+                raise ConfigError(f"rank {rank} has {other_limits}, but this rank has {limits}")
+            if other_device != device and rank // self.world.tp == self.world.stage:
+                raise ConfigError(
+                    f"a tensor group needs cards of one kind, not {device} and {other_device}"
+                )
+
     def _load(self, checkpoint: Checkpoint, stored: StoredWeights, limits: Limits) -> int:
-        spec = checkpoint.spec
+        spec, groups, gather = checkpoint.spec, self._meeting.groups, self._meeting.gather
         spec = replace(spec, tied=spec.tied and stored.ties(f"{spec.names.embedding}.weight", HEAD))
         kernels = kernels_for(limits.device, spec.vocab_size)
         weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears)
-        model = Decoder(spec, kernels, weights, Alone(), limits.max_model_len)
-        stored.check(weights)
-        self.runner = Runner(model, spec, kernels, limits)
+        layers = spec.layers_by_stage(self.world.pp)[self.world.stage]
+        model = Decoder(spec, kernels, weights, groups.tensor, layers, limits.max_model_len)
+        used = gather([piece.name for piece, _ in weights.pieces])
+        stored.check(weights, {name for names in used for name in names})
+        self.runner = Runner(model, spec, kernels, limits, groups)
+        gather(None)  # here and later: no rank enters a collective that another will not reach
         if limits.device.type != "cuda":
             stored.load(weights)
         else:
@@ -113,6 +172,13 @@ class Worker:
         started = time.monotonic()
         yield
         self._seconds[name] = round(time.monotonic() - started, 2)
+
+
+def _select_gpu(index: int) -> None:
+    if count := torch.cuda.device_count():
+        if index >= count:
+            raise ConfigError(f"this node has {count} GPUs, and more ranks than that")
+        torch.cuda.set_device(index)
 
 
 def release_memory() -> None:

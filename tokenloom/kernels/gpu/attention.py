@@ -31,11 +31,13 @@ class PagedAttention:
         self._tile_dim = max(16, next_power_of_2(heads.dim))
         self._sizes = self._tile_dim * dtype.itemsize, limits.block_size  # a head's bytes first
         self._prefill = tiling.prefill(hardware, *self._sizes)
-        self._tile_queries = max(self._prefill.queries, next_power_of_2(heads.group))
-        items = max(1, tiling.attention_programs(hardware) // heads.kv)
+        everyone = (heads, *limits.peer_heads)
+        widest_group = max(rank.group for rank in everyone)
+        self._tile_queries = max(self._prefill.queries, next_power_of_2(widest_group))
+        items = max(1, tiling.attention_programs(hardware) // max(rank.kv for rank in everyone))
         self._planner = planner = Planner(
             limits.block_size,
-            tile_tokens=self._tile_queries // heads.group,
+            tile_tokens=self._tile_queries // widest_group,
             items=items,
             share_prefixes=not limits.windowed,
         )

@@ -1,0 +1,150 @@
+"""Several workers to a replica: their answers, their placement, and their ends."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.fetch_models import SMOL
+from tests.support.handles import HandleAsLLM
+from tests.support.ranks import crowd
+from tests.support.servers import eventually
+from tokenloom import LLM, Config, ConfigError, State
+
+pytestmark = pytest.mark.ray
+ENDLESS = {"prompt": "Go on.", "max_tokens": 10**6, "ignore_eos": True}
+
+
+def actors(*kinds):
+    """Of this process's own Ray."""
+
+    def title(process):
+        try:
+            return " ".join(process.cmdline())
+        except psutil.Error:
+            return ""
+
+    found = psutil.Process().children(recursive=True)
+    return {p for p in found if any(f"ray::{kind}" in title(p) for kind in kinds)}
+
+
+def placement_groups():
+    import ray
+
+    return sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
+
+
+@pytest.fixture
+def deploy(cluster):
+    """Afterwards it deletes the application, and checks that nothing of it is left."""
+    from ray import serve
+
+    from tokenloom.rayapp import build_app
+
+    before = actors("WorkerActor", "SchedulerActor"), placement_groups()
+    yield lambda settings: serve.run(build_app(settings), name="ranks", route_prefix=None)
+    serve.delete("ranks")
+    eventually(lambda: (actors("WorkerActor", "SchedulerActor"), placement_groups()) == before)
+
+
+@pytest.mark.hub
+def test_smollm2_on_two_by_two_gives_the_tokens_of_one_rank(deploy):
+    settings = {"dtype": "float32", "device": "cpu", "kv_cache_tokens": 256, "max_num_tokens": 64}
+    found = crowd(HandleAsLLM(deploy({"model": SMOL, "tp": 2, "pp": 2, **settings})))
+    with LLM(SMOL, **settings) as llm:
+        assert found["tokens"] == crowd(llm)["tokens"] and found["pauses"] > 0
+
+
+def test_a_rank_that_dies_or_stalls_ends_its_streams_and_serve_replaces_all(deploy, tiny_settings):
+    others = actors("WorkerActor")
+    handle = deploy(tiny_settings | {"device": "cpu", "tp": 2, "step_timeout": 5})
+
+    def answers():
+        try:
+            return handle.generate.remote("Hi", max_tokens=1).result().state is State.FINISHED
+        except Exception:  # the old replica, until Serve has taken it out
+            return False
+
+    def mid_stream(mishap):
+        deltas = handle.options(stream=True).stream.remote(ENDLESS)
+        next(deltas)
+        workers = actors("WorkerActor") - others
+        mishap(max(workers, key=lambda worker: worker.pid))
+        *_, last = deltas
+        assert (last.state, last.error.code) == (State.STOPPED, "engine_stopped")
+        eventually(lambda: not workers & actors("WorkerActor"))
+        return last.error.message
+
+    assert "has stopped" in mid_stream(psutil.Process.kill)
+    eventually(answers, 120)
+    assert "has stalled" in mid_stream(psutil.Process.suspend)
+
+
+@pytest.mark.parametrize("victim", ["WorkerActor", "ServeReplica:ranks"])
+def test_a_death_while_idle_takes_every_rank_along(deploy, tiny_settings, victim):
+    others = actors("WorkerActor", "SchedulerActor")
+    deploy(tiny_settings | {"device": "cpu", "pp": 2})
+    own = actors("WorkerActor", "SchedulerActor") - others
+    (actors(victim) - others).pop().kill()
+    assert len(own) == 3
+    eventually(lambda: not own & actors("WorkerActor", "SchedulerActor"))
+
+
+def test_a_load_that_fails_on_one_stage_leaves_nothing(deploy, tiny_settings):
+    from ray import serve
+
+    with pytest.raises(RuntimeError):
+        deploy(tiny_settings | {"device": "cpu", "pp": 2, "hf_overrides": {"num_hidden_layers": 3}})
+    (deployment,) = serve.status().applications["ranks"].deployments.values()
+    assert "the checkpoint lacks 'layers.2." in deployment.message
+
+
+def test_a_world_that_the_cluster_cannot_hold_says_what_is_missing(cluster):
+    from tokenloom.rayapp import build_app
+
+    with pytest.raises(ConfigError, match=r"needs 4 GPU and 1.5 CPU.* has \d GPU and 4 CPU"):
+        build_app({"model": "m", "device": "cuda", "tp": 4})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "can_grow", "gpus_per_node", "tp", "pp", "bundles", "says"),
+    [
+        ([8, 8], False, None, 4, 3, [4, 4, 4], ""),
+        ([8, 8], False, None, 16, 1, [8, 8], ""),
+        ([3, 1], False, None, 2, 2, [1, 1, 1, 1], ""),
+        ([0], True, None, 4, 2, [4, 4], "2 x (4 GPU and 1 CPU on one node), but the cluster has 0"),
+        ([0], True, 2, 4, 1, [2, 2], "waiting for nodes"),
+        ([4], True, None, 8, 1, [4, 4], "waiting for nodes"),
+    ],
+)
+def test_a_tensor_group_stays_on_one_node_where_it_fits(
+    caplog, nodes, can_grow, gpus_per_node, tp, pp, bundles, says
+):
+    from tokenloom.rayapp.cluster import Cluster
+
+    free = {"GPU": sum(nodes), "CPU": 8 * len(nodes)}
+    cluster = Cluster([{"GPU": gpus, "CPU": 8} for gpus in nodes], free, can_grow)
+    layout = cluster.lay_out(Config("m", device="cuda", tp=tp, pp=pp), gpus_per_node)
+    assert [bundle["GPU"] for bundle in layout.bundles[1:]] == bundles
+    assert says in caplog.text and bool(says) == bool(caplog.text)
+
+
+@pytest.mark.skipif(not shutil.which("ip"), reason="needs iproute2")
+def test_stages_on_two_nodes_in_separate_network_namespaces(tiny, tmp_path):
+    namespaces = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+    if subprocess.run([*namespaces, "true"]).returncode:
+        pytest.skip("needs namespaces")
+    settings = {"dtype": "float32", "device": "cpu", "kv_cache_tokens": 256}
+    arguments = json.dumps({"model": str(tiny("deep")), "pp": 3, **settings}), tmp_path / "found"
+    environment = {k: v for k, v in os.environ.items() if "WINDOWS" not in k and k != "RAY_ADDRESS"}
+    command = [*namespaces, sys.executable, "-m", "tests.support.two_nodes", *arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+    found = json.loads((tmp_path / "found").read_text())
+    with LLM(tiny("deep"), **settings) as llm:
+        assert found["tokens"] == crowd(llm)["tokens"]
+    assert found["workers_by_namespace"] == [1, 2]

@@ -1,0 +1,138 @@
+"""Scripts for torchrun: python -m tests.support.ranks SCRIPT FOLDER ARGUMENTS_AS_JSON."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+from tests.support.servers import free_port
+from tokenloom import LLM, ConfigError, Request, RequestError
+
+ENDLESS = {"max_tokens": 150, "ignore_eos": True}
+
+
+def torchrun(ranks, script, *arguments):
+    """What the script returned on each rank."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}",
+            "--master-addr=127.0.0.1", f"--master-port={free_port()}",
+            "-m", __name__, script.__name__, folder, json.dumps(arguments, default=str),
+        ]  # fmt: skip
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-6000:]
+        return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(ranks)]
+
+
+def crowd(llm):
+    """Greedy and seeded requests that overfill the cache, among streams that are dropped."""
+    prompts = [
+        [3 + (7 * index + place) % 250 for place in range(5 + 9 * index)] for index in range(7)
+    ]
+    sampled = {"temperature": 0.9, "top_k": 40, "frequency_penalty": 0.5}
+    common = {"max_tokens": 24, "ignore_eos": True, "logprobs": 0}
+    requests = [Request(prompt, temperature=0, **common) for prompt in prompts[:4]]
+    requests += [Request(p, seed=len(p), n=2, **sampled, **common) for p in prompts[3:]]
+    streams = [llm.stream(prompt, seed=1, **ENDLESS) for prompt in prompts[:4]]
+    futures = [llm.submit(request) for request in requests]
+    for chunks, stream in enumerate(streams, 1):
+        for _ in range(chunks):
+            next(stream, None)
+        stream.close()
+    results = [future.result() for future in futures] + [llm.generate(requests[0])]
+    outputs = [output for result in results for output in result.outputs]
+    return {
+        "tokens": [output.token_ids for output in outputs],
+        "logprobs": [output.logprobs for output in outputs],
+        "pauses": sum(result.aux.pauses for result in results),
+    }
+
+
+def crowds(model, worlds, settings):
+    found = []
+    for tp, pp in worlds:
+        with LLM(model, tp=tp, pp=pp, **settings) as llm:
+            found.append(crowd(llm))
+            if RANK == 1:  # its script falls behind, and asks when rank 0's has ended
+                time.sleep(0.5)
+            found[-1]["late"] = llm.generate("Hi", seed=1, max_tokens=4).outputs[0].token_ids
+            found[-1]["iteration"] = llm.stats()["iteration"]
+    return found
+
+
+def batches(model, worlds, settings, prompts):
+    found = []
+    for tp, pp in worlds:
+        with LLM(model, tp=tp, pp=pp, **settings) as llm:
+            found.append(greedy_steps(llm, prompts))
+    return found
+
+
+def greedy_steps(llm, prompts):
+    results = llm.generate(prompts, max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
+    return [(r.outputs[0].token_ids, r.outputs[0].logprobs) for r in results]
+
+
+def mishaps(model, broken, settings):
+    """With two ranks. Each mishap gives the error that this rank saw."""
+    seen = {}
+    for name, arguments in {
+        "load": {"model": broken if RANK else model},
+        "limits": {"model": model, "max_num_tokens": 100 + RANK},
+    }.items():
+        try:
+            LLM(tp=2, **settings | arguments)
+        except ConfigError as error:
+            seen[name] = str(error)
+    with LLM(model, tp=2, **settings) as llm:
+        seen["diverged"] = _failure(llm, f"I am rank {RANK}", max_tokens=2)
+    try:
+        with LLM(model, pp=2, **settings) as llm:
+            if RANK:
+                raise KeyError
+            while not (failure := _failure(llm, "Hi", **ENDLESS)):
+                pass
+            seen["left"] = failure
+    except KeyError:
+        pass
+    with LLM(model, tp=2, step_timeout=3, **settings) as llm:
+        if RANK:
+            _freeze_until(FOLDER / "thaw")
+        else:
+            while not (failure := _failure(llm, "Hi", **ENDLESS)):
+                pass
+            seen["stalled"] = failure
+            (FOLDER / "thaw").touch()
+    for thread in set(threading.enumerate()) - {threading.main_thread()}:
+        thread.join(60)  # the worker that was stuck, before Python ends under it
+    return seen
+
+
+def _failure(llm, prompt, **fields):
+    try:
+        error = llm.generate(prompt, **fields).error
+    except RequestError as refusal:
+        error = refusal
+    return error and error.message
+
+
+def _freeze_until(path):
+    thaw = f'until [ -e "{path}" ]; do sleep 0.1; done; kill -CONT {os.getpid()}'
+    with subprocess.Popen(["sh", "-c", thaw]):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+if __name__ == "__main__":
+    RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[2])
+    # NCCL lets ranks share a card only if it takes them for different machines.
+    if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+        os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
+    returned = globals()[sys.argv[1]](*json.loads(sys.argv[3]))
+    (FOLDER / str(RANK)).write_text(json.dumps(returned))

@@ -1,0 +1,1 @@
+"""The scheduler and its workers in different processes: both ends, and `LLM` under torchrun."""

@@ -1,0 +1,70 @@
+"""Feeds a follower's front end with rank 0's updates, though its script may run ahead or behind."""
+
+from dataclasses import replace
+from hashlib import sha256
+
+from tokenloom.engine.frames import Job, Mirrored, Parting, Updates
+from tokenloom.engine.frontend import Frontend
+
+_DIVERGED = (
+    "this rank's request differs from rank 0's: under torchrun, all ranks must make the same "
+    "requests in the same order"
+)
+
+
+def fingerprint(job: Job) -> bytes:
+    shape = f"{job.samples} {job.max_length} {job.stops} {job.streamed} "
+    return sha256(shape.encode() + job.prompt.tobytes()).digest()
+
+
+class Mirror:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._unmatched: dict[int, bytes] = {}  # by key: the fingerprint that came first
+        self._known = 0  # keys below this have been submitted here
+        self._told = -1  # the last key of a job that rank 0 has made
+        self._early: list[Updates] = []
+        self._last_job, self._parted = -1, False
+
+    def submit(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._match(job.key, fingerprint(job))
+            self._known, self._last_job = job.key + job.samples, job.key
+        self._check_parting()
+        early, self._early = self._early, []
+        for updates in early:
+            self.hear(updates)
+
+    def hear(self, message: Mirrored | Parting | Updates) -> None:
+        if isinstance(message, Mirrored):
+            self._match(message.key, message.fingerprint)
+            self._told = message.key
+        elif isinstance(message, Parting):
+            self._parted = True
+            self._check_parting()
+        elif self._frontend.failure is None:
+            self._frontend.dispatch(_select(message, range(self._known)))
+            later = _select(message, range(self._known, 1 << 62))
+            if later.keys or later.extras or later.reports:
+                self._early.append(replace(later, stats=[], failure=None))
+
+    def _check_parting(self) -> None:
+        if self._parted and self._last_job > self._told:
+            self._frontend.fail(_DIVERGED)
+
+    def _match(self, key: int, own: bytes) -> None:
+        if key not in self._unmatched:
+            self._unmatched[key] = own
+        elif self._unmatched.pop(key) != own:
+            self._frontend.fail(_DIVERGED)
+
+
+def _select(updates: Updates, keys: range) -> Updates:
+    pairs = [pair for pair in zip(updates.keys, updates.tokens, strict=True) if pair[0] in keys]
+    return replace(
+        updates,
+        keys=[key for key, _ in pairs],
+        tokens=[token for _, token in pairs],
+        extras=[extra for extra in updates.extras if extra[0] in keys],
+        reports=[report for report in updates.reports if report.key in keys],
+    )

@@ -1,0 +1,174 @@
+"""`LLM` in a script that torchrun starts once for each rank. Rank 0 schedules.
+
+Every rank runs a worker, and has a front end for its own copy of the script. Front ends number
+their sequences alike, so the other ranks need only hear what rank 0 hears. Closing waits for all
+ranks, unless the script is failing: then the others may be waiting for it somewhere else.
+"""
+
+import logging
+import os
+import threading
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import astuple
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.frames import (
+    CODEC,
+    Command,
+    Job,
+    Mirrored,
+    Parting,
+    StatsQuery,
+    Updates,
+    WorkerInfo,
+)
+from tokenloom.engine.local import LocalEngine
+from tokenloom.engine.loop import run_loop
+from tokenloom.engine.ranks.executor import RankError, Ranks
+from tokenloom.engine.ranks.mirror import Mirror, fingerprint
+from tokenloom.engine.ranks.service import serve_steps
+from tokenloom.engine.scheduling.scheduler import Scheduler
+from tokenloom.engine.worker.worker import Worker, release_memory
+from tokenloom.parallel.channel import Channel
+from tokenloom.parallel.meeting import Meeting
+from tokenloom.parallel.sockets import Address, Listener
+from tokenloom.parallel.world import WorldConfig
+
+logger = logging.getLogger(__name__)
+_GONE = object()
+_GLANCE_SECONDS = 0.02
+_PARTING_SECONDS = 5  # a worker that is stuck in a collective is left behind
+
+
+def torchrun_engine(checkpoint: Checkpoint) -> LocalEngine:
+    return (Leader if os.environ["RANK"] == "0" else Follower)(checkpoint)
+
+
+class _Rank:
+    """This process's worker, on a thread of its own."""
+
+    def __init__(self, checkpoint: Checkpoint, messages: SimpleQueue[Any]) -> None:
+        self._messages = messages  # gets all but steps, and _GONE at the end
+        self.scheduler: Future[Channel] = Future()
+        self._started: Future[tuple[WorkerInfo, list[Address]]] = Future()
+        self._thread = threading.Thread(target=self._run, args=(checkpoint,), daemon=True)
+        self._thread.start()
+        self.info, self.addresses = self._started.result()
+
+    def join(self, failed: bool) -> None:
+        self._thread.join(_PARTING_SECONDS if failed else None)
+
+    def _run(self, checkpoint: Checkpoint) -> None:
+        try:
+            self._serve(checkpoint)
+        except BaseException as error:
+            if not self._started.done():
+                self._started.set_exception(error)
+            elif not isinstance(error, ConnectionError):
+                logger.exception("the worker failed")
+        self._messages.put(_GONE)
+        release_memory()
+
+    def _serve(self, checkpoint: Checkpoint) -> None:
+        world = WorldConfig(checkpoint.config.tp, checkpoint.config.pp, int(os.environ["RANK"]))
+        meeting = Meeting.under_torchrun(world)
+        worker = Worker(checkpoint, meeting=meeting, gpu=_local_gpu())
+        listener = Listener.at_host(meeting.host)
+        addresses = [Address(*given) for given in meeting.gather(astuple(listener.address))]
+        self._started.set_result((worker.info, addresses))
+        self.scheduler.set_result(channel := Channel(listener.accept(), CODEC))
+        with closing(worker):
+            serve_steps(worker, channel, lambda: self._messages.put(_GONE), self._messages.put)
+
+
+class _RankEngine(LocalEngine):
+    _rank: _Rank
+
+    def _release(self, failed: bool) -> None:
+        self._rank.join(failed or self._hurried)
+
+
+class Leader(_RankEngine):
+    def receive(self, timeout: float | None) -> list[Command] | None:
+        self._ranks.glance(self._scheduler.busy)
+        commands = super().receive(_GLANCE_SECONDS if timeout is None else timeout)
+        if commands is None:
+            self._open.discard(0)
+            self._ranks.send(Parting(), self._followers)
+        if not self._open or self._hurried:
+            return None
+        for job in commands or ():
+            if isinstance(job, Job):
+                self._ranks.send(Mirrored(job.key, fingerprint(job)), self._followers)
+        return commands or []
+
+    def send(self, updates: Updates) -> None:
+        super().send(updates)
+        updates.stats = []
+        self._ranks.send(updates, self._followers)
+
+    def _serve(self, checkpoint: Checkpoint) -> None:
+        rank = self._rank = _Rank(checkpoint, SimpleQueue())
+        self._followers = range(1, len(rank.addresses))
+        self._open = {0, *self._followers}  # the ranks whose scripts have not closed yet
+        self._ranks = Ranks(rank.addresses, rank.info, self._answer)
+        self._scheduler = Scheduler(rank.info, checkpoint.config.prefix_cache)
+        self._started.set_result(rank.info)
+        try:
+            run_loop(self._scheduler, self, self._ranks)
+            while self._scheduler.busy:  # or a rank would leave a collective that others are in
+                self._scheduler.complete(self._ranks.collect())
+        except RankError as error:
+            for follower in self._followers:
+                with suppress(RankError):
+                    self._ranks.send(Updates([], [], [], [], [], str(error)), [follower])
+            raise
+        finally:
+            self._ranks.close()
+
+    def _answer(self, rank: int, message: object) -> None:
+        if isinstance(message, Parting):
+            self._open.discard(rank)
+        else:
+            self._ranks.send(Updates([], [], [], [], [self._scheduler.stats()]), [rank])
+
+
+class Follower(_RankEngine):
+    def _serve(self, checkpoint: Checkpoint) -> None:
+        rank = self._rank = _Rank(checkpoint, self._inbox)
+        self._started.set_result(rank.info)
+        try:
+            if self._built.result():
+                self._follow(rank.scheduler.result())
+        finally:
+            rank.scheduler.result().close()
+
+    def _follow(self, leader: Channel) -> None:
+        """The inbox has the script's commands, and all that rank 0 sends but steps."""
+        mirror = Mirror(self.frontend)
+        while (message := self._inbox.get()) is not None:
+            if message is _GONE:
+                raise RankError("rank 0, or this rank's worker, has stopped")
+            with self.lock:
+                if not isinstance(message, list):
+                    mirror.hear(message)
+                    continue
+                mirror.submit([job for job in message if isinstance(job, Job)])
+            for query in message:
+                if isinstance(query, StatsQuery):
+                    leader.send(query)
+        with suppress(OSError):
+            leader.send(Parting())
+        while not self._hurried and self._inbox.get() is not _GONE:
+            pass
+
+
+def _local_gpu() -> int:
+    """A launcher may also show each rank only its own card."""
+    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    return local_rank if count > 1 else 0

@@ -1,0 +1,111 @@
+"""How the ranks find each other, and agree on things while they start."""
+
+import itertools
+import json
+import os
+import socket
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C import _distributed_c10d as c10d
+from torch.distributed.rendezvous import rendezvous
+
+from tokenloom.parallel.collectives import Group
+from tokenloom.parallel.world import WorldConfig
+
+_PATIENCE = timedelta(hours=2)  # another node may still be downloading the weights
+_FAILURE = "failure"
+_torchrun_meetings = itertools.count()
+
+
+class PeerError(Exception):
+    """Another rank could not start."""
+
+
+@dataclass(frozen=True)
+class Groups:
+    tensor: Group
+    # Ranks at the same place in each stage, twice: tokens must not queue behind activations.
+    downstream: Group
+    upstream: Group
+
+    @classmethod
+    def alone(cls) -> "Groups":
+        return cls(Group(), Group(), Group())
+
+    def close(self) -> None:
+        for group in self.tensor, self.downstream, self.upstream:
+            group.close()
+
+
+class Meeting:
+    """`host` is this rank's address as the others reach it."""
+
+    def __init__(self, world: WorldConfig, store: c10d.Store, host: str) -> None:
+        self.world, self.host, self._store = world, host, store
+        self.groups = Groups.alone()
+        self._rounds = itertools.count()
+
+    @classmethod
+    def alone(cls) -> "Meeting":
+        return cls(WorldConfig(), c10d.HashStore(), "127.0.0.1")
+
+    @classmethod
+    def at(
+        cls, world: WorldConfig, address: tuple[str, int], listener: socket.socket | None, host: str
+    ) -> "Meeting":
+        """Rank 0 brings the socket that listens at the address."""
+        store = c10d.TCPStore(
+            *address,
+            is_master=listener is not None,
+            timeout=_PATIENCE,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener else None,
+        )
+        return cls(world, store, host)
+
+    @classmethod
+    def under_torchrun(cls, world: WorldConfig) -> "Meeting":
+        store, _, _ = next(rendezvous("env://", timeout=_PATIENCE))
+        # torchrun's store outlives a restart of the ranks, and serves all of a script's models.
+        name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_torchrun_meetings)}"
+        host = _address_towards(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        return cls(world, c10d.PrefixStore(f"tokenloom/{name}", store), host)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, by way of JSON, once all have given theirs."""
+        round_ = next(self._rounds)
+        keys = [f"{round_}/{rank}" for rank in range(self.world.size)]
+        self._store.set(keys[self.world.rank], json.dumps(value))
+        while not self._store.check(keys):
+            if self._store.check([_FAILURE]):
+                raise PeerError(self._store.get(_FAILURE).decode())
+            time.sleep(0.01)
+        return [json.loads(self._store.get(key)) for key in keys]
+
+    def leave(self, error: BaseException) -> None:
+        """Tell the others why this rank will not come, unless one has left before it."""
+        self._store.compare_set(_FAILURE, "", f"rank {self.world.rank} could not start: {error}")
+
+    def connect(self, device: torch.device) -> None:
+        """It cannot be left, so gather just before: then all ranks are sure to come."""
+        world = self.world
+
+        def group(name: str, rank: int, size: int) -> Group:
+            return Group.connect(c10d.PrefixStore(name, self._store), rank, size, device, self.host)
+
+        self.groups = Groups(
+            group(f"tensor/{world.stage}", world.tensor_rank, world.tp),
+            group(f"downstream/{world.tensor_rank}", world.stage, world.pp),
+            group(f"upstream/{world.tensor_rank}", world.stage, world.pp),
+        )
+
+
+def _address_towards(host: str, port: int) -> str:
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # picks a route, and sends nothing
+        return str(probe.getsockname()[0])

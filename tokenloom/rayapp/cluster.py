@@ -1,0 +1,93 @@
+"""Fits a replica to the cluster's nodes, or says what is missing: Serve would wait in silence."""
+
+import json
+import logging
+import os
+from collections import Counter
+from dataclasses import dataclass
+
+import ray
+from ray.experimental.internal_kv import _internal_kv_get
+
+from tokenloom.engine.config import Config
+from tokenloom.engine.errors import ConfigError
+from tokenloom.rayapp.placement import Layout, Resources
+
+logger = logging.getLogger(__name__)
+_USUAL_GPUS_PER_NODE = 8
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: list[Resources]
+    free: Resources
+    can_grow: bool
+    name: str = "the cluster"
+
+    @classmethod
+    def current(cls) -> "Cluster":
+        if not ray.is_initialized():  # `serve.run` is about to start Ray on this machine
+            import torch
+
+            node = {"CPU": float(os.cpu_count() or 1), "GPU": float(torch.cuda.device_count())}
+            return cls([node], node, False, "this machine (call ray.init first to use a cluster)")
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        can_grow = any("ray.io/node-group" in node["Labels"] for node in nodes) or _has_autoscaler()
+        return cls([node["Resources"] for node in nodes], ray.available_resources(), can_grow)
+
+    @property
+    def has_gpu(self) -> bool:
+        return any(node.get("GPU") for node in self.nodes)
+
+    def lay_out(self, config: Config, gpus_per_node: int | None) -> Layout:
+        """With tensor groups in as few parts as the nodes allow."""
+        sizes = [size for size in range(config.tp, 0, -1) if config.tp % size == 0]
+        if self.can_grow or gpus_per_node:
+            largest = max((node.get("GPU", 0) for node in self.nodes), default=0)
+            most = gpus_per_node or largest or _USUAL_GPUS_PER_NODE
+            sizes = [next(size for size in sizes if size <= most)]
+        layouts = [Layout(config, size) for size in sizes]
+        layout = next((layout for layout in layouts if self._holds(layout)), layouts[-1])
+        self._check(layout)
+        return layout
+
+    def _holds(self, layout: Layout) -> bool:
+        left = [Counter(node) for node in self.nodes]
+        for bundle in reversed(layout.bundles):
+            node = next((node for node in left if not Counter(bundle) - node), None)
+            if node is None:
+                return False
+            node.subtract(bundle)
+        return True
+
+    def _check(self, layout: Layout) -> None:
+        config, (_, *bundles) = layout.config, layout.bundles
+        need, have = _total(layout.bundles), _total(self.nodes)
+        wanted = (
+            f"a replica with tp={config.tp} and pp={config.pp} needs {_amounts(need, need)}, "
+            f"in {len(bundles)} x ({_amounts(bundles[0], need)} on one node)"
+        )
+        if not self._holds(layout):
+            message = f"{wanted}, but {self.name} has {_amounts(have, need)}"
+            if len(self.nodes) > 1:
+                message += f" on {len(self.nodes)} nodes"
+            if not self.can_grow and config.world_size > 1:
+                raise ConfigError(f"{message}; add nodes, or lower tp or pp")
+            logger.warning("%s: waiting for nodes", message)
+        elif any(self.free.get(name, 0) < amount for name, amount in need.items()):
+            logger.warning("%s, and %s is free: waiting for it", wanted, _amounts(self.free, need))
+
+
+def _has_autoscaler() -> bool:
+    """Of the older kind, which labels no node. Without one, Ray makes up a type for each node."""
+    status = json.loads(_internal_kv_get("__autoscaling_status") or "{}")
+    types = status.get("autoscaler_report", {}).get("active_nodes", {})
+    return any(not name.startswith("node_") for name in types)
+
+
+def _total(parts: list[Resources]) -> Resources:
+    return {name: sum(part.get(name, 0) for part in parts) for part in parts for name in part}
+
+
+def _amounts(resources: Resources, names: Resources) -> str:
+    return " and ".join(f"{resources.get(name, 0):g} {name}" for name in sorted(names)[::-1])
