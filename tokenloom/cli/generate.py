@@ -1,22 +1,42 @@
 """`tokenloom generate`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
+from tokenloom.cli.batch import run_batch
 from tokenloom.cli.settings import ModelArgument, with_settings
 from tokenloom.cli.terminal import show
+from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.llm import LLM
 from tokenloom.engine.request import Request
 from tokenloom.engine.validation import checked_fields
+
+_PROMPT_MAX_TOKENS = 256
 
 
 @with_settings
 def generate(
     model: ModelArgument,
-    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
-    chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
-    max_tokens: int = 256,
+    prompt: Annotated[str | None, typer.Argument(help="The text to continue.")] = None,
+    source: Annotated[
+        str | None, typer.Option("--input", help="JSON Lines of requests; - is standard input.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option("--output", help="Where their results go; - is standard output.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Skip the lines that --output has a row for.")
+    ] = False,
+    chat: Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")] = False,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(
+            help=f"By default {_PROMPT_MAX_TOKENS}; with --input, what the context leaves."
+        ),
+    ] = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -25,10 +45,8 @@ def generate(
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Print what a model makes of one prompt, without a server."""
-    request = Request(
-        None if chat else prompt,
-        messages=[{"role": "user", "content": prompt}] if chat else None,
+    """Run a model on one prompt, or on a file of requests, without a server."""
+    flags = Request(
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -36,8 +54,28 @@ def generate(
         seed=seed,
         stop=stop,
     )
+    defaults = vars(checked_fields(flags))
+    load = partial(LLM, model, **settings)
+    if source is None:
+        if target is not None or resume:
+            raise ConfigError("--output and --resume apply only with --input")
+        if prompt is None:
+            raise ConfigError("give a prompt, or a file of requests with --input")
+        asked = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+        _print_answer(load, Request(**{"max_tokens": _PROMPT_MAX_TOKENS, **defaults, **asked}))
+        return
+    if prompt is not None:
+        raise ConfigError("give a prompt or --input, not both")
+    if chat:
+        raise ConfigError('--chat does not apply with --input; give each line "messages" instead')
+    if target is None:
+        raise ConfigError("--input needs --output: a file, or - for standard output")
+    raise typer.Exit(run_batch(load, source, target, defaults, resume))
+
+
+def _print_answer(load: Callable[[], LLM], request: Request) -> None:
     checked_fields(request)  # before the wait for the model
-    with LLM(model, **settings) as llm:
+    with load() as llm:
         for delta in llm.stream(request):
             show("".join(output.text for output in delta.outputs))
             if delta.error is not None:

@@ -1,0 +1,133 @@
+"""Appends results to a JSON Lines file, and finds what an earlier run left undone."""
+
+import fcntl
+import hashlib
+import io
+import itertools
+import json
+import os
+import pickle
+import stat
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from tokenloom.cli.request_file import Line, RequestFile
+from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.results import Result, State
+
+_ROW_START = b'{"line": '
+
+
+class ResultFile:
+    """A file, a pipe or, as "-", standard output. A row is final: no line ever gets a second."""
+
+    def __init__(
+        self, path: str, requests: RequestFile, defaults: Mapping[str, Any], resume: bool
+    ) -> None:
+        self.name = "standard output" if path == "-" else path
+        self.states = Counter[State]()  # of all its rows
+        self.kept = 0  # rows from earlier runs
+        self._path, self._requests = os.path.expanduser(path), requests
+        self._flags = json.dumps(defaults, sort_keys=True)
+        try:
+            self._file = io.FileIO(os.dup(sys.stdout.fileno()) if path == "-" else self._path, "a")
+        except OSError as error:
+            raise self._failed("write", error) from None
+        self.is_terminal = self._file.isatty()
+        try:
+            self._claim(resume)
+        except ConfigError:
+            self.close()
+            raise
+
+    def write(self, line: Line, result: Result) -> None:
+        """Unbuffered, so that a kill costs at most the row being written."""
+        row = {"line": line.number, **result.to_dict(), "input_hash": self._hash(line)}
+        data = json.dumps(row).encode() + b"\n"
+        try:
+            while data:
+                data = data[os.write(self._file.fileno(), data) :]
+        except OSError as error:
+            raise self._failed("write", error) from None
+        self.states[result.state] += 1
+
+    def undone(self) -> Iterator[Line]:
+        """The lines that have no row. The first comes only when every row has been checked."""
+        lines, held = self._requests.lines(), 0
+        try:
+            hashes, whole_bytes = self._read_rows()
+            with tempfile.TemporaryFile() as gaps:  # a pipe will not give these lines again
+                while hashes:
+                    if (line := next(lines, None)) is None:
+                        raise self._mismatch(min(hashes), "is blank or missing")
+                    if line.number not in hashes:
+                        pickle.dump(line, gaps)
+                        held += 1
+                    elif hashes.pop(line.number) != self._hash(line):
+                        raise self._mismatch(line.number, "or the sampling flags have changed")
+                self._file.truncate(whole_bytes)
+                gaps.seek(0)
+                yield from itertools.chain((pickle.load(gaps) for _ in range(held)), lines)
+        except OSError as error:
+            raise self._failed("resume", error) from None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _claim(self, resume: bool) -> None:
+        found = os.fstat(self._file.fileno())
+        if stat.S_ISREG(found.st_mode) and os.path.samestat(found, self._requests.stat):
+            raise ConfigError(f"--input and --output are the same file: {self.name}")
+        self.resumable = stat.S_ISREG(found.st_mode) and self._path != "-"
+        if not self.resumable:
+            if resume:
+                raise ConfigError(f"--resume needs --output to name a file, not {self.name}")
+            return
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"another run is writing {self.name}") from None
+        if found.st_size and not resume:
+            raise ConfigError(
+                f"{self.name} is not empty; add --resume to go on with it, or name another --output"
+            )
+
+    def _read_rows(self) -> tuple[dict[int, str], int]:
+        """The hash in each row by its line, and the file's size without a half-written last row."""
+        hashes, whole_bytes = {}, 0
+        with open(self._path, "rb") as file:
+            for number, data in enumerate(file, 1):
+                if not data.endswith(b"\n") and _ROW_START.startswith(data[: len(_ROW_START)]):
+                    break
+                whole_bytes += len(data)
+                if data.isspace():
+                    continue
+                try:
+                    row = json.loads(data[: data.index(b"\n")])  # the next row needs that newline
+                    hashes[int(row["line"])] = row["input_hash"]
+                    self.states[State(row["state"])] += 1
+                except (ValueError, KeyError, TypeError, RecursionError):
+                    raise ConfigError(
+                        f"cannot resume {self.name}: its line {number} is not a row that this "
+                        "command wrote; remove that line, or name another --output"
+                    ) from None
+        self.kept = self.states.total()
+        return hashes, whole_bytes
+
+    def _hash(self, line: Line) -> str:
+        data = (self._flags + line.text).encode(errors="surrogatepass")
+        return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+    def _mismatch(self, number: int, problem: str) -> ConfigError:
+        return ConfigError(
+            f"cannot resume {self.name}: it has a row for line {number} of {self._requests.name}, "
+            f"but that line {problem}; give the same input and flags, or name another --output"
+        )
+
+    def _failed(self, verb: str, error: OSError) -> ConfigError:
+        return ConfigError(f"cannot {verb} {self.name}: {error.strerror}")
