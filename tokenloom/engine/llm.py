@@ -6,12 +6,13 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from numbers import Number
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from tokenloom.engine.config import Config, checked_config
 from tokenloom.engine.errors import ConfigError, RequestError
+from tokenloom.engine.garbage import deferred_full_collections
 from tokenloom.engine.request import Request, RequestLike, as_request
 from tokenloom.engine.results import Aux, Result, State
 from tokenloom.engine.validation import checked_fields
@@ -19,6 +20,8 @@ from tokenloom.engine.validation import checked_fields
 if TYPE_CHECKING:
     from tokenloom.engine.generation import Generation
     from tokenloom.engine.local import LocalEngine
+
+_LONG_LIST = 1000
 
 
 class ResultFuture(Future[Result]):
@@ -72,7 +75,8 @@ class LLM:
             requests and isinstance(requests[0], Number)
         )
         given = requests if many else [requests]
-        results = self._run_all(given, fields, return_errors)
+        with deferred_full_collections() if len(given) > _LONG_LIST else nullcontext():
+            results = self._run_all(given, fields, return_errors)
         return results if many else results[0]
 
     def submit(self, request: RequestLike | None = None, /, **fields: Any) -> ResultFuture:
