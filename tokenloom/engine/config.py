@@ -35,6 +35,14 @@ class Config:
     served_model_name: str | None = _setting(None, "The model's name over HTTP.")
     tokenizer: str | None = _setting(None, "Another name or folder to take the tokenizer from.")
     chat_template: str | None = _setting(None, "A Jinja template, or a file that holds one.")
+    tool_call_parser: str = _setting(
+        "auto",
+        "How the model writes tool calls. auto reads that from the chat template.",
+        choices=("auto", "hermes", "llama3_json", "mistral"),
+    )
+    reasoning_parser: str | None = _setting(
+        None, "Give the model's reasoning apart from its answer.", choices=("qwen3", "deepseek_r1")
+    )
     hf_overrides: dict[str, Any] | None = _setting(None, "Entries that replace config.json's.")
     model_sampling_defaults: bool = _setting(
         True, "Take sampling defaults from generation_config.json."

@@ -27,6 +27,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logprobs: int | None = None
+    grammar: str | None = None  # as llguidance's matcher takes it
 
 
 # Front end to scheduler.
