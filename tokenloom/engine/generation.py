@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from tokenloom.engine.frames import Report
 from tokenloom.engine.intake import Ticket
 from tokenloom.engine.results import Aux, Output, Result, State
 from tokenloom.engine.text.output import OutputText
+from tokenloom.engine.text.reply_parser import ReplyParser
 from tokenloom.engine.text.tokenizer import Tokenizer
 
 _NOT_FINITE = "the model's logits were not finite; float16 overflows where bfloat16 may not"
@@ -35,6 +37,12 @@ class Sample:
     def _text(self) -> OutputText:
         """Made with the first token: a long queue must give the garbage collector little to do."""
         return OutputText(self.generation.tokenizer, self.generation.ticket)
+
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        layout = self.generation.ticket.layout
+        assert layout is not None
+        return ReplyParser(layout)
 
     def add(self, tokens: list[int]) -> None:
         """A stop string sets `finish_reason` here, before the scheduler knows of it."""
@@ -69,12 +77,26 @@ class Sample:
         reasons = (self.finish_reason, self._stop_reason) if self._ended else (None, None)
         common = (self.index, self._text.take(), self.tokens[start:], *reasons)
         if self._request.logprobs is None:
-            return Output(*common)
+            output = Output(*common)
+        else:
+            output = Output(*common, *self._logprobs(start, end))
+        return output if self.generation.ticket.layout is None else self._parsed(output)
+
+    def _logprobs(self, start: int, end: int) -> tuple[list[float], list[dict[int, float]], float]:
         found = self.extras.get("logprobs", [])[start:end]
         logprobs = [logprob for logprob, _, _ in found]
         top = [dict(zip(ids, values, strict=True)) for _, ids, values in found]
         self._cum_logprob = sum(logprobs, self._cum_logprob)
-        return Output(*common, logprobs, top, self._cum_logprob)
+        return logprobs, top, self._cum_logprob
+
+    def _parsed(self, output: Output) -> Output:
+        text, reasoning, calls = self._parser.feed(output.text, self._ended)
+        reason = output.finish_reason
+        if reason == "stop" and self._parser.made_calls:
+            reason = "tool_calls"
+        return replace(
+            output, text=text, reasoning=reasoning, tool_calls=calls, finish_reason=reason
+        )
 
 
 class Generation:

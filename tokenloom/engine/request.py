@@ -17,6 +17,12 @@ class Request:
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    truncate_prompt_tokens: int | None = None
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    structured_outputs: Mapping[str, Any] | None = None
 
     max_tokens: int | None = None
     end_ids: Sequence[int] | None = None

@@ -2,10 +2,18 @@
 
 import dataclasses
 import enum
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenloom.engine.errors import RequestError
+
+# JSON has no such numbers. `float` and numpy read these names back.
+_NOT_FINITE = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
 
 
 class State(enum.StrEnum):
@@ -15,6 +23,16 @@ class State(enum.StrEnum):
     REMOTE_RUNNING = "REMOTE_RUNNING"
     FINISHED = "FINISHED"
     STOPPED = "STOPPED"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """In a stream, only a call's first piece has `id` and `name`, and `arguments` add up."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str  # JSON
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,8 @@ class Output:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     cum_logprob: float | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,5 +84,38 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
-        error = None if self.error is None else self.error.to_dict()
-        return {**dataclasses.asdict(self), "state": self.state.value, "error": error}
+        fields: dict[str, Any] = plain(self, nested_lists)
+        return fields
+
+
+def plain(
+    value: Any, from_array: Callable[[Any], Any], key: Callable[[Any], Any] | None = None
+) -> Any:
+    """A result or any part of one as dicts and lists. `key` converts the keys of its mappings."""
+    if value is None or type(value) in (int, str, bool):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else _NOT_FINITE[str(float(value))]
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else plain(item, from_array, key) for item in value]
+    if isinstance(value, dict):
+        return {key(k) if key else k: plain(item, from_array, key) for k, item in value.items()}
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, RequestError):
+        return value.to_dict()
+    if isinstance(value, np.ndarray):
+        return from_array(value)
+    if isinstance(value, np.generic):
+        return plain(value.item(), from_array, key)
+    if dataclasses.is_dataclass(value):
+        return {
+            field.name: plain(getattr(value, field.name), from_array, key)
+            for field in dataclasses.fields(value)
+        }
+    return value
+
+
+def nested_lists(array: NDArray[Any]) -> Any:
+    lists = array.tolist()
+    return lists if np.isfinite(array).all() else plain(lists, nested_lists)

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tokenloom.engine.errors import invalid
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.chat import checked_messages
+from tokenloom.engine.text.structured import checked_structured_outputs
+from tokenloom.engine.text.tools import checked_tool_choice, checked_tools
 from tokenloom.engine.text.unicode import checked_text
 
 MAX_SAMPLES = 128
@@ -115,6 +117,13 @@ def _keywords(field: str, value: Any) -> Mapping[str, Any]:
     return value
 
 
+def _truncation(field: str, value: Any) -> int:
+    kept: int = _int64(field, value)
+    if kept < 1 and kept != -1:
+        raise invalid(field, value, "at least 1, or -1 for as many as fit")
+    return kept
+
+
 _int64 = integer(-(1 << 63), (1 << 64) - 1)
 _tag = _short_text(MAX_TAG_LENGTH)
 
@@ -125,6 +134,11 @@ _CHECKS: dict[str, Check] = {
     "add_special_tokens": boolean,
     "add_generation_prompt": boolean,
     "continue_final_message": boolean,
+    "truncate_prompt_tokens": _truncation,
+    "tools": checked_tools,
+    "tool_choice": checked_tool_choice,
+    "parallel_tool_calls": boolean,
+    "structured_outputs": checked_structured_outputs,
     "max_tokens": integer(1, (1 << 63) - 1),
     "end_ids": lambda field, value: _list(field, value, MAX_STOPS),
     "ignore_eos": boolean,

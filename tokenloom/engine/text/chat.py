@@ -4,19 +4,35 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.engine.errors import RequestError, invalid, quoted
+from tokenloom.engine.results import ToolCall
+from tokenloom.engine.text.json_value import checked_object, json_or_its_text
+from tokenloom.engine.text.tools import checked_name
 from tokenloom.engine.text.unicode import checked_text
 
 MAX_MESSAGES = 16384
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+_COMMON_KEYS = ("role", "content", "name")
+# `parsed` and `parsed_arguments` are the openai client's own copies of content and arguments.
+_KEYS_BY_ROLE = {
+    "assistant": ("tool_calls", "reasoning", "reasoning_content", "parsed"),
+    "tool": ("tool_call_id",),
+}
+_FUNCTION_KEYS = ("name", "arguments", "parsed_arguments")
 
 
-def checked_messages(field: str, value: Any) -> list[dict[str, str]]:
+def checked_messages(field: str, value: Any) -> list[dict[str, Any]]:
     if not isinstance(value, list | tuple) or not 0 < len(value) <= MAX_MESSAGES:
         raise invalid(field, value, f"a list of 1 to {MAX_MESSAGES} messages")
     return [_message(f"{field}[{index}]", message) for index, message in enumerate(value)]
 
 
-def _message(field: str, message: Any) -> dict[str, str]:
+def _message(field: str, message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise invalid(field, message, "an object with a role and content")
     role = message.get("role")
@@ -24,12 +40,56 @@ def _message(field: str, message: Any) -> dict[str, str]:
         raise invalid(f"{field}.role", role, " or ".join(_ROLES))
     # Clients send a reply back as they got it, with its empty fields.
     for key, extra in message.items():
-        if key not in ("role", "content", "name") and extra not in (None, []):
-            raise RequestError("unsupported", field, f"{quoted(key)} in {field} is not supported")
-    plain = {"role": _ROLES[role], "content": _content(f"{field}.content", message.get("content"))}
-    if message.get("name") is not None:
-        plain["name"] = checked_text(f"{field}.name", message["name"])
+        known = key in _COMMON_KEYS or key in _KEYS_BY_ROLE.get(role, ())
+        if not (known or extra is None or (isinstance(extra, list) and not extra)):
+            problem = f"{quoted(key)} in {field} is not supported for the role {role!r}"
+            raise RequestError("unsupported", field, problem)
+    extras = _assistants_extras(field, message) if role == "assistant" else {}
+    content = message.get("content")
+    if content is None and extras:
+        content = ""  # a template would print None
+    plain = {"role": _ROLES[role], "content": _content(f"{field}.content", content), **extras}
+    for key in "name", "tool_call_id":
+        if message.get(key) is not None:
+            plain[key] = checked_text(f"{field}.{key}", message[key])
     return plain
+
+
+def _assistants_extras(field: str, message: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty ones are left out: templates ask whether the key is there."""
+    extras: dict[str, Any] = {}
+    for key in "reasoning_content", "reasoning":
+        if message.get(key) is not None:  # templates know it by either name
+            text = checked_text(f"{field}.{key}", message[key])
+            extras["reasoning"] = extras["reasoning_content"] = text
+    calls, field = message.get("tool_calls"), f"{field}.tool_calls"
+    if not isinstance(calls, list | tuple | None):
+        raise invalid(field, calls, "a list of calls")
+    if calls:
+        extras["tool_calls"] = [_call(f"{field}[{at}]", call) for at, call in enumerate(calls)]
+    return extras
+
+
+def _call(field: str, call: Any) -> dict[str, Any]:
+    """From OpenAI's shape, or from that of an `Output`'s calls."""
+    call = vars(call) if isinstance(call, ToolCall) else call
+    if isinstance(call, Mapping) and "function" not in call:
+        call = function = checked_object(field, call, ("id", "type", "index", *_FUNCTION_KEYS))
+        inner = field
+    else:
+        call = checked_object(field, call, ("id", "type", "index", "function"))
+        inner = f"{field}.function"
+        function = checked_object(inner, call.get("function"), _FUNCTION_KEYS)
+    if not isinstance(kind := call.get("type", "function"), str) or kind != "function":
+        raise invalid(f"{field}.type", kind, "'function'")
+    name = checked_name(f"{inner}.name", function.get("name"))
+    given = function.get("arguments", "")
+    is_empty = isinstance(given, str) and not given
+    arguments = {} if is_empty else json_or_its_text(f"{inner}.arguments", given)
+    if not isinstance(arguments, dict):
+        raise invalid(f"{inner}.arguments", given, "a JSON object, or the text of one")
+    named = {"id": checked_text(f"{field}.id", call["id"])} if "id" in call else {}
+    return {**named, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _content(field: str, content: Any) -> str:

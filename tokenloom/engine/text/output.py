@@ -14,6 +14,8 @@ class OutputText:
         request = ticket.request
         self.stop: str | None = None  # the stop string that ended it
         decode = partial(tokenizer.decode, skip_special_tokens=request.skip_special_tokens)
+        if ticket.layout is not None and request.skip_special_tokens:
+            decode = partial(tokenizer.decode_keeping, ticket.layout.markers)
         self._detokenizer = Detokenizer(decode, ticket.job.prompt)
         self._stops, self._keep_stop = request.stop, request.include_stop_str_in_output
         self._token_stops = [stop for stop in ticket.job.stops if len(stop) > 1]

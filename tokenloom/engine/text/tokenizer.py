@@ -1,10 +1,8 @@
 """A model's tokenizer and chat template, through transformers."""
 
 import codecs
-import inspect
-import os
+import json
 import re
-import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.engine.checkpoint import Checkpoint, read_json
-from tokenloom.engine.errors import ConfigError, RequestError, quoted
-from tokenloom.engine.request import Request
-from tokenloom.engine.text.unicode import checked_text
+from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.text.template import ChatTemplate
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
+_NOT_DESCRIBED = (
+    "name_or_path",
+    "is_local",
+    "local_files_only",
+    "vocab",
+    "merges",
+    "post_processor",
+)
 # Byte-level vocabularies spell a printable byte as itself, and the others as letters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -33,15 +38,10 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.end_id: int | None = self._wrapper.eos_token_id
-        self._template = _template(checkpoint.config.chat_template, self._wrapper)
-        self._reserved = {
-            "messages",
-            *inspect.signature(self._wrapper.apply_chat_template).parameters,
-        }
-        added = self._backend.get_added_tokens_decoder().values()
-        special = [token.content for token in added if token.special and len(token.content) > 1]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        self._cut = secrets.token_hex(16)
+        added = self._backend.get_added_tokens_decoder()
+        self._added: dict[str, int] = {token.content: id_ for id_, token in added.items()}
+        self._special = {id_: token.content for id_, token in added.items() if token.special}
+        self.template = ChatTemplate(checkpoint.config, self._wrapper, [*self._special.values()])
 
     def encode(self, pieces: list[str], add_special_tokens: bool) -> list[int]:
         # Only the batch calls release the GIL.
@@ -55,6 +55,16 @@ class Tokenizer:
         text: str = self._backend.decode(ids, skip_special_tokens)
         return text
 
+    def decode_keeping(self, markers: tuple[str, ...], ids: list[int]) -> str:
+        """Skips the special tokens other than `markers`."""
+        special = self._special
+        return self.decode([t for t in ids if t not in special or special[t] in markers], False)
+
+    def decode_long(self, ids: list[int]) -> str:
+        """With special tokens, and without holding the GIL."""
+        text: str = self._backend.decode_batch([ids], False)[0]
+        return text
+
     def token_bytes(self, token: int) -> bytes:
         """What the token stands for in the middle of a text. It may be part of a character."""
         text, spelling = self.decode([token], False), self._backend.id_to_token(token) or ""
@@ -64,42 +74,35 @@ class Tokenizer:
             return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
         return (spelling.replace("\u2581", " ") if "\u2581" in spelling != text else text).encode()
 
-    def render_chat(self, request: Request) -> list[str]:
-        """The prompt, cut inside each special token that a user typed, so that it stays text."""
-        if self._template is None:
-            message = "the model has no chat template: send a prompt, or set chat_template"
-            raise RequestError("unsupported", "messages", message)
-        continuing = request.continue_final_message
-        if continuing and request.add_generation_prompt:
-            message = "continue_final_message and add_generation_prompt exclude each other"
-            raise RequestError("conflict", "continue_final_message", message)
-        variables = request.chat_template_kwargs or {}
-        for name in variables:
-            if name in self._reserved or not re.search(rf"\b{re.escape(name)}\b", self._template):
-                message = f"the chat template has no variable {quoted(name)} to set"
-                raise RequestError("invalid_value", "chat_template_kwargs", message)
-        messages = [
-            {key: self._as_text(value) for key, value in turn.items()}
-            if turn["role"] == "user"
-            else turn
-            for turn in request.messages or ()
-        ]
-        try:
-            text = self._wrapper.apply_chat_template(
-                messages,
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt=not continuing and request.add_generation_prompt is not False,
-                continue_final_message=continuing,
-                **variables,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            message = f"the chat template refused the messages: {str(error)[:200]!r}"
-            raise RequestError("invalid_value", "messages", message) from None
-        return checked_text("messages", text).split(self._cut)
+    def spellings(self, ids: list[int]) -> list[str]:
+        """The tokens as the vocabulary writes them."""
+        return [self._backend.id_to_token(token) for token in ids]
 
-    def _as_text(self, text: str) -> str:
-        return self._special.sub(lambda found: found[0][0] + self._cut + found[0][1:], text)
+    def added_id(self, text: str) -> int | None:
+        """The added token, special or not, that is exactly this text."""
+        return self._added.get(text)
+
+    def backend_json(self) -> str:
+        """The text of a tokenizer.json, with the tokens that the other files add."""
+        text: str = self._backend.to_str()
+        return text
+
+    def description(self) -> dict[str, Any]:
+        """As tokenizer_config.json, with the template in use and without this machine's paths."""
+        settings = {
+            name: value
+            for name, value in self._wrapper.init_kwargs.items()
+            if not (name.endswith("_file") or name in _NOT_DESCRIBED)
+        }
+        settings |= self._wrapper.special_tokens_map
+        settings["added_tokens_decoder"] = {
+            id_: {"content": token.content, "special": token.special}
+            for id_, token in self._backend.get_added_tokens_decoder().items()
+        }
+        settings["tokenizer_class"] = type(self._wrapper).__name__
+        settings["chat_template"] = self.template.source
+        described: dict[str, Any] = json.loads(json.dumps(settings, default=str))
+        return described
 
 
 def _load(folder: Path) -> Any:
@@ -133,26 +136,3 @@ def _without_byte_order_marks(folder: Path) -> Iterator[str]:
             else:
                 Path(view, path.name).symlink_to(path.resolve())
         yield view
-
-
-def _template(setting: str | None, wrapper: Any) -> str | None:
-    if setting is None:
-        return wrapper.get_chat_template() if wrapper.chat_template else None
-    if os.path.isfile(setting):
-        try:
-            setting = Path(setting).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise ConfigError(
-                f"cannot read the chat template {setting} as UTF-8: {error}"
-            ) from None
-    if "{{" not in setting:
-        raise ConfigError(f"chat_template {quoted(setting)} is neither a file nor a Jinja template")
-    from jinja2 import TemplateSyntaxError
-
-    try:
-        wrapper.apply_chat_template([{"role": "user", "content": ""}], chat_template=setting)
-    except TemplateSyntaxError as error:
-        raise ConfigError(f"chat_template, line {error.lineno}: {error.message}") from None
-    except Exception:  # it parses, and may refuse what it likes
-        pass
-    return setting

@@ -1,0 +1,17 @@
+"""The vocabulary as llguidance sees it. Intake and worker both build theirs here, so they agree."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+
+def build_vocabulary(tokenizer_json: str, vocab_size: int, end_ids: Sequence[int]) -> "LLTokenizer":
+    """A finished grammar allows any of `end_ids`. Slow for a large vocabulary: keep the result.
+
+    Raises ValueError for a tokenizer that llguidance cannot read, or one above `vocab_size`.
+    """
+    from llguidance import LLTokenizer
+
+    return LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=list(end_ids))
