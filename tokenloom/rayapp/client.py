@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, cast
 
@@ -10,7 +10,7 @@ from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frames import CODEC, Command
 from tokenloom.engine.frontend import Frontend
 from tokenloom.engine.generation import Generation
-from tokenloom.engine.intake import Intake
+from tokenloom.engine.intake import Intake, Ticket
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
@@ -21,8 +21,7 @@ _INLINE_SIZE = 2048  # characters or ids: a longer prompt is prepared on a threa
 class SocketEngine(asyncio.Protocol):
     def __init__(self, model_name: str, tokenizer: Tokenizer, intake: Intake) -> None:
         self.model_name = model_name
-        self.token_bytes = tokenizer.token_bytes
-        self._intake = intake
+        self.tokenizer, self.intake = tokenizer, intake
         self._frontend = Frontend(tokenizer, self._send)
         self._buffer = bytearray()
 
@@ -34,15 +33,52 @@ class SocketEngine(asyncio.Protocol):
     async def run(self, request: Request, streamed: bool) -> AsyncIterator[AsyncIterator[Result]]:
         arguments = request, streamed, time.monotonic()
         if _is_short(request):
-            ticket = self._intake.ticket(*arguments)
+            ticket = self.intake.ticket(*arguments)
         else:
-            ticket = await asyncio.to_thread(self._intake.ticket, *arguments)
+            ticket = await asyncio.to_thread(self.intake.ticket, *arguments)
         news = asyncio.Event()
         (generation,) = self._frontend.start([ticket], lambda _: news.set())
         try:
             yield _results(generation, news, streamed)
         finally:
             self._frontend.abandon(generation)
+
+    @asynccontextmanager
+    async def run_all(
+        self, requests: Sequence[Request], streamed: bool
+    ) -> AsyncIterator[AsyncIterator[tuple[int, Result]]]:
+        tickets = await asyncio.to_thread(self._tickets, requests, streamed, time.monotonic())
+        news: asyncio.Queue[Generation] = asyncio.Queue()
+        queued: set[Generation] = set()
+
+        def hear(generation: Generation) -> None:
+            if (streamed or generation.done) and generation not in queued:
+                queued.add(generation)
+                news.put_nowait(generation)
+
+        async def results() -> AsyncIterator[tuple[int, Result]]:
+            while live:
+                queued.remove(generation := await news.get())
+                position = live.pop(generation) if generation.done else live[generation]
+                if (result := generation.take()).outputs:
+                    yield position, result
+
+        live = {started: at for at, started in enumerate(self._frontend.start(tickets, hear))}
+        try:
+            yield results()
+        finally:
+            for generation in live:
+                self._frontend.abandon(generation)
+
+    def _tickets(self, requests: Sequence[Request], streamed: bool, arrival: float) -> list[Ticket]:
+        tickets = []
+        for position, request in enumerate(requests):
+            try:
+                tickets.append(self.intake.ticket(request, streamed, arrival))
+            except RequestError as error:
+                message = f"prompt[{position}]: {error.message}"
+                raise RequestError(error.code, error.field, message) from None
+        return tickets
 
     def cancel(self, request_id: str) -> bool:
         return self._frontend.cancel(request_id)
@@ -83,10 +119,15 @@ async def _results(
 
 def _is_short(request: Request) -> bool:
     """Nothing is validated yet, so anything unusual counts as long."""
+    if request.structured_outputs is not None or request.tools is not None:
+        return False
+    if request.tool_choice is not None and not isinstance(request.tool_choice, str):
+        return False
     if request.messages is None:
         return isinstance(request.prompt, str | list) and len(request.prompt) <= _INLINE_SIZE
     messages = request.messages
     if not isinstance(messages, list) or len(messages) > 16:
         return False
-    contents = [turn.get("content") if isinstance(turn, dict) else None for turn in messages]
+    # Beyond role and content, a turn may hold calls or reasoning of any size.
+    contents = [t.get("content") if isinstance(t, dict) and len(t) <= 2 else None for t in messages]
     return sum(len(c) if isinstance(c, str) else _INLINE_SIZE + 1 for c in contents) <= _INLINE_SIZE

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API."""
+"""The HTTP API: OpenAI's routes, vLLM's for the tokenizer, and the native one."""

@@ -1,12 +1,14 @@
 """All that the HTTP app needs of an engine."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 from tokenloom.engine.errors import RequestError
+from tokenloom.engine.intake import Intake
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
+from tokenloom.engine.text.tokenizer import Tokenizer
 
 
 class EngineClient(Protocol):
@@ -18,7 +20,10 @@ class EngineClient(Protocol):
         """Why the engine no longer serves."""
 
     @property
-    def token_bytes(self) -> Callable[[int], bytes]: ...
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def intake(self) -> Intake: ...
 
     def run(
         self, request: Request, streamed: bool
@@ -27,5 +32,10 @@ class EngineClient(Protocol):
 
         The results are deltas if streamed, and otherwise one whole result.
         """
+
+    def run_all(
+        self, requests: Sequence[Request], streamed: bool
+    ) -> AbstractAsyncContextManager[AsyncIterator[tuple[int, Result]]]:
+        """As `run`, for all of them or none. Each result comes with its request's position."""
 
     async def stats(self) -> dict[str, Any]: ...

@@ -1,30 +1,30 @@
 """From OpenAI's request bodies to `Request`s. The engine validates the fields that it shares."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.engine.errors import RequestError, invalid, quoted
 from tokenloom.engine.request import Request, as_request
-from tokenloom.engine.validation import MAX_LOGPROBS, boolean, integer
+from tokenloom.engine.text.json_value import checked_object
+from tokenloom.engine.validation import MAX_LOGPROBS, MAX_SAMPLES, boolean, integer
+from tokenloom.rayapp.http.wire import from_json
 
+MAX_CHOICES = 2048  # of a list of prompts: its length times n
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_NO_EFFECT = (
+NO_EFFECT = (
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
-    "prompt_cache_retention", "parallel_tool_calls",
+    "prompt_cache_retention", "prompt_cache_options",
 )  # fmt: skip
 # OpenAI's features that the engine lacks, with the values that ask for nothing.
-_ONLY_IF_IDLE: dict[str, tuple[Any, ...]] = {
+ONLY_IF_IDLE: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "suffix": ("",),
     "logit_bias": ({},),
-    "response_format": ({"type": "text"},),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "audio": (),
+    "moderation": (),
     "prediction": (),
     "reasoning_effort": (),
     "verbosity": (),
@@ -38,51 +38,103 @@ class Call:
     stream: bool
     include_usage: bool
     return_token_ids: bool
+    prompts: list[Any] | None = None  # if there are several; `request` then has the first
+    has_response_format: bool = False
+
+    def requests(self) -> list[Request]:
+        fields = vars(self.request)
+        return [Request(**fields | {"prompt": prompt}) for prompt in self.prompts or ()]
+
+    def in_its_words(self, error: RequestError) -> RequestError:
+        """The engine knows `response_format` by another name."""
+        field = error.field or ""
+        if not (self.has_response_format and field.startswith("structured_outputs")):
+            return error
+        message = error.message.replace(field, "response_format")
+        return RequestError(error.code, "response_format", message)
 
 
 def parse_call(raw: bytes, chat: bool, model_name: str, client_id: str | None) -> Call:
-    body = _json_object(raw)
-    if (model := body.pop("model", model_name)) != model_name:
-        message = f"the model {quoted(model)} is not served here, only {model_name!r}"
-        raise RequestError("model_not_found", "model", message)
+    body = from_json(raw)
+    check_model(body, model_name)
     _drop_idle_fields(body)
-    (_adapt_chat if chat else _adapt_completion)(body)
+    prompts = None
+    if chat:
+        _adapt_chat(body)
+    else:
+        prompts = _adapt_completion(body)
+    formatted = "response_format" in body and _adapt_response_format(body)
     stream = boolean("stream", body.pop("stream", False))
     include_usage = _include_usage(body.pop("stream_options", {}))
     return_token_ids = boolean("return_token_ids", body.pop("return_token_ids", False))
-    return Call(as_request(body, {"client_id": client_id}), stream, include_usage, return_token_ids)
+    request = as_request(body, {"client_id": client_id})
+    return Call(request, stream, include_usage, return_token_ids, prompts, formatted)
 
 
-def _json_object(raw: bytes) -> dict[str, Any]:
-    try:
-        body = json.loads(raw)
-    except (ValueError, RecursionError) as error:
-        raise RequestError("invalid_json", None, f"the body is not JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise RequestError("invalid_json", None, "the body must be a JSON object")
-    return {name: value for name, value in body.items() if value is not None}
+def check_model(body: dict[str, Any], model_name: str) -> None:
+    """Takes `model` out of the body."""
+    model = body.pop("model", model_name)
+    if not isinstance(model, str) or model != model_name:
+        message = f"the model {quoted(model)} is not served here, only {model_name!r}"
+        raise RequestError("model_not_found", "model", message)
 
 
 def _drop_idle_fields(body: dict[str, Any]) -> None:
-    for name in _NO_EFFECT:
+    for name in NO_EFFECT:
         body.pop(name, None)
-    for name, idle in {**_ONLY_IF_IDLE, "best_of": (body.get("n", 1),)}.items():
+    for name, idle in {**ONLY_IF_IDLE, "best_of": (body.get("n", 1),)}.items():
         if name in body and (value := body.pop(name)) not in idle:
             raise RequestError("unsupported", name, f"{name} {quoted(value)} is not supported")
 
 
-def _adapt_completion(body: dict[str, Any]) -> None:
-    prompt = _required(body, "prompt")
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            message = "a list of several prompts is not supported: send a request for each"
-            raise RequestError("unsupported", "prompt", message)
-        body["prompt"] = prompt[0]
+def _adapt_completion(body: dict[str, Any]) -> list[Any] | None:
+    """Gives the prompts, if there are several."""
+    prompts = required(body, "prompt")
     body.setdefault("max_tokens", _COMPLETION_TOKENS)
+    if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
+        return None
+    body["prompt"] = prompts[0]
+    if len(prompts) == 1:
+        return None
+    n = body["n"] = integer(1, MAX_SAMPLES)("n", body.get("n", 1))
+    if len(prompts) * n > MAX_CHOICES:
+        message = (
+            f"{len(prompts)} prompts with n {n} make {len(prompts) * n} choices, and the limit is "
+            f"{MAX_CHOICES}; send them in several requests"
+        )
+        raise RequestError("invalid_value", "prompt", message)
+    if None in prompts:
+        raise invalid("prompt", prompts, "a list of texts or of lists of token ids")
+    if "request_id" in body:
+        message = "a request_id names one prompt's request; tag a list of prompts with client_id"
+        raise RequestError("conflict", "request_id", message)
+    return prompts
+
+
+def _adapt_response_format(body: dict[str, Any]) -> bool:
+    """False if it asks for nothing."""
+    field = "response_format"
+    given = checked_object(field, body.pop(field), ("type", "json_schema"))
+    kind, schema = given.get("type"), None
+    if kind not in ("text", "json_object", "json_schema"):
+        raise invalid(f"{field}.type", kind, "'text', 'json_object' or 'json_schema'")
+    if kind == "json_schema":
+        keys = "name", "description", "schema", "strict"
+        schema = checked_object(f"{field}.{kind}", given.get(kind), keys).get("schema")
+    elif "json_schema" in given:
+        message = f"{field} has a json_schema, so its type must be 'json_schema', not {kind!r}"
+        raise RequestError("conflict", field, message)
+    if kind == "text":
+        return False
+    if "structured_outputs" in body:
+        message = "response_format and structured_outputs each shape the output: give only one"
+        raise RequestError("conflict", field, message)
+    body["structured_outputs"] = {"json_object": True} if schema is None else {"json": schema}
+    return True
 
 
 def _adapt_chat(body: dict[str, Any]) -> None:
-    _required(body, "messages")
+    required(body, "messages")
     if (limit := body.pop("max_completion_tokens", None)) is not None:
         limit = integer(1, (1 << 63) - 1)("max_completion_tokens", limit)
         if body.setdefault("max_tokens", limit) != limit:
@@ -95,7 +147,7 @@ def _adapt_chat(body: dict[str, Any]) -> None:
         raise RequestError("conflict", "top_logprobs", "top_logprobs needs logprobs to be true")
 
 
-def _required(body: dict[str, Any], name: str) -> Any:
+def required(body: dict[str, Any], name: str) -> Any:
     if name not in body:
         raise RequestError("invalid_value", name, f"{name} is required")
     return body[name]
@@ -105,7 +157,7 @@ def _include_usage(options: Any) -> bool:
     if not isinstance(options, dict):
         raise invalid("stream_options", options, "an object")
     for name, value in options.items():
-        if name != "include_usage" and value:
+        if name not in ("include_usage", "include_obfuscation") and value:
             message = f"stream_options {quoted(name)} is not supported"
             raise RequestError("unsupported", "stream_options", message)
     return boolean("stream_options.include_usage", options.get("include_usage") or False)

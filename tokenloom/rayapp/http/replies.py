@@ -3,14 +3,13 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
 
-from tokenloom.engine.results import Aux, Output, Result
+from tokenloom.engine.results import Aux, Output, Result, ToolCall
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.parsing import Call
-
-Json = dict[str, Any]
+from tokenloom.rayapp.http.wire import Json
 
 
 class Reply(ABC):
@@ -19,8 +18,8 @@ class Reply(ABC):
     chunk_object: str
 
     def __init__(self, call: Call, engine: EngineClient) -> None:
-        self._call, self._token_bytes = call, engine.token_bytes
-        self._head = {
+        self._call, self._token_bytes = call, engine.tokenizer.token_bytes
+        self.head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if call.stream else self.whole_object,
             "created": int(time.time()),
@@ -35,15 +34,15 @@ class Reply(ABC):
         return [self._body(delta, [output]) for output in delta.outputs]
 
     def usage_chunk(self, aux: Aux) -> Json:
-        return {**self._head, "choices": [], "usage": _usage(aux)}
+        return {**self.head, "choices": [], "usage": _usage(aux)}
 
     def _body(self, result: Result, outputs: list[Output]) -> Json:
-        body = {**self._head, "choices": [self._choice(output) for output in outputs]}
+        body = {**self.head, "choices": [self.choice(output) for output in outputs]}
         if self._call.return_token_ids and result.prompt_token_ids:
             body["prompt_token_ids"] = result.prompt_token_ids
         return body
 
-    def _choice(self, output: Output) -> Json:
+    def choice(self, output: Output) -> Json:
         choice = {
             "index": output.index,
             **self._content(output),
@@ -75,14 +74,15 @@ class CompletionReply(Reply):
 
     def __init__(self, call: Call, engine: EngineClient) -> None:
         super().__init__(call, engine)
-        start = len(call.request.prompt) if isinstance(call.request.prompt, str) else 0
-        self._offsets: dict[int, int] = defaultdict(lambda: start)  # by choice
+        self._offsets: dict[int, int] = {}  # by choice
 
     def _content(self, output: Output) -> Json:
         return {"text": output.text}
 
     def _logprobs(self, output: Output) -> Json:
-        offsets = []
+        offsets, request, prompts = [], self._call.request, self._call.prompts
+        prompt = prompts[output.index // request.n] if prompts else request.prompt
+        self._offsets.setdefault(output.index, len(prompt) if isinstance(prompt, str) else 0)
         for token in output.token_ids:
             offsets.append(self._offsets[output.index])
             characters = sum(byte & 0xC0 != 0x80 for byte in self._token_bytes(token))
@@ -98,6 +98,33 @@ class CompletionReply(Reply):
         }
 
 
+class PromptListReply:
+    """One completion for several prompts. Sample i of prompt p is choice p * n + i."""
+
+    def __init__(self, call: Call, engine: EngineClient) -> None:
+        self._call, self._reply = call, CompletionReply(call, engine)
+
+    def whole(self, results: dict[int, Result]) -> Json:
+        choices = [c for at in sorted(results) for c in self._choices(at, results[at])]
+        return self.usage_chunk(result.aux for result in results.values()) | {"choices": choices}
+
+    def chunks(self, position: int, delta: Result) -> list[Json]:
+        return [{**self._reply.head, "choices": [c]} for c in self._choices(position, delta)]
+
+    def usage_chunk(self, counts: Iterable[Aux]) -> Json:
+        rows = [(aux.input_tokens, aux.cached_tokens, aux.output_tokens) for aux in counts]
+        given, cached, made = map(sum, zip(*rows, strict=True))
+        total = Aux(input_tokens=given, cached_tokens=cached, output_tokens=made)
+        return self._reply.usage_chunk(total)
+
+    def _choices(self, position: int, result: Result) -> list[Json]:
+        first = position * self._call.request.n
+        choices = [self._reply.choice(replace(o, index=first + o.index)) for o in result.outputs]
+        if self._call.return_token_ids and result.prompt_token_ids:
+            return [{**choice, "prompt_token_ids": result.prompt_token_ids} for choice in choices]
+        return choices
+
+
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
@@ -108,7 +135,23 @@ class ChatReply(Reply):
     def _content(self, output: Output) -> Json:
         role = {} if output.index in self._begun else {"role": "assistant"}
         self._begun.add(output.index)
-        return {"delta" if self._call.stream else "message": {**role, "content": output.text}}
+        message: Json = {**role, "content": output.text}
+        if output.reasoning:
+            message["reasoning"] = output.reasoning
+        if output.tool_calls:
+            message["tool_calls"] = [self._tool_call(call) for call in output.tool_calls]
+        if not output.text:
+            may_call = self._call.stream and self._call.request.tools
+            if output.reasoning or output.tool_calls or may_call:
+                message["content"] = None
+        return {"delta" if self._call.stream else "message": message}
+
+    def _tool_call(self, call: ToolCall) -> Json:
+        place = {"index": call.index} if self._call.stream else {}
+        if call.id is None:
+            return {**place, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
 
     def _logprobs(self, output: Output) -> Json:
         return {

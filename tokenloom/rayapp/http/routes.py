@@ -1,21 +1,32 @@
 """The HTTP routes."""
 
+import asyncio
 import time
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 
 from tokenloom.engine.errors import RequestError, quoted
+from tokenloom.rayapp.http import tokenizing
 from tokenloom.rayapp.http.engine import EngineClient
+from tokenloom.rayapp.http.native import NativeResponse
+from tokenloom.rayapp.http.openapi import openapi_document
 from tokenloom.rayapp.http.parsing import parse_call
 from tokenloom.rayapp.http.replies import ChatReply, CompletionReply
-from tokenloom.rayapp.http.responses import GenerationResponse, error_response, json_response
+from tokenloom.rayapp.http.responses import (
+    GenerationResponse,
+    PromptListResponse,
+    error_response,
+    json_response,
+)
+from tokenloom.rayapp.http.wire import JSON
 
 MAX_BODY_BYTES = 32 << 20
 
 
 def build_http_app(engine: EngineClient) -> FastAPI:
-    # No OpenAPI page: the engine validates the bodies, so one made from these would be empty.
+    # The engine validates the bodies, so FastAPI's own document would say nothing of them.
     app = FastAPI(openapi_url=None)
     model = {
         "id": engine.model_name,
@@ -27,6 +38,8 @@ def build_http_app(engine: EngineClient) -> FastAPI:
     async def generate(http: Request, chat: bool) -> Response:
         client_id = http.headers.get("x-request-id") or None
         call = parse_call(await _body(http), chat, engine.model_name, client_id)
+        if call.prompts:
+            return PromptListResponse(engine, call)
         return GenerationResponse(
             engine, call, (ChatReply if chat else CompletionReply)(call, engine)
         )
@@ -38,6 +51,24 @@ def build_http_app(engine: EngineClient) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
         return await generate(http, chat=True)
+
+    @app.post("/generate")
+    async def native(http: Request) -> Response:
+        return NativeResponse(engine, await _body(http), http.headers)
+
+    @app.post("/tokenize")
+    async def tokenize(http: Request) -> Response:
+        reply = await asyncio.to_thread(tokenizing.tokenize, engine, await _body(http))
+        return Response(reply, media_type=JSON)
+
+    @app.post("/detokenize")
+    async def detokenize(http: Request) -> Response:
+        reply = await asyncio.to_thread(tokenizing.detokenize, engine, await _body(http))
+        return Response(reply, media_type=JSON)
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return json_response(await asyncio.to_thread(engine.tokenizer.description))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -56,6 +87,15 @@ def build_http_app(engine: EngineClient) -> FastAPI:
     @app.get("/stats")
     async def stats() -> Response:
         return json_response(await engine.stats())
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        # Relative, so that the page's requests keep a route prefix.
+        return json_response(openapi_document() | {"servers": [{"url": "."}]})
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="tokenloom")
 
     @app.exception_handler(RequestError)
     async def refuse(_: Request, error: RequestError) -> Response:

@@ -1,0 +1,70 @@
+"""`/generate`: a whole `Request` in, and `Result`s out. It names none of their fields."""
+
+import asyncio
+
+import numpy as np
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.request import as_request
+from tokenloom.engine.results import Result, plain
+from tokenloom.engine.validation import boolean
+from tokenloom.rayapp.http import wire
+from tokenloom.rayapp.http.engine import EngineClient
+from tokenloom.rayapp.http.parsing import check_model
+from tokenloom.rayapp.http.responses import DONE, error_response, open_stream, write
+
+_INLINE_TOKENS = 64  # a result with more, or with an array, is encoded on a thread
+
+
+class NativeResponse(Response):
+    """A late failure is a STOPPED result, which keeps its tokens, as at the other doors."""
+
+    def __init__(self, engine: EngineClient, raw: bytes, headers: Headers) -> None:
+        super().__init__()
+        sent_msgpack = wire.is_msgpack(headers.get("content-type", ""))
+        body = (wire.from_msgpack if sent_msgpack else wire.from_json)(raw)
+        check_model(body, engine.model_name)
+        self._engine = engine
+        self._msgpack = wire.wants_msgpack(headers.get("accept", ""), sent_msgpack)
+        self._stream = boolean("stream", body.pop("stream", False))
+        self._request = as_request(body, {"client_id": headers.get("x-request-id") or None})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with self._engine.run(self._request, self._stream) as results:
+                if self._stream:
+                    await open_stream(send, wire.MSGPACK if self._msgpack else wire.EVENTS)
+                    async for delta in results:
+                        body = await self._encoded(delta)
+                        await write(send, body if self._msgpack else b"data: %b\n\n" % body)
+                    await write(send, b"" if self._msgpack else DONE, more=False)
+                    return
+                result = await anext(results)
+            kind = wire.MSGPACK if self._msgpack else wire.JSON
+            response = Response(await self._encoded(result), media_type=kind)
+        except RequestError as error:
+            response = error_response(error)
+        await response(scope, receive, send)
+
+    async def _encoded(self, result: Result) -> bytes:
+        if _is_small(result):
+            return encode_result(result, self._msgpack, in_slices=False)
+        return await asyncio.to_thread(encode_result, result, self._msgpack, in_slices=True)
+
+
+def encode_result(result: Result, as_msgpack: bool, in_slices: bool) -> bytes:
+    # Token ids as keys become text, as in JSON: msgpack's readers refuse others by default.
+    body = plain(result, lambda array: array, str)
+    if as_msgpack:
+        return wire.to_msgpack(body)
+    return (wire.to_json_in_slices if in_slices else wire.to_json)(body).encode()
+
+
+def _is_small(result: Result) -> bool:
+    if len(result.prompt_token_ids) + result.aux.new_tokens > _INLINE_TOKENS:
+        return False
+    values = (value for part in (result, *result.outputs) for value in vars(part).values())
+    return np.ndarray not in map(type, values)

@@ -1,0 +1,221 @@
+"""The OpenAPI document. What it says of `Request` and `Result` comes from their own fields."""
+
+import dataclasses
+from typing import Any
+
+from tokenloom.engine.request import Request
+from tokenloom.engine.results import Output, Result
+from tokenloom.engine.text.structured import KINDS
+from tokenloom.rayapp.http.parsing import NO_EFFECT, ONLY_IF_IDLE
+from tokenloom.rayapp.http.schemas import field_schemas, list_of, or_null, record, ref, schema_of
+from tokenloom.rayapp.http.tokenizing import PROMPT_FIELDS
+from tokenloom.rayapp.http.wire import DTYPES, EVENTS, JSON, MSGPACK, Json
+
+_TEXT, _INTEGER, _NUMBER, _FLAG = map(schema_of, (str, int, float, bool))
+_IDS, _OBJECT = list_of(_INTEGER), {"type": "object"}
+_HELLO = [{"role": "user", "content": "Name a moth."}]
+
+
+def openapi_document() -> Json:
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "tokenloom",
+            "version": "1",
+            "description": "docs/requests.md gives each field's meaning and range.",
+        },
+        "paths": _paths(),
+        "components": {"schemas": _bodies() | _replies() | _openai_replies()},
+    }
+
+
+def _paths() -> Json:
+    name = {"name": "name", "in": "path", "required": True, "schema": _TEXT}
+    return {
+        "/v1/completions": _post(
+            "Complete one prompt or several",
+            {JSON: "CompletionRequest"},
+            {JSON: "Completion", EVENTS: "Completion"},
+            {"prompt": "Once upon"},
+        ),
+        "/v1/chat/completions": _post(
+            "Answer a chat",
+            {JSON: "ChatRequest"},
+            {JSON: "ChatCompletion", EVENTS: "ChatChunk"},
+            {"messages": _HELLO, "max_completion_tokens": 16},
+        ),
+        "/generate": _post(
+            "Run a Request, and get its whole Result",
+            dict.fromkeys((JSON, MSGPACK), "Request"),
+            dict.fromkeys((JSON, MSGPACK, EVENTS), "Result"),
+            {"prompt": "Once upon", "max_tokens": 16},
+        ),
+        "/tokenize": _post(
+            "The tokens of a text or a chat",
+            {JSON: "TokenizeRequest"},
+            {JSON: "Tokens"},
+            {"messages": _HELLO},
+        ),
+        "/detokenize": _post(
+            "The text of tokens", {JSON: "DetokenizeRequest"}, {JSON: "Text"}, {"tokens": [40, 41]}
+        ),
+        "/tokenizer_info": _get("The tokenizer's settings and chat template", "TokenizerInfo"),
+        "/v1/models": _get("List the models", "Models"),
+        "/v1/models/{name}": _get("Describe a model", "Model") | {"parameters": [name]},
+        "/health": _get("200 while the engine is alive", "Health"),
+        "/stats": _get("The engine's present state", "Stats"),
+    }
+
+
+def _get(summary: str, reply: str) -> Json:
+    return {"get": {"summary": summary, "responses": _responses({JSON: reply})}}
+
+
+def _post(summary: str, bodies: dict[str, str], replies: dict[str, str], example: Json) -> Json:
+    content = _content(bodies)
+    content[JSON]["example"] = example
+    body = {"required": True, "content": content}
+    return {"post": {"summary": summary, "requestBody": body, "responses": _responses(replies)}}
+
+
+def _responses(replies: dict[str, str]) -> Json:
+    about = "The reply." + (" With `stream`, the schema is each event's." * (EVENTS in replies))
+    return {
+        "200": {"description": about, "content": _content(replies)},
+        "default": {"description": "An error.", "content": _content({JSON: "Error"})},
+    }
+
+
+def _content(names: dict[str, str]) -> Json:
+    return {media_type: {"schema": ref(name)} for media_type, name in names.items()}
+
+
+def _body(required: Json, optional: Json) -> Json:
+    """A null counts as a field that was left out."""
+    return record(required, {k: or_null(v) for k, v in optional.items() if k not in required})
+
+
+def _request_fields() -> Json:
+    """With more detail for those whose type says only that they are mappings."""
+    function = {"description": _TEXT, "parameters": _OBJECT, "strict": _FLAG, "return": _OBJECT}
+    tool = record({"type": {"const": "function"}, "function": _body({"name": _TEXT}, function)})
+    part = {"type": "object", "properties": {"type": {"const": "text"}, "text": _TEXT}}
+    message = {
+        "type": "object",
+        "required": ["role"],
+        "properties": {
+            "role": {"enum": ["system", "developer", "user", "assistant", "tool"]},
+            "content": or_null({"anyOf": [_TEXT, list_of(part)]}),
+            "tool_calls": or_null(list_of(_OBJECT)),
+            **dict.fromkeys(("name", "tool_call_id", "reasoning"), or_null(_TEXT)),
+        },
+    }
+    kinds = {"anyOf": [_OBJECT, _TEXT]}, _FLAG, _TEXT, _TEXT, list_of(_TEXT)
+    fields = field_schemas(Request) | {
+        "messages": list_of(message),
+        "tools": list_of(tool),
+        "tool_choice": {"anyOf": [{"enum": ["none", "auto", "required"]}, _OBJECT]},
+        "structured_outputs": _body({}, dict(zip(KINDS, kinds, strict=True))),
+    }
+    for field in dataclasses.fields(Request):
+        if isinstance(field.default, int | float | str):
+            fields[field.name] = or_null(fields[field.name]) | {"default": field.default}
+    return fields
+
+
+def _bodies() -> Json:
+    fields, model = _request_fields(), {"model": _TEXT}
+    native = fields | model | {"stream": _FLAG}
+    idle = {name: {"enum": [*values, None]} for name, values in ONLY_IF_IDLE.items()}
+    formats = {"type": {"enum": ["text", "json_object", "json_schema"]}}
+    openai: dict[str, Any] = {
+        **native,
+        **idle,
+        **{name: {"description": "Has no effect."} for name in NO_EFFECT},
+        "best_of": _INTEGER | {"description": "Must equal n."},
+        "response_format": _body(formats, {"json_schema": _OBJECT}),
+        "stream_options": {"type": "object", "properties": {"include_usage": or_null(_FLAG)}},
+        "return_token_ids": _FLAG,
+    }
+    one_prompt = {"anyOf": [_TEXT, _IDS]}
+    prompts = {"anyOf": [_TEXT, _IDS, list_of(one_prompt)]}
+    chat = {"logprobs": _FLAG, "top_logprobs": _INTEGER, "max_completion_tokens": _INTEGER}
+    tokenize = {name: fields[name] for name in PROMPT_FIELDS} | {"prompt": _TEXT}
+    return {
+        "Request": _body({}, native),
+        "CompletionRequest": _body({"prompt": prompts}, openai),
+        "ChatRequest": _body({"messages": fields["messages"]}, openai | chat),
+        "TokenizeRequest": _body({}, tokenize | model | {"return_token_strs": _FLAG}),
+        "DetokenizeRequest": _body({"tokens": _IDS}, model),
+    }
+
+
+def _replies() -> Json:
+    element = {"anyOf": [_NUMBER, _FLAG, {"enum": ["Infinity", "-Infinity", "NaN"]}, ref("Array")]}
+    data = {"description": "Binary: the elements in row order, little-endian."}
+    packed = record({"dtype": {"enum": list(DTYPES)}, "shape": _IDS, "data": data})
+    error = {"message": _TEXT, "type": _TEXT, "param": or_null(_TEXT), "code": _TEXT}
+    counts = {"count": _INTEGER, "max_model_len": _INTEGER}
+    model = {"id": _TEXT, "object": {"const": "model"}, "created": _INTEGER, "owned_by": _TEXT}
+    return {
+        "Result": schema_of(Result),
+        "Array": {
+            "description": "Nested lists in JSON, and a map in msgpack.",
+            "anyOf": [list_of(element), packed],
+        },
+        "Error": record({"error": record(error)}),
+        "Tokens": record(counts | {"tokens": _IDS, "token_strs": or_null(list_of(_TEXT))}),
+        "Text": record({"prompt": _TEXT}),
+        "TokenizerInfo": {
+            "type": "object",
+            "properties": {"tokenizer_class": _TEXT, "chat_template": or_null(_TEXT)},
+            "required": ["tokenizer_class", "chat_template"],
+        },
+        "Model": record(model),
+        "Models": record({"object": {"const": "list"}, "data": list_of(ref("Model"))}),
+        "Health": record({"status": {"const": "ok"}}),
+        "Stats": _OBJECT,
+    }
+
+
+def _openai_replies() -> Json:
+    by_token = {
+        "tokens": list_of(_TEXT),
+        "token_logprobs": list_of(_NUMBER),
+        "top_logprobs": schema_of(list[dict[str, float]]),
+        "text_offset": _IDS,
+    }
+    entry = {"token": _TEXT, "logprob": _NUMBER, "bytes": _IDS}
+    entries = {"content": list_of(record(entry | {"top_logprobs": list_of(record(entry))}))}
+    named = {"id": _TEXT, "type": {"const": "function"}}
+    call = record(named | {"function": record({"name": _TEXT, "arguments": _TEXT})})
+    piece = record(
+        {"index": _INTEGER, "function": record({"arguments": _TEXT}, {"name": _TEXT})}, named
+    )
+    said = {"role": {"const": "assistant"}, "content": or_null(_TEXT)}
+    message = record(said, {"reasoning": _TEXT, "tool_calls": list_of(call)})
+    delta = record({}, said | {"reasoning": _TEXT, "tool_calls": list_of(piece)})
+    return {
+        "Completion": _openai_reply("text_completion", {"text": _TEXT}, by_token),
+        "ChatCompletion": _openai_reply("chat.completion", {"message": message}, entries),
+        "ChatChunk": _openai_reply("chat.completion.chunk", {"delta": delta}, entries),
+    }
+
+
+def _openai_reply(kind: str, content: Json, logprobs: Json) -> Json:
+    output = field_schemas(Output)
+    choice = record(
+        {
+            "index": _INTEGER,
+            **content,
+            "logprobs": or_null(record(logprobs)),
+            "finish_reason": {"enum": ["stop", "length", "tool_calls", None]},
+        },
+        {"stop_reason": output["stop_reason"], "token_ids": _IDS, "prompt_token_ids": _IDS},
+    )
+    usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), _INTEGER)
+    usage["prompt_tokens_details"] = record({"cached_tokens": _INTEGER})
+    head = {"id": _TEXT, "object": {"const": kind}, "created": _INTEGER, "model": _TEXT}
+    return record(
+        head | {"choices": list_of(choice)}, {"usage": record(usage), "prompt_token_ids": _IDS}
+    )
