@@ -91,7 +91,7 @@ def test_a_chat_equals_the_engines_whole_and_streamed(client, llm):
         ("completions", {}, 400, "prompt"),
         ("completions", {"prompt": [259], "stream": True}, 400, "prompt"),
         ("completions", {"prompt": "Hi", "model": "other"}, 404, "model"),
-        ("completions", {"prompt": ["a", "b"]}, 400, "prompt"),
+        ("completions", {"prompt": ["a", [259]], "stream": True}, 400, "prompt"),
         ("completions", {"prompt": "Hi", "logit_bias": {"259": 1}}, 400, "logit_bias"),
         ("completions", {"prompt": "Hi", "echo": True}, 400, "echo"),
         ("completions", {"prompt": "Hi", "stream": "yes"}, 400, "stream"),
@@ -102,7 +102,7 @@ def test_a_chat_equals_the_engines_whole_and_streamed(client, llm):
             400,
             "messages",
         ),
-        ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools"),
+        ("chat/completions", {"messages": HELLO, "tools": [{}]}, 400, "tools[0].type"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, 400, "top_logprobs"),
         (
             "chat/completions",

@@ -1,0 +1,205 @@
+"""The real front end and HTTP app, before a scheduler that plays a script in place of a model."""
+
+import asyncio
+import functools
+import tempfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx2
+import llguidance
+import numpy as np
+import openai
+
+from tests.support.checkpoints import TEMPLATE, byte_tokenizer
+from tokenloom import Config, Request
+from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.frames import CODEC, Cancel, Job, Report, Updates, WorkerInfo
+from tokenloom.engine.intake import Intake
+from tokenloom.engine.text.tokenizer import Tokenizer
+from tokenloom.engine.text.vocabulary import build_vocabulary
+from tokenloom.rayapp.client import SocketEngine
+from tokenloom.rayapp.http.routes import build_http_app
+
+END, VOCAB, CONTEXT = 1, 272, 2048
+HI = [{"role": "user", "content": "Hi"}]
+MINUTES = {
+    "type": "object",
+    "properties": {"minutes": {"type": "integer"}},
+    "required": ["minutes"],
+}
+TIMER = {"type": "function", "function": {"name": "set_timer", "parameters": MINUTES}}
+CLOCK = {"type": "function", "function": {"name": "now", "description": "Tells the time."}}
+MARKERS = [
+    "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]",
+    "<think>", "</think>",
+]  # fmt: skip
+
+
+def _with_tools(call):
+    return (
+        "{{ bos_token }}{% for t in tools or [] %}{{ t | tojson }}{% endfor %}"
+        "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.reasoning_content }}{{ m.content }}"
+        "{% for c in m.tool_calls %}{% set name = c.function.name %}"
+        "{% set arguments = c.function.arguments | tojson %}" + call + "{% endfor %}</s>"
+        "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{{ opening }}{% endif %}"
+    )
+
+
+TEMPLATES = {
+    "plain": TEMPLATE,
+    "hermes": _with_tools(
+        '<tool_call>\n{"name": "{{ name }}", "arguments": {{ arguments }}}\n</tool_call>'
+    ),
+    "llama": _with_tools('{# ipython #}{"name": "{{ name }}", "parameters": {{ arguments }}}'),
+    "mistral": _with_tools('[TOOL_CALLS][{"name": "{{ name }}", "arguments": {{ arguments }}}]'),
+    "mistral-args": _with_tools("[TOOL_CALLS]{{ name }}[ARGS]{{ arguments }}"),
+}
+
+
+@functools.cache
+def model(template="plain", markers="special", **settings):
+    return Model(TEMPLATES.get(template, template), markers, settings)
+
+
+class Model:
+    """Its tokens are bytes. `markers` are `special` tokens, other `added` ones, or `spelled`."""
+
+    def __init__(self, template, markers, settings):
+        self.reference = byte_tokenizer()
+        self.reference.chat_template = template
+        if markers != "spelled":
+            self.reference.add_tokens(MARKERS, special_tokens=markers == "special")
+        ends = settings.pop("ends", END)
+        with tempfile.TemporaryDirectory() as folder:
+            self.reference.save_pretrained(folder)
+            config = Config(folder, **settings)
+            checkpoint = Checkpoint(config, Path(folder), None, {"eos_token_id": ends})
+            self.tokenizer = Tokenizer(checkpoint)
+        info = WorkerInfo("cpu", "float32", VOCAB, CONTEXT, 8, 64, 16, 1024, [0], 1, {}, {})
+        self.intake = Intake(checkpoint, self.tokenizer, info)
+
+    def ids(self, text):
+        return self.reference.encode(text, add_special_tokens=False)
+
+    def job(self, **fields):
+        fields = fields if "prompt" in fields else {"messages": HI} | fields
+        return self.intake.ticket(Request(**fields), False).job
+
+    def prompt(self, **fields):
+        return self.reference.decode(self.job(**fields).prompt.tolist())
+
+    @functools.cached_property
+    def _vocabulary(self):
+        return build_vocabulary(self.tokenizer.backend_json(), VOCAB, self.intake.end_ids)
+
+    def allows(self, grammar, text):
+        """Whether each token of the text, and then the end token, is in its step's mask."""
+        matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
+        tokens = self.ids(text) if isinstance(text, str) else text
+        return all(
+            matcher.compute_logit_bias()[token] and matcher.consume_token(token)
+            for token in [*tokens, END]
+        )
+
+    def walk(self, job, seed=0):
+        """Random tokens under the job's grammar, with a liking for those that close things."""
+        matcher = llguidance.LLMatcher(self._vocabulary, job.sampling.grammar, log_level=0)
+        random, tokens, weights = np.random.default_rng(seed), [], np.ones(VOCAB)
+        weights[[END, *self.ids('"}],'), *range(259, VOCAB)]] = 40
+        while tokens[-1:] != [END]:
+            odds = weights * (np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0)
+            tokens.append(int(random.choice(VOCAB, p=odds / odds.sum())))
+            assert matcher.consume_token(tokens[-1])
+        return tokens
+
+    def says(self, text):
+        return lambda job: [*self.ids(text), END]
+
+
+class Scheduler:
+    """The engine's transport. `script(job)` gives a sample's tokens; -1 fails and None waits."""
+
+    def __init__(self, model, script, step):
+        self.engine = SocketEngine("tiny", model.tokenizer, model.intake)
+        self.engine.connection_made(self)
+        self.jobs, self.live = [], {}
+        self._script, self._step = script, step
+
+    def is_closing(self):
+        return False
+
+    def write(self, data):
+        for command in CODEC.take_frames(bytearray(data)):
+            if isinstance(command, Job):
+                self.jobs.append(command)
+                for key in range(command.key, command.key + command.samples):
+                    self.live[key] = asyncio.create_task(self._play(command, key))
+            elif isinstance(command, Cancel):
+                asyncio.get_running_loop().call_soon(self._cancel, command.key)
+            else:
+                self._send(stats=[{"running": len(self.live)}])
+
+    def _cancel(self, key):
+        if key in self.live:
+            self.live.pop(key).cancel()
+            self._report(key, [], "cancelled")
+
+    async def _play(self, job, key):
+        tokens, reason, stop = [], "length", None
+        for token in self._script(job)[: job.max_length - len(job.prompt)]:
+            if token is None:
+                await asyncio.Event().wait()
+            if token == -1:
+                reason = "error"
+                break
+            tokens.append(token)
+            if job.sampling.logprobs is not None:
+                self._send(extras=[(key, "logprobs", (-0.5, [token], [-0.5]))])
+            if [token] in job.stops:
+                reason, stop = "stop", job.stops.index([token])
+                break
+            if job.streamed and len(tokens) == self._step:
+                self._report(key, tokens, None)
+                tokens = []
+                for _ in range(3):  # so that the reader takes each step apart
+                    await asyncio.sleep(0)
+        del self.live[key]
+        self._report(key, tokens, reason, stop)
+
+    def _report(self, key, tokens, reason, stop=None):
+        self._send(reports=[Report(key, tokens, reason, stop, 1, 2, 1, 1, 0, 0)])
+
+    def _send(self, extras=(), reports=(), stats=()):
+        self.engine.data_received(CODEC.frame(Updates([], [], extras, reports, stats)))
+
+
+def outputs(model, script, step=None, **fields):
+    """One sample's outputs: the whole one, or a stream's at `step` tokens a time."""
+
+    async def run():
+        engine = Scheduler(model, script, step or 1).engine
+        async with engine.run(Request(**{"messages": HI} | fields), bool(step)) as results:
+            return [result async for result in results]
+
+    results = asyncio.run(run())
+    assert results[-1].state == "FINISHED"
+    return [output for result in results for output in result.outputs]
+
+
+@asynccontextmanager
+async def serving(model, script, step=1):
+    """Gives the scheduler, with `app`, a plain `http` client, and `openai`'s."""
+    server = Scheduler(model, script, step)
+    server.app = build_http_app(server.engine)
+    transport = httpx2.ASGITransport(server.app)
+    async with httpx2.AsyncClient(transport=transport, base_url="http://test") as server.http:
+        server.openai = openai.AsyncOpenAI(
+            base_url="http://test/v1", api_key="none", max_retries=0, http_client=server.http
+        )
+        yield server
+
+
+def in_a_loop(test):
+    """Runs an async test."""
+    return functools.wraps(test)(lambda *args, **kwargs: asyncio.run(test(*args, **kwargs)))
