@@ -20,6 +20,11 @@ TREE = {
     "$defs": {"node": {"type": "array", "items": {"$ref": "#/$defs/node"}, "uniqueItems": False}},
     "$ref": "#/$defs/node",
 }
+ANCHORED = {
+    "$id": "urn:pair",
+    "$defs": {"a/b c": {"type": "integer"}, "flag": {"$anchor": "flag", "type": "boolean"}},
+    "prefixItems": [{"$ref": "#/$defs/a~1b%20c"}, {"$ref": "#flag"}],
+}
 KEYWORDS_AS_DATA = {"properties": {"not": {"const": {"if": 1}}}, "title": "T", "x-mine": 1}
 STRICT = {"type": "function", "function": TIMER["function"] | {"strict": True}}
 CALLS = {
@@ -44,6 +49,7 @@ def check(tiny, allowed, refused, **fields):
         ({"json": json.dumps(ZQ)}, ['{"k": "zq"}'], ['{"k": "z"}', '{"k": "zq"} ']),
         ({"json": ZQ}, [], ['{"k":  "zq"}', '{\n\n"k": "zq"}', "{\n" + " " * 33 + '"k":"zq"}']),
         ({"json": TREE}, ["[[], [[]]]"], ["[1]", "[["]),
+        ({"json": ANCHORED}, ["[1, true]"], ["[true, 1]"]),
         ({"json": KEYWORDS_AS_DATA}, ['{"not": {"if": 1}}'], ['{"not": 1}']),
         ({"json_object": True}, ["{}", '{"é": [1, null]}'], ["[]", "1", "{"]),
         ({"regex": r"\d{2}/[a-z]+"}, ["12/ab"], ["1/ab", "12/", "١٢/a", "12/ab\n"]),
@@ -65,12 +71,13 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("structured", "code", "says"),
     [
-        ({"json": {"type": "array", "uniqueItems": True}}, "unsupported", "'uniqueItems' at '#'"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "unsupported", "at '#'.*'uniqueItems'"),
         ({"json": {"properties": {"age": 12}}}, "invalid_value", "#/properties/age.*not 12"),
         ({"json": {"anyOf": [{"maxLenght": 1}]}}, "invalid_value", "anyOf/0.*mean 'maxLength'"),
         ({"json": {"x-guidance": {"lenient": True}}}, "unsupported", "x-guidance"),
         ({"json": {"$ref": "#"}}, "invalid_value", "no text matches"),
         ({"json": {"$ref": "#/$defs/gone"}}, "invalid_value", "gone"),
+        ({"json": {"$ref": "#/x-a", "x-a": {"tpye": 1}}}, "invalid_value", "must point into"),
         ({"json": {"type": "string", "format": "zip"}}, "invalid_value", "format: zip"),
         ({"json": {"type": "string", "minLength": "1"}}, "invalid_value", "minLength"),
         ({"json": {"const": float("nan")}}, "invalid_value", "not JSON"),
@@ -158,7 +165,9 @@ def test_whatever_a_forced_grammar_allows_parses_as_valid_calls(family, markers)
             jsonschema.validate(json.loads(call.arguments), schemas[call.name])
         counts[parallel].add(len(output.tool_calls))
     assert counts[False] == {1}
-    if family in ("mistral", "plain"):  # where the walk is as ready to go on as to end
+    if family in ("llama", "plain"):
+        assert counts[True] == {1}
+    if family == "mistral":  # where the walk is as ready to go on as to end
         assert max(counts[True]) > 1
 
 
@@ -178,6 +187,33 @@ def test_with_tools_and_a_schema_the_reply_is_calls_or_that_answer(markers):
     call = CALLS["hermes"] % "{}"
     fields = {"tools": [TIMER], "structured_outputs": {"json": ZQ}}
     check(model("hermes", markers), ['{"k": "zq"}', call, f"{call}\n{call}"], ["Hi"], **fields)
+
+
+def linked(kind, count, next_of):
+    """Definitions 0 to `count`, each of which refers to one more. The start has every tenth."""
+    if kind == "json":
+        refs = [{"$ref": f"#/$defs/{at}"} for at in range(count + 1)]
+        links = {str(at): {"properties": {"a": refs[next_of(at)]}} for at in range(count)}
+        fields = {str(at): refs[at] for at in range(0, count, 10)}
+        return {"json": {"$defs": links | {str(count): {}}, "properties": fields}}
+    rules = [f'r{at}: "a" | r{next_of(at)}' for at in range(count)] + [f'r{count}: "b"']
+    start = "start: " + " | ".join(f"r{at}" for at in range(0, count, 10))
+    return {"grammar": "\n".join([start, *rules])}
+
+
+@pytest.mark.parametrize(("kind", "count"), [("json", 1000), ("grammar", 3000)])
+def test_references_deep_enough_to_overflow_the_compilers_stack_are_refused(kind, count):
+    for next_of in lambda at: at + 1, lambda at: (at + 1) % count:
+        with pytest.raises(RequestError, match="levels deep, and the limit is"):
+            model().job(structured_outputs=linked(kind, count, next_of))
+    shallow = model().job(structured_outputs=linked(kind, count, lambda at: count))
+    assert model().allows(shallow.sampling.grammar, "{}" if kind == "json" else "b")
+
+
+def test_a_grammar_that_compiles_too_slowly_is_refused(monkeypatch):
+    monkeypatch.setattr("tokenloom.engine.text.grammar.MAX_COMPILE_SECONDS", 0.001)
+    with pytest.raises(RequestError, match="to compile"):
+        model().job(structured_outputs={"regex": "a?" * 2000})
 
 
 def test_llguidance_and_transformers_load_only_when_needed():

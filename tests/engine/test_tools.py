@@ -224,6 +224,13 @@ def test_a_template_without_tools_still_shows_the_model_a_forced_tool_and_earlie
     assert 'assistant: [{"name": "set_timer", "arguments": {"minutes": 7}}]</s>' in text
 
 
+def test_a_template_that_takes_arguments_as_text_gets_them_so():
+    joining = TEMPLATES["hermes"].replace(
+        "c.function.arguments | tojson", "'' + c.function.arguments"
+    )
+    assert model(joining).prompt(messages=history()) == model("hermes").prompt(messages=history())
+
+
 def test_a_template_that_would_drop_tools_or_results_is_refused():
     for tiny in model(), model(tool_call_parser="hermes"):
         with pytest.raises(RequestError, match="chat_template that has tools") as caught:
@@ -268,3 +275,28 @@ def test_bad_tools_are_refused(fields, field, says):
     with pytest.raises(RequestError, match=says) as caught:
         model("hermes").job(**fields)
     assert caught.value.field == field
+
+
+def variants(value):
+    """The value with one part, at any depth, replaced by something else."""
+    yield from (None, True, 1.5, "", "\ud800", [], [None], {}, {"type": []}, {1: {2}})
+    if isinstance(value, dict):
+        yield from (value | {key: other} for key in value for other in variants(value[key]))
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            yield from ([*value[:at], other, *value[at + 1 :]] for other in variants(item))
+
+
+def test_any_damage_to_a_request_with_tools_is_served_or_refused():
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool()]}}
+    parameters = TIMER["function"]["parameters"] | {"$ref": "#a", "$defs": {"a": {"$anchor": "a"}}}
+    good = {"messages": history(), "tools": [tool(parameters=parameters)], "tool_choice": allowed}
+    refusals = 0
+    for name, value in good.items():
+        for other in variants(value):
+            try:
+                model("hermes").job(**good | {name: other})
+            except RequestError as error:
+                refusals += 1
+                assert json.dumps(error.to_dict(), ensure_ascii=False).encode()
+    assert refusals > 200 and model("hermes").job(**good).sampling.grammar

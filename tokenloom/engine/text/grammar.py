@@ -7,6 +7,7 @@ names. A frame in Lark puts them in their places, after any reasoning.
 import json
 import re
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ from tokenloom.engine.text.vocabulary import build_vocabulary
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+MAX_COMPILE_SECONDS = 2.0  # of this thread's CPU time; the worker has to compile it again
 _ANY = "(?s:.*)"
 _BARE_CALL = r'\s*\{\s*"(name"|parameters"|arguments"|type"\s*:\s*"function")'
 _OPENS_OBJECT = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
@@ -124,7 +126,7 @@ class _Frame:
             for head in form.heads
         ]
         self._rules.append(f"call: ({' | '.join(calls)}) {self._pieces(form.tail)}")
-        more = f"({self._pieces(form.between)} call)*" if form.between and tools.parallel else ""
+        more = f"({self._pieces(form.between)} call)*" if form.several and tools.parallel else ""
         rest = f"call {more} {self._pieces(form.closing)}"
         whole = f"{self._pieces(form.opening)} {rest}"
         if form.bare and form.markers and self._special_id(form.markers[0]) is not None:
@@ -207,10 +209,12 @@ def _problem(vocabulary: "LLTokenizer", grammar: str) -> str:
     """Empty if there is none. Some, such as a rule that never bottoms out, show only in a mask."""
     from llguidance import LLMatcher, LLParserLimits
 
-    limits = LLParserLimits(verbose_errors=False)
+    limits, start = LLParserLimits(verbose_errors=False), time.thread_time()
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()
-    error = matcher.get_error()
+    error, seconds = matcher.get_error(), time.thread_time() - start
+    if not error and seconds > MAX_COMPILE_SECONDS:
+        return f"it takes {seconds:.1f} s to compile, above {MAX_COMPILE_SECONDS} s; simplify it"
     return "no text matches it" if error.startswith("NoExtension") else error[:400]
 
 

@@ -1,9 +1,13 @@
 """Readies a JSON schema for llguidance, which would pass over a keyword that it does not know."""
 
+from collections import defaultdict
 from typing import Any
+from urllib.parse import unquote
 
 from tokenloom.engine.errors import RequestError, invalid, quoted, unknown_name
+from tokenloom.engine.text.nesting import check_nesting
 
+MAX_REFERENCE_DEPTH = 500
 # Between two JSON tokens: a space, or a line break and its indent. Unbounded, a model that would
 # rather not go on pads until its tokens run out.
 _WHITESPACE = r" |\n[ \t]{0,32}"
@@ -29,36 +33,77 @@ _UNSUPPORTED = (
 )  # fmt: skip
 
 
+Path = tuple[str, ...]
+
+
 def guided_schema(field: str, schema: Any) -> dict[str, Any]:
     """A copy with our options. llguidance checks the keywords' values when it compiles them."""
     if not isinstance(schema, dict):
         raise invalid(field, schema, "a JSON schema, as an object")
-    return {**_checked(field, "#", schema), "x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    walk = _Walk(field)
+    copy = walk.schema((), schema)
+    walk.check_references()
+    return {**copy, "x-guidance": {"whitespace_pattern": _WHITESPACE}}
 
 
-def _checked(field: str, path: str, schema: Any) -> Any:
-    if isinstance(schema, bool):
-        return schema
-    if not isinstance(schema, dict):
-        message = f"{field}: {path!r} must be a schema (an object or boolean), not {quoted(schema)}"
-        raise RequestError("invalid_value", field, message)
-    return {
-        keyword: _value(field, path, keyword, value)
-        for keyword, value in schema.items()
-        if not (keyword == "uniqueItems" and value is False)
-    }
+class _Walk:
+    def __init__(self, field: str) -> None:
+        self._field = field
+        self._places: set[Path] = set()
+        self._anchors: dict[str, Path] = {}
+        self._references: dict[Path, str] = {}
 
+    def schema(self, path: Path, schema: Any) -> Any:
+        self._places.add(path)
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            raise self._error(path, f"a schema must be an object or boolean, not {quoted(schema)}")
+        if "$anchor" in schema:
+            self._anchors[f"#{schema['$anchor']}"] = path
+        if "$ref" in schema:
+            self._references[path] = str(schema["$ref"])
+        # Without $id, every $ref means what `check_references` takes it to mean.
+        return {
+            keyword: self._value(path, keyword, value)
+            for keyword, value in schema.items()
+            if keyword != "$id" and not (keyword == "uniqueItems" and value is False)
+        }
 
-def _value(field: str, path: str, keyword: str, value: Any) -> Any:
-    if keyword in _UNSUPPORTED:
-        message = f"{field}: the keyword {keyword!r} at {path!r} is not supported; leave it out"
-        raise RequestError("unsupported", field, message)
-    if keyword not in _KNOWN and not keyword.startswith("x-"):
-        message = f"{field}, at {path!r}: {unknown_name('keyword', keyword, _KNOWN)}"
-        raise RequestError("invalid_value", field, message)
-    path = f"{path}/{keyword}"
-    if keyword in (*_LIST_SCHEMAS, "items") and isinstance(value, list):
-        return [_checked(field, f"{path}/{at}", item) for at, item in enumerate(value)]
-    if keyword in _NAME_SCHEMAS and isinstance(value, dict):
-        return {name: _checked(field, f"{path}/{name[:40]}", item) for name, item in value.items()}
-    return _checked(field, path, value) if keyword in _HOLD_SCHEMAS else value
+    def check_references(self) -> None:
+        targets = {path: self._target(path, text) for path, text in self._references.items()}
+        levels = dict.fromkeys([(), *targets.values()], 1)
+        uses = defaultdict(set)
+        for path, target in targets.items():
+            for length in range(len(path) + 1):
+                if (holder := path[:length]) in levels:
+                    levels[holder] = max(levels[holder], len(path) - length + 1)
+                    uses[holder].add(target)
+        check_nesting(self._field, levels, uses, MAX_REFERENCE_DEPTH)
+
+    def _target(self, path: Path, reference: str) -> Path:
+        start, *steps = unquote(reference).split("/")
+        target = tuple(step.replace("~1", "/").replace("~0", "~") for step in steps)
+        if start == "#" and target in self._places:
+            return target
+        if reference in self._anchors:
+            return self._anchors[reference]
+        problem = f"$ref {quoted(reference)} must point into this schema, as '#/$defs/name' does"
+        raise self._error(path, problem)
+
+    def _value(self, path: Path, keyword: str, value: Any) -> Any:
+        if keyword in _UNSUPPORTED:
+            problem = f"the keyword {keyword!r} is not supported; leave it out"
+            raise self._error(path, problem, "unsupported")
+        if keyword not in _KNOWN and not keyword.startswith("x-"):
+            raise self._error(path, unknown_name("keyword", keyword, _KNOWN))
+        path = (*path, keyword)
+        if keyword in (*_LIST_SCHEMAS, "items") and isinstance(value, list):
+            return [self.schema((*path, str(at)), item) for at, item in enumerate(value)]
+        if keyword in _NAME_SCHEMAS and isinstance(value, dict):
+            return {name: self.schema((*path, name), item) for name, item in value.items()}
+        return self.schema(path, value) if keyword in _HOLD_SCHEMAS else value
+
+    def _error(self, path: Path, problem: str, code: str = "invalid_value") -> RequestError:
+        place = "/".join(["#", *(step[:40] for step in path)])
+        return RequestError(code, self._field, f"{self._field}, at {place!r}: {problem}")

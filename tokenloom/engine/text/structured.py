@@ -2,20 +2,27 @@
 
 import json
 import re
+from collections import Counter, defaultdict
 from typing import Any
 
 from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.text.json_value import checked_object, checked_size, json_or_its_text
+from tokenloom.engine.text.nesting import check_nesting
 from tokenloom.engine.text.schema import guided_schema
 
 KINDS = ("json", "json_object", "regex", "grammar", "choice")
 MAX_GRAMMAR_CHARACTERS = 1 << 16  # of a regex, of a grammar, and of all choices together
+MAX_RULE_DEPTH = 1000
+_RULE_OPTION = re.compile(r"\b(temperature|max_tokens|stop)\s*=")
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _LARK_PIECE = re.compile(
     r"""
       "(?:\\.|[^"\\\n])*" | //.* | \#.* | /(?:\\.|[^/\\\n])+/  # strings, comments, regexes
     | (?P<schema> %json\s* )
-    | \b (?P<option> temperature|max_tokens|stop ) \s* =
+    | (?P<name> [\w-]+ )
+      (?P<defines> (?: ::_ | \.\d+ )? [ \t]*
+        (?P<options> \[ (?: "(?:\\.|[^"\\\n])*+" | [^"\n:] ){0,200}? \] )? [ \t]* :(?!:) )?
+    | (?P<bracket> [][()] )
     """,
     re.VERBOSE,
 )
@@ -59,8 +66,8 @@ def answer_part(field: str, kind: str, content: Any) -> Part:
     if kind == "choice":
         # One terminal: as several, the lexer could not go back from a longer choice to a shorter.
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, content))}"}
-    is_gbnf = _GBNF_RULE.search(content)
-    return {"lark_grammar": _from_gbnf(field, content) if is_gbnf else _lark(field, content)}
+    lark = _from_gbnf(field, content) if _GBNF_RULE.search(content) else content
+    return {"lark_grammar": _lark(field, lark)}
 
 
 def _from_gbnf(field: str, text: str) -> str:
@@ -76,18 +83,34 @@ def _from_gbnf(field: str, text: str) -> str:
 def _lark(field: str, text: str) -> str:
     """Inline schemas get the checks of any other. Options that a mask cannot honour are refused."""
     pieces, copied, at = [], 0, 0
+    rule, depth = "", 0
+    levels, uses = Counter[str](), defaultdict[str, set[str]](set)
     while found := _LARK_PIECE.search(text, at):
         at = found.end()
-        if found["option"]:
-            message = f"{field}: the rule option {found['option']}= is not supported; leave it out"
+        if option := _RULE_OPTION.search(found["options"] or ""):
+            message = f"{field}: the rule option {option[1]}= is not supported; leave it out"
             raise RequestError("unsupported", field, message)
-        if found["schema"]:
-            try:
-                _, end = json.JSONDecoder().raw_decode(text, at)
-            except (ValueError, RecursionError) as error:
-                message = f"{field}: what follows %json is not JSON: {error}"
-                raise RequestError("invalid_value", field, message) from None
-            schema = guided_schema(field, json_or_its_text(field, text[at:end]))
-            pieces += [text[copied:at], json.dumps(schema)]
+        if found["defines"]:
+            rule, depth = found["name"], 0
+            levels[rule] += 1
+        elif found["name"]:
+            uses[rule].add(found["name"])
+        elif found["bracket"]:
+            depth += 1 if found["bracket"] in "([" else -1
+            levels[rule] = max(levels[rule], depth + 1)
+        elif found["schema"]:
+            schema, end = _inline_schema(field, text, at)
+            pieces += [text[copied:at], schema]
             copied = at = end
+    check_nesting(field, levels, uses, MAX_RULE_DEPTH)
     return "".join(pieces) + text[copied:]
+
+
+def _inline_schema(field: str, text: str, start: int) -> tuple[str, int]:
+    """What takes its place, and where it ends."""
+    try:
+        _, end = json.JSONDecoder().raw_decode(text, start)
+    except (ValueError, RecursionError) as error:
+        message = f"{field}: what follows %json is not JSON: {error}"
+        raise RequestError("invalid_value", field, message) from None
+    return json.dumps(guided_schema(field, json_or_its_text(field, text[start:end]))), end

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +92,12 @@ class ChatTemplate:
         self, request: Request, turns: Turns, tools: Turns | None, use: ToolUse | None
     ) -> list[Mapping[str, Any]]:
         """Forced calls work with any model, so what they need is written into the turns' text."""
-        dropped = self._dropped(request, turns, tools)
         kept = list(turns)
+        try:
+            dropped = self._dropped(request, turns, tools, dict)
+        except RequestError:  # DeepSeek's templates take arguments only as text
+            dropped = self._dropped(request, turns, tools, json.dumps)
+            kept = [_with_arguments_as_text(turn) for turn in turns]
         for index, turn in enumerate(turns):
             if index in dropped and turn["role"] == "tool":
                 message = f"the chat template would leave out this tool result: {_WAY_OUT}"
@@ -116,7 +120,9 @@ class ChatTemplate:
             kept[0] = {**kept[0], "content": content}
         return kept
 
-    def _dropped(self, request: Request, turns: Turns, tools: Turns | None) -> set[int | None]:
+    def _dropped(
+        self, request: Request, turns: Turns, tools: Turns | None, as_arguments: Callable[..., Any]
+    ) -> set[int | None]:
         """The turns whose result or calls the template leaves out, and None if it does the tools.
 
         It renders the chat with a tracer in place of each, and looks for them.
@@ -127,18 +133,29 @@ class ChatTemplate:
             owners.append(owner)
             return f"{self._cut}_{len(owners) - 1}_"
 
-        def changed(entry: Mapping[str, Any], **values: Any) -> Mapping[str, Any]:
-            return {**entry, "function": {**entry["function"], **values}}
-
         traced = [dict(turn) for turn in turns]
         for index, turn in enumerate(traced):
             if turn["role"] == "tool":
                 turn["content"] = tracer(index)
             elif calls := turn.get("tool_calls"):
-                turn["tool_calls"] = [changed(c, arguments={"a": tracer(index)}) for c in calls]
-        tools = tools and [changed(tool, description=tracer(None)) for tool in tools]
+                turn["tool_calls"] = [
+                    _changed(call, arguments=as_arguments({"a": tracer(index)})) for call in calls
+                ]
+        tools = tools and [_changed(tool, description=tracer(None)) for tool in tools]
         found = set(re.findall(rf"{self._cut}_(\d+)_", self._apply(request, traced, tools)))
         return {owner for at, owner in enumerate(owners) if str(at) not in found}
+
+
+def _changed(tool_or_call: Mapping[str, Any], **values: Any) -> Mapping[str, Any]:
+    return {**tool_or_call, "function": {**tool_or_call["function"], **values}}
+
+
+def _with_arguments_as_text(turn: Mapping[str, Any]) -> Mapping[str, Any]:
+    calls = [
+        _changed(call, arguments=json.dumps(call["function"]["arguments"], ensure_ascii=False))
+        for call in turn.get("tool_calls", ())
+    ]
+    return {**turn, "tool_calls": calls} if calls else turn
 
 
 def _source(setting: str | None, wrapper: Any) -> str | None:

@@ -18,8 +18,9 @@ class ToolFormat:
     opening: Pieces
     heads: tuple[Pieces, ...]  # the usual one first
     tail: Pieces
-    between: Pieces | None  # None: one call a turn
+    between: Pieces
     closing: Pieces
+    several: bool = True  # a grammar allows more than one call a turn
     bare: bool = False  # calls that begin the answer need no marker
     listed: bool = False  # they may be in a JSON list
     short_ids: bool = False
@@ -36,7 +37,7 @@ class ToolFormat:
             + "".join(self.tail)
             for function in functions
         ]
-        return "".join([*self.opening, "".join(self.between or "\n").join(calls), *self.closing])
+        return "".join([*self.opening, "".join(self.between).join(calls), *self.closing])
 
 
 _HEAD = (f'{{"name": "{NAME}", "arguments": ',)
@@ -56,8 +57,9 @@ LLAMA3 = ToolFormat(
         (f'{{"type": "function", "name": "{NAME}", "parameters": ',),
     ),
     tail=("}",),
-    between=None,  # its templates refuse a turn with more
+    between=("; ",),
     closing=(),
+    several=False,  # its templates refuse such a turn
     bare=True,
 )
 MISTRAL = ToolFormat(
@@ -79,8 +81,9 @@ MISTRAL_ARGS = replace(
     between=("[TOOL_CALLS]",),
     closing=(),
 )
-# For a model with no format of its own, under a grammar: any model knows how a JSON list ends.
-PLAIN_LIST = replace(MISTRAL, markers=(), opening=("[",), bare=True, short_ids=False)
+# For a model with no format of its own, under a grammar. Allowed several calls, one that was never
+# trained on them repeats the first until its tokens run out.
+PLAIN_LIST = replace(MISTRAL, markers=(), opening=("[",), several=False, bare=True, short_ids=False)
 
 
 def tool_format(setting: str, template: str) -> ToolFormat | None:
