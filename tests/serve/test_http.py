@@ -135,10 +135,23 @@ def test_fields_that_ask_for_nothing_pass(url):
     assert fetch(f"{url}/v1/completions", {"prompt": ["Hi"], **idle})[0] == 200
 
 
+def test_a_prompt_list_and_the_native_routes_equal_the_engines(client, url, llm):
+    fields = {"prompt": "Hi", "max_tokens": 8, "seed": 1}
+    expected = llm.generate(["Hi", "Bye"], max_tokens=8, seed=1)
+    listed = client.completions.create(model="tiny", **fields | {"prompt": ["Hi", "Bye"]})
+    assert [choice.text for choice in listed.choices] == [r.outputs[0].text for r in expected]
+    assert fetch(f"{url}/generate", fields)[1]["outputs"] == expected[0].to_dict()["outputs"]
+    assert fetch(f"{url}/tokenize", {"prompt": "Hi"})[1]["tokens"] == expected[0].prompt_token_ids
+    assert "/generate" in fetch(f"{url}/openapi.json")[1]["paths"]
+
+
 @pytest.mark.parametrize("stream", [False, True])
-def test_clients_that_hang_up_free_their_requests_running_or_queued(url, stream):
+@pytest.mark.parametrize(
+    ("prompt", "n"), [("Go on.", 6), (["Go", "on", "."], 2)], ids=["one", "list"]
+)
+def test_clients_that_hang_up_free_their_requests_running_or_queued(url, prompt, n, stream):
     body = json.dumps(
-        {"prompt": "Go on.", "max_tokens": 10**6, "ignore_eos": True, "n": 6, "stream": stream}
+        {"prompt": prompt, "max_tokens": 10**6, "ignore_eos": True, "n": n, "stream": stream}
     )
     with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
         connection.request("POST", "/v1/completions", headers={"Content-Length": len(body)})
