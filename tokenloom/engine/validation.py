@@ -36,8 +36,10 @@ def token_array(field: str, ids: Any, vocab_size: int) -> NDArray[np.int32]:
         tokens = np.frombuffer(array.array("i", ids), np.int32)
     except (TypeError, OverflowError):
         raise invalid(field, ids, expected) from None
-    if len(tokens) and tokens.view(np.uint32).max() >= vocab_size:
-        raise invalid(field, int(tokens[tokens.view(np.uint32).argmax()]), expected)
+    if len(tokens):
+        worst = tokens.item(tokens.view(np.uint32).argmax())  # negative ones count as largest
+        if not 0 <= worst < vocab_size:
+            raise invalid(field, worst, expected)
     return tokens
 
 
