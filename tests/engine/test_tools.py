@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.scripted import CLOCK, HI, MARKERS, TEMPLATES, TIMER, model, outputs
+from tests.support.scripted import CLOCK, HI, MARKERS, TEMPLATES, TIMER, Model, model, outputs
 from tokenloom import Request, RequestError
 from tokenloom.engine.text.reply_parser import ReplyParser
 
@@ -229,6 +229,13 @@ def test_a_template_that_takes_arguments_as_text_gets_them_so():
         "c.function.arguments | tojson", "'' + c.function.arguments"
     )
     assert model(joining).prompt(messages=history()) == model("hermes").prompt(messages=history())
+
+
+def test_a_checkpoints_second_template_serves_requests_with_tools():
+    both = Model({"default": TEMPLATES["plain"], "tool_use": TEMPLATES["hermes"]}, "special", {})
+    for tools in None, TOOLS:
+        expected = both.reference.apply_chat_template(HI, tools, add_generation_prompt=True)
+        assert both.job(tools=tools).prompt.tolist() == expected["input_ids"]
 
 
 def test_a_template_that_would_drop_tools_or_results_is_refused():
