@@ -119,7 +119,7 @@ class Scene:
             torch.as_tensor(part, dtype=torch.int32, device=DEVICE)
             for part in (places, slots.repeat(counts), [self.rows], table)
         )
-        tokens, rotary = Tokens(places, owners, places, total), pool(1)[: 128 << 15].float()
+        tokens, rotary = Tokens(places, owners, places, total, places), pool(1)[: 128 << 15].float()
         hidden = pool(1)[: self.rows * width].view(-1, width).clone()
         norm = Norm(torch.ones_like(hidden[0]), None, 1e-5)
 

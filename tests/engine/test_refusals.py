@@ -180,7 +180,10 @@ def without_head(folder):
             lambda f: edit_json(f / "generation_config.json", top_p=7),
             "generation_config.json: top_p",
         ),
-        (lambda f: edit_json(f / "generation_config.json", suppress_tokens=[5]), "suppress_tokens"),
+        (
+            lambda f: edit_json(f / "generation_config.json", suppress_tokens=[-5]),
+            "suppress_tokens",
+        ),
         (shutil.rmtree, "is not a folder"),
     ],
 )

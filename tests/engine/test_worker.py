@@ -10,6 +10,7 @@ from tests.support.oracle import random_ids, reference, reference_logprobs
 from tokenloom import LLM, Config
 from tokenloom.engine import features
 from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.features.by_slot import BySlot
 from tokenloom.engine.frames import CODEC, Join, Sampling, Step
 from tokenloom.engine.worker.worker import Worker
 
@@ -36,11 +37,11 @@ def test_a_sequence_can_have_several_logit_rows(tiny):
 
 
 def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
-    class Favourite:
+    class Favourite(BySlot):
         steps = 0
 
-        def join(self, joins):
-            return [join.slot for join in joins if join.sampling.seed == 42]
+        def state(self, join):
+            return join.sampling.seed == 42 or None
 
         def provide(self, step):
             self.steps += 1
@@ -62,13 +63,13 @@ def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
 
 
 def test_frames_survive_being_cut_anywhere():
-    stream = CODEC.frame(one_step(1)) + CODEC.frame({1: Sampling(seed=2**64 - 1)})
+    stream = CODEC.frame(one_step(1)) + CODEC.frame({1: Sampling(seed=2**64 - 1, returns=[])})
     buffer, messages = bytearray(), []
     for byte in stream:
         buffer.append(byte)
         messages += CODEC.take_frames(buffer)
     assert messages[0].joins[0].tokens.tolist() == PROMPT and messages[0].counts.dtype == np.int32
-    assert messages[1:] == [{1: Sampling(seed=2**64 - 1)}] and not buffer
+    assert messages[1:] == [{1: Sampling(seed=2**64 - 1, returns=[])}] and not buffer
 
 
 @pytest.mark.gpu

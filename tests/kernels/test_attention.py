@@ -29,7 +29,11 @@ class Scene:
         self.cache = LayerCache(*store.to(DEVICE, dtype), ints(table), window)
         self.batch = Batch(slots, counts, lengths, table.astype(np.int32), repeats=False)
         self.tokens = Tokens(
-            ints(places), ints(slots.repeat(counts)), ints(places), ints([len(places)])
+            ints(places),
+            ints(slots.repeat(counts)),
+            ints(places),
+            ints([len(places)]),
+            ints(places),
         )
         self.query = randn(len(places), heads.query * heads.dim, dtype=dtype, scale=2)
         self.limits = AttentionLimits(heads, block_size, 64, 1024, 512, bool(window))
@@ -118,7 +122,9 @@ def test_rope_and_store_matches_its_reference_and_skips_padding(heads, rotate, n
     def run(kernels, rows, dtype):
         store = torch.zeros(2, 6, heads.kv, 16, heads.dim, dtype=dtype, device=DEVICE)
         cache = LayerCache(*store, ints([[4, 2, 0], [1, 3, 5]]), 0)
-        tokens = Tokens(slots[:rows], slots[:rows], places[:rows], ints([5]))
+        tokens = Tokens(
+            slots[:rows], slots[:rows], places[:rows], ints([5]), places.flip(0)[:rows].clone()
+        )
         norms = tuple(Norm(gain.to(dtype), None, 1e-6) for gain in gains) if normalize else None
         query = kernels.rope_and_store(
             qkv[:rows].to(dtype, copy=True), heads, tokens, cache, rotary, norms

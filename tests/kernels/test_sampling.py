@@ -1,10 +1,11 @@
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 from tests.support.triton_kernels import DEVICE, ints, randn, triton_kernels
 from tokenloom.kernels.cpu import TorchKernels
-from tokenloom.kernels.data import FAILED_DRAW, Draws, History, Tokens
+from tokenloom.kernels.data import EMPTY_DRAW, FAILED_DRAW, Draws, History, Tokens
 
 VOCAB = 9001
 
@@ -29,13 +30,15 @@ def floats(rows):
 
 def test_gather_gives_each_sequence_its_next_tokens_and_logit_rows(kernels):
     history = history_for([5, 0, 9])
-    tokens, draws = Tokens(*ints([[0] * 604] * 3), ints([604])), Draws(*ints([[0] * 4] * 3))
+    tokens = Tokens(*ints([[0] * 604] * 3), ints([604]), ints([0] * 604))
+    shifts, draws = ints([3] + [0] * 602 + [-2]), Draws(*ints([[0] * 4] * 3))
     sequences = ints([[2, 0, 1, 0, 1], [1, 1, 600, 1, 0], [0, 601, 3, 1, 2], [0, 0, 0, 0, 0]])
-    kernels.gather_tokens(sequences, history, tokens, draws)
+    kernels.gather_tokens(sequences, shifts, history, tokens, draws)
     stored = history.tokens.tolist()
     assert tokens.ids.tolist() == stored[2][9:10] + stored[1][:600] + stored[0][5:8]
     assert tokens.slots.tolist() == [2] + [1] * 600 + [0] * 3
     assert tokens.places.tolist() == [9, *range(600), 5, 6, 7]
+    assert tokens.positions.tolist() == [12, *range(600), 5, 6, 5] and not shifts.any()
     assert history.lengths.tolist() == [8, 600, 10]
     assert [part[:3].tolist() for part in vars(draws).values()] == [
         [0, 602, 603],
@@ -113,7 +116,7 @@ def test_logits_that_are_not_finite_fail_only_their_own_row(kernels, temperature
     settings, draws = floats([(temperature, 5, 0.9, 0.1)] * 5), draws_for([1] * 5)
     cutoffs = kernels.cutoffs(logits, draws, settings)
     drawn = kernels.draw(logits, draws, history, settings, ints([[0, 0]] * 5), cutoffs)
-    assert drawn.tolist() == [FAILED_DRAW] * 4 + [77]
+    assert drawn.tolist() == [FAILED_DRAW, FAILED_DRAW, EMPTY_DRAW, FAILED_DRAW, 77]
     assert ((history.tokens >= 0) & (history.tokens < VOCAB)).all()  # the next step embeds them
 
 
@@ -129,3 +132,38 @@ def test_draws_follow_the_softmax(varied):
     expected = (logits[0] / 0.7).softmax(0) * count
     chi_square = ((torch.bincount(drawn, minlength=12) - expected) ** 2 / expected).sum()
     assert chi_square < 31.3  # the 0.999 quantile with 11 degrees of freedom
+
+
+@pytest.mark.parametrize("first", [0, 64])
+def test_embed_gives_held_rows_and_zeros_and_keeps_given_ones_on_the_first_rank(kernels, first):
+    weight, out = torch.randn(64, 24, device=DEVICE), torch.full((5, 24), 7.0, device=DEVICE)
+    kernels.embed(ints([3, 63, 64, 99, 100]), weight, first, 100, out)
+    zeros = torch.zeros_like(weight[0])
+    rows = [zeros, zeros, weight[0], weight[35], zeros]
+    rows = rows if first else [weight[3], weight[63], zeros, zeros, zeros + 7]
+    assert torch.equal(out, torch.stack(rows))
+
+
+def test_a_mask_bans_exactly_the_tokens_without_a_bit(kernels):
+    logits, allowed = torch.randn(3, 4200, device=DEVICE), np.random.rand(2, 4224) < 0.5
+    expected = logits.clone()
+    expected[[2, 0]] += torch.tensor(np.where(allowed[:, :4200], 0, -np.inf)).to(logits)
+    masks = ints(np.packbits(allowed, axis=1, bitorder="little").view(np.int32))
+    kernels.keep_allowed(logits, ints([2, 0]).long(), masks)
+    assert torch.equal(logits, expected)
+
+
+@pytest.mark.parametrize("length", [32, 39])
+def test_a_sequence_takes_over_the_tokens_and_kv_of_its_source(kernels, length):
+    history, table = history_for([length] * 4, 50), ints(np.random.permutation(12).reshape(4, 3))
+    kv, tails = torch.randn(2, 2, 12, 3, 16, 8, device=DEVICE), table[:, 2].clone()
+
+    def pasts():
+        by_place = kv[:, :, table].permute(2, 3, 5, 0, 1, 4, 6).flatten(1, 2)
+        return history.tokens[:, :length].clone(), by_place[:, :length]
+
+    before = pasts()
+    kernels.take_over(ints([3, 1, 0]), ints([1, 1, 1]), history, kv, table)
+    for found, old in zip(pasts(), before, strict=True):
+        assert torch.equal(found, old[[1, 1, 2, 1]])
+    assert torch.equal(table[:, 2], tails)  # each still writes to a block of its own

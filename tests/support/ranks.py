@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from tests.support.mixtures import essence, mixture
 from tests.support.servers import free_port
 from tokenloom import LLM, ConfigError, Request, RequestError
 
@@ -72,6 +73,14 @@ def batches(model, worlds, settings, prompts):
     for tp, pp in worlds:
         with LLM(model, tp=tp, pp=pp, **settings) as llm:
             found.append(greedy_steps(llm, prompts))
+    return found
+
+
+def mixtures(model, worlds, settings, seed, count):
+    found = []
+    for tp, pp in worlds:
+        with LLM(model, tp=tp, pp=pp, **settings) as llm:
+            found.append([essence(result) for result in llm.generate(mixture(seed, count))])
     return found
 
 

@@ -24,6 +24,15 @@ class ThreadWorld:
         ]
         self.workers = [start.result() for start in starts]
         self.info, self._launches = self.workers[0].info, []
+        self.preparations = self
+
+    def add(self, *arguments):
+        for worker in self.workers:
+            worker.preparations.add(*arguments)
+
+    def remove(self, number):
+        for worker in self.workers:
+            worker.preparations.remove(number)
 
     def launch(self, step):
         pairs = zip(self._threads, self.workers, strict=True)

@@ -11,7 +11,7 @@ from tokenloom.engine.llm import LLM
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
 
-NAMES = [name for name in WORKLOADS if name != "beam"]  # the engine has no beam search
+NAMES = list(WORKLOADS)
 
 
 def timed_run(llm: LLM, batch: list[Job]) -> tuple[float, list[Result]]:

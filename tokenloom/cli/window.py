@@ -3,16 +3,13 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
 from tokenloom.cli.request_file import Line
 from tokenloom.engine.errors import RequestError
-from tokenloom.engine.llm import LLM
-from tokenloom.engine.request import Request
-from tokenloom.engine.results import Aux, Result, State
-from tokenloom.engine.validation import checked_fields
+from tokenloom.engine.llm import LLM, refused
+from tokenloom.engine.results import Result
 
 # One batch runs, and the rest take its places while rows are written and more lines are read.
 BATCHES_IN_FLIGHT = 4
@@ -55,7 +52,7 @@ class Window:
             future = self._llm.submit(fields, **self._defaults)
         except RequestError as error:
             self._enter(line, None)
-            self._ended.put((line, _refused(fields, error)))
+            self._ended.put((line, refused(fields, error)))
         else:
             # ResultFuture's own method would start a thread for each, and this cannot block.
             Future.add_done_callback(future, lambda done: self._ended.put((line, done.result())))
@@ -85,12 +82,3 @@ class Window:
             with self._changed:
                 self._failure = error
                 self._changed.notify()
-
-
-def _refused(fields: Mapping[str, Any], error: RequestError) -> Result:
-    """It keeps those of the line's tags that are valid."""
-    tags: dict[str, Any] = {"request_id": "", "client_id": None}
-    for name in tags:
-        with suppress(RequestError):
-            tags |= vars(checked_fields(Request(**{name: fields.get(name)})))
-    return Result(tags["request_id"], tags["client_id"], State.STOPPED, error, [], [], Aux())

@@ -14,7 +14,7 @@ from tokenloom.engine.models.spec import ModelSpec
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
-_UNSUPPORTED_RULES = ("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id")
+_UNSUPPORTED_RULES = ("forced_bos_token_id",)
 
 
 @dataclass(frozen=True)

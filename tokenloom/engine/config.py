@@ -35,6 +35,14 @@ class Config:
     served_model_name: str | None = _setting(None, "The model's name over HTTP.")
     tokenizer: str | None = _setting(None, "Another name or folder to take the tokenizer from.")
     chat_template: str | None = _setting(None, "A Jinja template, or a file that holds one.")
+    tool_call_parser: str = _setting(
+        "auto",
+        "How the model writes tool calls. auto reads that from the chat template.",
+        choices=("auto", "hermes", "llama3_json", "mistral"),
+    )
+    reasoning_parser: str | None = _setting(
+        None, "Give the model's reasoning apart from its answer.", choices=("qwen3", "deepseek_r1")
+    )
     hf_overrides: dict[str, Any] | None = _setting(None, "Entries that replace config.json's.")
     model_sampling_defaults: bool = _setting(
         True, "Take sampling defaults from generation_config.json."
@@ -53,6 +61,7 @@ class Config:
     max_model_len: int | None = _setting(None, "Most tokens of prompt and output together.")
     max_batch_size: int | None = _setting(None, "Most sequences that run at once.", most=8192)
     max_num_tokens: int | None = _setting(None, "Most tokens in one step.", most=1 << 17)
+    max_beam_width: int | None = _setting(None, "Most beams of a request.", most=128)
     block_size: int | None = _setting(None, "Tokens in a KV block.", (16, 32, 64, 128, 256))
     kv_cache_tokens: int | None = _setting(None, "The KV cache's size in tokens.")
     kv_cache_bytes: int | None = _setting(None, "The KV cache's size in bytes.")
@@ -60,6 +69,18 @@ class Config:
         None, "The share of the card to use for everything; the KV cache gets what is left.", most=1
     )
     prefix_cache: bool = _setting(True, "Reuse the KV of prefixes seen before.")
+    prefixes: dict[str, Any] | None = _setting(
+        None, "System prefixes by name, as text or token ids. Their KV is pinned."
+    )
+    logits_processors: dict[str, str] | None = _setting(
+        None, "Import paths of the logits processors that requests may name, by that name."
+    )
+    batched_logits_processor: str | None = _setting(
+        None, "The import path of the one that is called once a step, for all who join it."
+    )
+    replicate_logits_processor: bool = _setting(
+        True, "Run logits processors on every tensor rank of the last stage, not on one."
+    )
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         if not model:
@@ -98,6 +119,11 @@ class Config:
         if self.device == "cpu" and self.gpu_memory_utilization is not None:
             message = "gpu_memory_utilization needs a GPU: on a CPU, give kv_cache_bytes"
             yield message, {"gpu_memory_utilization": None}
+        if self.prefixes and not self.prefix_cache:
+            yield "prefixes are kept in the prefix_cache, which is off", {"prefix_cache": True}
+        if self.max_batch_size and (self.max_beam_width or 0) > self.max_batch_size:
+            message = "max_beam_width is above max_batch_size, but each beam is a sequence"
+            yield message, {"max_beam_width": self.max_batch_size}
         batch, tokens = self.max_batch_size, self.max_num_tokens
         if batch and tokens and batch > tokens:
             message = (
@@ -136,6 +162,8 @@ def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
     right_type = type(value) is kind
     if not right_type:
         expected = f"of type {kind.__name__}"
+    elif kind is dict and not all(isinstance(key, str) for key in value):
+        expected = "a mapping whose keys are text"
     elif choices and value not in choices:
         expected = " or ".join(map(str, choices))
     elif kind in (int, float) and not 0 < value <= (most or 1 << 62):

@@ -4,6 +4,13 @@ import difflib
 import reprlib
 from collections.abc import Iterable
 
+# Why a draw may fail: a code and a message.
+NOT_FINITE = (
+    "non_finite_logits",
+    "the model's logits were not finite; float16 overflows where bfloat16 may not",
+)
+ALL_BANNED = "all_tokens_banned", "the request's bans and constraints together leave no token"
+
 
 class ConfigError(ValueError):
     """A setting or a checkpoint that the engine cannot start with."""

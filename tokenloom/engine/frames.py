@@ -3,6 +3,7 @@
 A *key* names one sequence for good; a *slot* is its row in every table while it runs.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,39 @@ from numpy.typing import NDArray
 from tokenloom.parallel.channel import Codec
 
 Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+LOWEST_LOGPROB = -9999.0  # in place of minus infinity, which JSON cannot carry
+
+
+@dataclass(slots=True)
+class Bias:
+    ids: Ints
+    values: Floats
+
+
+@dataclass(slots=True)
+class Decay:
+    factor: float
+    floor: float
+    reset: int  # a token, or -1
+
+
+@dataclass(slots=True)
+class Scoring:
+    """What to gather of a prompt, from the place `start` on."""
+
+    start: int
+    alternatives: int | None  # None for no log-probabilities
+    logits: bool
+    pooled: bool  # the sum of the hidden states
+
+
+@dataclass(slots=True)
+class BeamSettings:
+    ends: list[int]  # in the order of the job's stops
+    length_penalty: float
+    early_stopping: bool | str
+    diversity: float
 
 
 @dataclass(slots=True)
@@ -27,6 +61,22 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logprobs: int | None = None
+    processed: bool = False  # the log-probabilities are those that the token was drawn from
+    returns: Sequence[str] = ()
+    bias: Bias | None = None
+    allowed: Ints | None = None
+    bans: list[tuple[int, list[int]]] | None = None  # the place where it ends, and the word
+    no_repeat_ngram_size: int = 0
+    decay: Decay | None = None
+    scoring: Scoring | None = None
+    beams: BeamSettings | None = None
+    shifts: Ints | None = None  # each prompt token's position less its place
+    preparation: int | None = None  # its number
+    needs_host: bool = False  # for a grammar or a callback
+
+    @property
+    def scores_tokens(self) -> bool:
+        return self.logprobs is not None or "token_probs" in self.returns
 
 
 # Front end to scheduler.
@@ -45,6 +95,20 @@ class Job:
     salt: str
     streamed: bool  # the front end wants each token as it comes, not all at the end
     arrival: float = 0.0  # on time.monotonic(): front end and scheduler share a machine
+    min_length: int = 0  # no stop ends it before it has this many tokens, and one more
+    cache_use: "CacheUse | None" = None
+    counted: bool = True  # in the statistics
+
+
+@dataclass(slots=True)
+class CacheUse:
+    """How a job differs from most in its use of the prefix cache."""
+
+    tags: dict[int, bytes]  # by block: what has shaped its KV besides its tokens
+    reusable: int | None = None  # tokens; the first sample must compute the rest of its prompt
+    private: bool = False  # it takes nothing and leaves nothing
+    pin: str | None = None  # the name under which its KV is kept
+    forever: bool = False
 
 
 @dataclass(slots=True)
@@ -53,11 +117,14 @@ class Cancel:
 
 
 @dataclass(slots=True)
-class StatsQuery:
-    pass
+class Query:
+    """A call that the scheduler answers between two steps."""
+
+    name: str
+    arguments: Sequence[Any] = ()
 
 
-Command = Job | Cancel | StatsQuery
+Command = Job | Cancel | Query
 
 # Scheduler to front end.
 
@@ -76,6 +143,7 @@ class Report:
     cached_tokens: int
     pauses: int
     paused_tokens: int
+    error: Sequence[str] | None = None  # code and message
 
 
 @dataclass(slots=True)
@@ -86,7 +154,7 @@ class Updates:
     tokens: list[int]
     extras: list[tuple[int, str, Any]]  # key, collector, what it gathered for one token
     reports: list[Report]
-    stats: list[dict[str, Any]]  # one for each query, in order
+    answers: list[Any]  # one for each query, in order
     failure: str | None = None  # why the engine has stopped
 
 
@@ -114,6 +182,7 @@ class Join:
     computed: int  # tokens whose KV is already in its blocks
     sample: int  # which of its request's samples
     sampling: Sampling
+    standing: Sequence[float] = ()  # in a team: the team's key, then what the team adds
 
 
 @dataclass(slots=True)
@@ -134,8 +203,21 @@ class Step:
 
 @dataclass(slots=True)
 class StepResult:
-    tokens: Ints  # one a logit row; negative if the logits were not finite
-    extras: list[tuple[int, str, Any]]  # slot, collector, what it gathered
+    tokens: Ints  # one a logit row; negative if the draw failed
+    extras: list[tuple[int, str, Any]]  # slot, collector, what it gathered for that token
+    of_prompts: Sequence[tuple[int, str, Any]] = ()
+    faults: Sequence[tuple[int, str, str]] = ()  # slot, code, message
+
+
+@dataclass(slots=True)
+class PromptPart:
+    """What the model made of `size` prompt tokens. `start` counts from the first that is scored."""
+
+    start: int
+    size: int
+    scores: list[Any] | None  # of each one's successor: as for a generated token
+    logits: Floats | None
+    total: Floats | None  # of their hidden states
 
 
 @dataclass(slots=True)
@@ -159,6 +241,7 @@ class WorkerInfo:
     steps_in_flight: int
     memory: dict[str, int]
     start_seconds: dict[str, float]
+    hidden_size: int = 0
     stages: int = 1
     step_timeout: float = 0  # seconds, as is the next
     silence_timeout: float = 0
@@ -166,7 +249,8 @@ class WorkerInfo:
 
 CODEC = Codec(
     [
-        Sampling, Job, Cancel, StatsQuery, Report, Updates, Mirrored, Join, Step, StepResult,
-        Parting, Heartbeat, WorkerInfo,
+        Sampling, Job, Cancel, Query, Report, Updates, Mirrored, Join, Step, StepResult,
+        Parting, Heartbeat, WorkerInfo, Bias, Decay, Scoring, BeamSettings, CacheUse,
+        PromptPart,
     ]
 )  # fmt: skip

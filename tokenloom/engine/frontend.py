@@ -6,21 +6,24 @@ from concurrent.futures import Future
 from typing import Any
 
 from tokenloom.engine.errors import RequestError, quoted
-from tokenloom.engine.frames import Cancel, Command, Report, StatsQuery, Updates
-from tokenloom.engine.generation import Generation, Listener, Sample
+from tokenloom.engine.frames import Cancel, Command, Query, Report, Updates, WorkerInfo
+from tokenloom.engine.generation import Generation, Listener
 from tokenloom.engine.intake import Ticket
+from tokenloom.engine.sample import Sample
 from tokenloom.engine.text.tokenizer import Tokenizer
 
 
 class Frontend:
     """Not thread-safe: `LLM` guards it with a lock, and a replica keeps it on its event loop."""
 
-    def __init__(self, tokenizer: Tokenizer, send: Callable[[list[Command]], None]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, info: WorkerInfo, send: Callable[[list[Command]], None]
+    ) -> None:
         self.failure: RequestError | None = None
-        self._tokenizer, self._send = tokenizer, send
+        self._tokenizer, self._info, self._send = tokenizer, info, send
         self._samples: dict[int, Sample] = {}
         self._generations: dict[str, Generation] = {}
-        self._stats: deque[Future[dict[str, Any]]] = deque()
+        self._answers: deque[Future[Any]] = deque()
         self._next_key = 0
 
     def start(self, tickets: list[Ticket], on_news: Listener) -> list[Generation]:
@@ -33,7 +36,7 @@ class Frontend:
             ticket.job.key = self._next_key
             self._next_key += ticket.job.samples
             generation = self._generations[ticket.request_id] = Generation(
-                ticket, self._tokenizer, on_news
+                ticket, self._tokenizer, self._info, on_news
             )
             self._samples.update((sample.key, sample) for sample in generation.samples)
             generations.append(generation)
@@ -60,25 +63,25 @@ class Frontend:
             self._send([Cancel(sample.key) for sample in generation.samples])
         return not generation.done
 
-    def stats(self) -> Future[dict[str, Any]]:
+    def ask(self, name: str, *arguments: Any) -> Future[Any]:
         self._check_alive()
-        answer: Future[dict[str, Any]] = Future()
+        answer: Future[Any] = Future()
         answer.set_running_or_notify_cancel()  # answers are matched by order, so none may drop out
-        self._stats.append(answer)
-        self._send([StatsQuery()])
+        self._answers.append(answer)
+        self._send([Query(name, arguments)])
         return answer
 
     def dispatch(self, updates: Updates) -> None:
         for key, collector, value in updates.extras:
-            self._samples[key].extras.setdefault(collector, []).append(value)
+            self._samples[key].gather(collector, value)
         for key, token in zip(updates.keys, updates.tokens, strict=True):
             sample = self._samples[key]
             sample.report.steps += 1
             self._add(sample, [token])
         for report in updates.reports:
             self._report(report)
-        for stats in updates.stats:
-            self._stats.popleft().set_result(stats)
+        for answer in updates.answers:
+            self._answers.popleft().set_result(answer)
         if updates.failure is not None:
             self.fail(updates.failure)
 
@@ -89,8 +92,8 @@ class Frontend:
             _, sample = self._samples.popitem()
             sample.generation.error = self.failure
             self._end(sample, "error", [], None)
-        while self._stats:
-            self._stats.popleft().set_exception(self.failure)
+        while self._answers:
+            self._answers.popleft().set_exception(self.failure)
 
     def _check_alive(self) -> None:
         if self.failure is not None:

@@ -15,10 +15,11 @@ from tokenloom.engine.errors import ConfigError, RequestError
 from tokenloom.engine.garbage import deferred_full_collections
 from tokenloom.engine.request import Request, RequestLike, as_request
 from tokenloom.engine.results import Aux, Result, State
-from tokenloom.engine.validation import checked_fields
+from tokenloom.engine.validation import checked_fields, checked_id
 
 if TYPE_CHECKING:
     from tokenloom.engine.generation import Generation
+    from tokenloom.engine.intake import Ticket
     from tokenloom.engine.local import LocalEngine
 
 _LONG_LIST = 1000
@@ -53,6 +54,15 @@ class LLM:
         self.config = checked_config(model, **settings)
         self._engine = _start(self.config)
         self._finalizer = weakref.finalize(self, self._engine.close)
+        try:
+            for result in self._run_tickets(
+                dict(enumerate(self._engine.intake.prefix_tickets()))
+            ).values():
+                if result.error is not None:
+                    raise ConfigError(f"a prefix could not be computed: {result.error}")
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
 
     @overload
     def generate(
@@ -81,13 +91,18 @@ class LLM:
 
     def submit(self, request: RequestLike | None = None, /, **fields: Any) -> ResultFuture:
         engine = self._engine
-        ticket = engine.intake.ticket(as_request(request, fields), False)
+        ticket = engine.ticket(as_request(request, fields), False)
         # Through self, so that a request under way keeps its LLM alive.
         future = ResultFuture(ticket.request_id, lambda: self.cancel(ticket.request_id))
 
         def deliver(generation: "Generation") -> None:
             if generation.done:
-                future.set_result(generation.take())
+                try:
+                    result = generation.take()
+                except Exception as error:  # such as no memory for its arrays
+                    future.set_exception(error)
+                else:
+                    future.set_result(result)
 
         with engine.lock:
             engine.frontend.start([ticket], deliver)
@@ -96,7 +111,7 @@ class LLM:
     def stream(self, request: RequestLike | None = None, /, **fields: Any) -> Iterator[Result]:
         """Results that hold only what is new. Dropping or closing the iterator ends the request."""
         engine, news = self._engine, threading.Event()
-        ticket = engine.intake.ticket(as_request(request, fields), True)
+        ticket = engine.ticket(as_request(request, fields), True)
         with engine.lock:
             (generation,) = engine.frontend.start([ticket], lambda _: news.set())
 
@@ -121,10 +136,13 @@ class LLM:
         with self._engine.lock:
             return self._engine.frontend.cancel(request_id)
 
+    def release_cache(self, request_id: str) -> bool:
+        """Unpin what `keep_cache` kept. False if nothing is kept under that id."""
+        return bool(self._ask("release_cache", checked_id(request_id)))
+
     def stats(self) -> dict[str, Any]:
-        with self._engine.lock:
-            answer = self._engine.frontend.stats()
-        return answer.result()
+        stats: dict[str, Any] = self._ask("stats")
+        return stats
 
     def close(self) -> None:
         """End the requests that are left, and free the model's memory."""
@@ -138,32 +156,47 @@ class LLM:
             self._engine.close(failing=True)
         self.close()
 
+    def _ask(self, name: str, *arguments: Any) -> Any:
+        with self._engine.lock:
+            answer = self._engine.frontend.ask(name, *arguments)
+        return answer.result()
+
     def _run_all(
         self, requests: Sequence[RequestLike | None], fields: dict[str, Any], return_errors: bool
     ) -> list[Result]:
-        """One listener for all: with a future each, a long list would tax the garbage collector."""
-        engine, results, tickets = self._engine, {}, {}
+        results, tickets = {}, {}
         for index, request in enumerate(requests):
             try:
-                tickets[index] = engine.intake.ticket(as_request(request, fields), False)
+                tickets[index] = self._engine.ticket(as_request(request, fields), False)
             except RequestError as error:
                 if not return_errors:
                     raise
-                results[index] = _refused(request, error)
+                results[index] = refused(request, error)
+        results |= self._run_tickets(tickets, return_errors)
+        return [results[index] for index in range(len(requests))]
+
+    def _run_tickets(
+        self, tickets: "dict[int, Ticket]", return_errors: bool = False
+    ) -> dict[int, Result]:
+        """One listener for all: with a future each, a long list would tax the garbage collector."""
+        engine, results = self._engine, {}
         live: dict[Generation, int] = {}
-        all_done = threading.Event()
+        all_done, errors = threading.Event(), list[Exception]()
 
         def collect(generation: "Generation") -> None:
             if generation.done and generation in live:
-                results[live.pop(generation)] = generation.take()
-                if not live:
+                try:
+                    results[live.pop(generation)] = generation.take()
+                except Exception as error:
+                    errors.append(error)
+                if errors or not live:
                     all_done.set()
 
         try:
             with engine.lock:
                 duplicates = engine.frontend.duplicates(tickets) if return_errors else {}
                 for index, duplicate in duplicates.items():
-                    results[index] = _refused(tickets.pop(index).request, duplicate)
+                    results[index] = refused(tickets.pop(index).request, duplicate)
                 started = engine.frontend.start(list(tickets.values()), collect)
                 live.update(zip(started, tickets, strict=True))
                 del started  # so that each is freed when it ends
@@ -173,7 +206,9 @@ class LLM:
             with engine.lock:
                 for generation in live:
                     engine.frontend.abandon(generation)
-        return [results[index] for index in range(len(requests))]
+        for error in errors:
+            raise error
+        return results
 
 
 def _start(config: Config) -> "LocalEngine":
@@ -195,7 +230,7 @@ def _start(config: Config) -> "LocalEngine":
     return LocalEngine(checkpoint) if size == 1 else torchrun_engine(checkpoint)
 
 
-def _refused(request: RequestLike | None, error: RequestError) -> Result:
+def refused(request: RequestLike | None, error: RequestError) -> Result:
     """It keeps those of the caller's tags that are valid."""
     given = vars(request) if isinstance(request, Request) else request
     tags: dict[str, Any] = {"request_id": "", "client_id": None}

@@ -9,10 +9,13 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.features.preparations import Preparations
 from tokenloom.engine.frames import Command, Updates, WorkerInfo
 from tokenloom.engine.frontend import Frontend
-from tokenloom.engine.intake import Intake
+from tokenloom.engine.intake import Intake, Ticket
 from tokenloom.engine.loop import run_loop
+from tokenloom.engine.preparation import Courier, Preparation
+from tokenloom.engine.request import Request
 from tokenloom.engine.scheduling.scheduler import Scheduler
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.engine.worker.worker import Worker, release_memory
@@ -21,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 class LocalEngine:
+    _preparations: Preparations  # this process's worker's
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         # An `LLM` that was dropped without being closed gives its memory back here at the latest.
         gc.unfreeze()
@@ -37,8 +42,10 @@ class LocalEngine:
         self._thread.start()
         try:
             tokenizer = Tokenizer(checkpoint)  # while the worker loads
-            self.frontend = Frontend(tokenizer, self._inbox.put)
-            self.intake = Intake(checkpoint, tokenizer, self._started.result())
+            info = self._started.result()
+            self.frontend = Frontend(tokenizer, info, self._inbox.put)
+            self.intake = Intake(checkpoint, tokenizer, info)
+            self._courier = Courier(self._preparations.remove)
         except KeyboardInterrupt:
             self._built.set_result(False)
             self._hurried = True
@@ -51,6 +58,14 @@ class LocalEngine:
         self._built.set_result(True)
         # A full collection of all that torch and transformers imported stalls the GPU for 0.3 s.
         gc.freeze()
+
+    def ticket(self, request: Request, streamed: bool) -> Ticket:
+        """On the caller's thread, which is also where a grammar is compiled."""
+        ticket = self.intake.ticket(request, streamed)
+        if ticket.preparation is not None:
+            self._prepare(*(parcel := self._courier.parcel(ticket.job, ticket.preparation)))
+            self._courier.delivered(parcel[1])
+        return ticket
 
     def close(self, failing: bool = False) -> None:
         self._hurried |= failing or hasattr(sys, "last_value")  # or exiting on an exception
@@ -70,6 +85,9 @@ class LocalEngine:
     def send(self, updates: Updates) -> None:
         with self.lock:
             self.frontend.dispatch(updates)
+
+    def _prepare(self, number: int, preparation: Preparation) -> None:
+        self._preparations.add(number, preparation)
 
     def _run(self, checkpoint: Checkpoint) -> None:
         reason = None
@@ -94,5 +112,6 @@ class LocalEngine:
     def _serve(self, checkpoint: Checkpoint) -> None:
         worker = Worker(checkpoint)
         scheduler = Scheduler(worker.info, checkpoint.config.prefix_cache)
+        self._preparations = worker.preparations
         self._started.set_result(worker.info)
         run_loop(scheduler, self, worker)

@@ -29,14 +29,14 @@ class Executor(Protocol):
 def run_loop(scheduler: Scheduler, door: Door, executor: Executor) -> None:
     timeout: float | None = None
     while (commands := door.receive(timeout)) is not None:
-        stats: list[dict[str, Any]] = []
+        answers: list[Any] = []
         for command in commands:
             if isinstance(command, Job):
                 scheduler.add(command)
             elif isinstance(command, Cancel):
                 scheduler.cancel(command.key)
             else:
-                stats.append(scheduler.stats())
+                answers.append(scheduler.answer(command))
         while step := scheduler.schedule():
             executor.launch(step)
         if scheduler.busy:
@@ -44,5 +44,5 @@ def run_loop(scheduler: Scheduler, door: Door, executor: Executor) -> None:
             timeout = 0
         else:
             timeout = _PARKED_POLL_SECONDS if scheduler.has_sequences else None
-        if updates := scheduler.outbox.take(stats):
+        if updates := scheduler.outbox.take(answers):
             door.send(updates)

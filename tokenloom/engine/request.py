@@ -1,8 +1,10 @@
 """What a caller asks for. docs/requests.md says what each field means."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from tokenloom.engine.errors import RequestError, unknown_name
 
@@ -17,8 +19,19 @@ class Request:
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    truncate_prompt_tokens: int | None = None
+    prefix_name: str | None = None
+    position_ids: Sequence[int] | None = None
+    prompt_table: np.ndarray | None = None
+    prompt_extra_ids: Sequence[int] | None = None
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    structured_outputs: Mapping[str, Any] | None = None
 
     max_tokens: int | None = None
+    min_tokens: int = 0
     end_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     stop: str | Sequence[str] = ()
@@ -35,8 +48,31 @@ class Request:
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logprobs: int | None = None
+    top_p_decay: float = 1.0
+    top_p_min: float = 0.0
+    top_p_reset_id: int | None = None
+    logit_bias: Mapping[int, float] | np.ndarray | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str | Sequence[int]] = ()
+    no_repeat_ngram_size: int = 0
+    logits_processor: str | Callable[..., Any] | None = None
+    batched_logits_processor: bool = False
 
+    beam_width: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    beam_diversity_rate: float = 0.0
+
+    logprobs: int | None = None
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    prompt_logprobs: int | None = None
+    returns: Sequence[str] = ()
+    pooling: Literal["last", "mean"] | None = None
+    echo: bool = False
+    pad_id: int | None = None
+
+    keep_cache: bool = False
+    warmup: bool = False
     cache_salt: str | None = None
     request_id: str | None = None
     client_id: str | int | None = None
@@ -48,6 +84,10 @@ class Request:
                 raise unknown_field(name)
             if value is not None:
                 object.__setattr__(self, name, value)
+
+    @property
+    def scores_only(self) -> bool:
+        return self.max_tokens == 0 or self.pooling is not None
 
     def __repr__(self) -> str:
         return f"Request({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"

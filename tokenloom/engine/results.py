@@ -2,10 +2,18 @@
 
 import dataclasses
 import enum
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenloom.engine.errors import RequestError
+
+# JSON has no such numbers. `float` and numpy read these names back.
+_NOT_FINITE = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
 
 
 class State(enum.StrEnum):
@@ -18,7 +26,31 @@ class State(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Output:
+class ToolCall:
+    """In a stream, only a call's first piece has `id` and `name`, and `arguments` add up."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str  # JSON
+
+
+class _Brief:
+    """A `repr` that leaves out what was not asked for, and gives only the shapes of arrays."""
+
+    def __repr__(self) -> str:
+        def shown(value: Any) -> str:
+            is_array = isinstance(value, np.ndarray)
+            return f"<{value.dtype} {list(value.shape)}>" if is_array else repr(value)
+
+        pairs = (
+            f"{name}={shown(value)}" for name, value in vars(self).items() if value is not None
+        )
+        return f"{type(self).__name__}({', '.join(pairs)})"
+
+
+@dataclass(frozen=True, repr=False)
+class Output(_Brief):
     """One of a request's `n` samples."""
 
     index: int
@@ -26,9 +58,16 @@ class Output:
     token_ids: list[int]
     finish_reason: str | None = None
     stop_reason: str | int | list[int] | None = None
-    logprobs: list[float] | None = None
-    top_logprobs: list[dict[int, float]] | None = None
+    logprobs: list[float | None] | None = None  # None only in an echoed prompt
+    top_logprobs: list[dict[int, float] | None] | None = None
     cum_logprob: float | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    score: float | None = None
+    logits: np.ndarray | None = None
+    hidden_states: np.ndarray | None = None
+    all_probs: np.ndarray | None = None
+    token_probs: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -45,13 +84,14 @@ class Aux:
     new_tokens: int = 0
     pauses: int = 0
     paused_tokens: int = 0
+    prefix_tokens: int = 0
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
 
 
-@dataclass(frozen=True)
-class Result:
+@dataclass(frozen=True, repr=False)
+class Result(_Brief):
     """A whole answer or, in a stream, what is new since the last one."""
 
     request_id: str
@@ -61,8 +101,48 @@ class Result:
     prompt_token_ids: list[int]
     outputs: list[Output]
     aux: Aux
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    context_logits: np.ndarray | None = None
+    loss: np.ndarray | None = None
+    perplexity: float | None = None
+    embedding: np.ndarray | None = None
+    padded_token_ids: np.ndarray | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
-        error = None if self.error is None else self.error.to_dict()
-        return {**dataclasses.asdict(self), "state": self.state.value, "error": error}
+        fields: dict[str, Any] = plain(self, nested_lists)
+        return fields
+
+
+def plain(
+    value: Any, from_array: Callable[[Any], Any], key: Callable[[Any], Any] | None = None
+) -> Any:
+    """A result or any part of one as dicts and lists. `key` converts the keys of its mappings."""
+    if value is None or type(value) in (int, str, bool):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else _NOT_FINITE[str(float(value))]
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else plain(item, from_array, key) for item in value]
+    if isinstance(value, dict):
+        return {key(k) if key else k: plain(item, from_array, key) for k, item in value.items()}
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, RequestError):
+        return value.to_dict()
+    if isinstance(value, np.ndarray):
+        return from_array(value)
+    if isinstance(value, np.generic):
+        return plain(value.item(), from_array, key)
+    if dataclasses.is_dataclass(value):
+        return {
+            field.name: plain(getattr(value, field.name), from_array, key)
+            for field in dataclasses.fields(value)
+        }
+    return value
+
+
+def nested_lists(array: NDArray[Any]) -> Any:
+    lists = array.tolist()
+    return lists if np.isfinite(array).all() else plain(lists, nested_lists)

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.engine.errors import invalid
+from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.chat import checked_messages
+from tokenloom.engine.text.structured import checked_structured_outputs
+from tokenloom.engine.text.tools import checked_tool_choice, checked_tools
 from tokenloom.engine.text.unicode import checked_text
 
 MAX_SAMPLES = 128
@@ -18,12 +20,21 @@ MAX_LOGPROBS = 100
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024  # characters or tokens
 MAX_TAG_LENGTH = 1024
+MAX_BAD_WORDS = 4096
+MAX_WORD_LENGTH = 128  # characters or tokens
+MAX_BIAS = 1e6
+MAX_ARRAY_BYTES = 256 << 20
+RETURNS = ("logits", "context_logits", "hidden_states", "all_probs", "token_probs", "loss")
 
 Check = Callable[[str, Any], Any]
 
 
 def checked_fields(request: Request) -> Request:
     return Request(**{name: _CHECKS[name](name, value) for name, value in vars(request).items()})
+
+
+def checked_id(request_id: Any) -> str:
+    return str(_tag("request_id", request_id))
 
 
 def token_array(field: str, ids: Any, vocab_size: int) -> NDArray[np.int32]:
@@ -34,8 +45,10 @@ def token_array(field: str, ids: Any, vocab_size: int) -> NDArray[np.int32]:
         tokens = np.frombuffer(array.array("i", ids), np.int32)
     except (TypeError, OverflowError):
         raise invalid(field, ids, expected) from None
-    if len(tokens) and tokens.view(np.uint32).max() >= vocab_size:
-        raise invalid(field, int(tokens[tokens.view(np.uint32).argmax()]), expected)
+    if len(tokens):
+        worst = tokens.item(tokens.view(np.uint32).argmax())  # negative ones count as largest
+        if not 0 <= worst < vocab_size:
+            raise invalid(field, worst, expected)
     return tokens
 
 
@@ -115,6 +128,80 @@ def _keywords(field: str, value: Any) -> Mapping[str, Any]:
     return value
 
 
+def _truncation(field: str, value: Any) -> int:
+    kept: int = _int64(field, value)
+    if kept < 1 and kept != -1:
+        raise invalid(field, value, "at least 1, or -1 for as many as fit")
+    return kept
+
+
+def _one_of(*choices: Any) -> Check:
+    def check(field: str, value: Any) -> Any:
+        if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+            raise invalid(field, value, " or ".join(map(repr, choices)))
+        return value
+
+    return check
+
+
+def _each(check: Check, longest: int | None = None, fewest: int = 0) -> Check:
+    def check_all(field: str, value: Any) -> list[Any]:
+        if len(items := _list(field, value, longest)) < fewest:
+            raise invalid(field, value, "a list that is not empty")
+        return [check(field, item) for item in items]
+
+    return check_all
+
+
+def _floats(field: str, value: Any, axes: int) -> NDArray[np.float32]:
+    """A copy, since the caller may change theirs while the request waits."""
+    if hasattr(value, "detach"):  # torch, whose bfloat16 numpy lacks
+        value = value.detach().cpu().float().numpy()
+    try:
+        given = np.asarray(value)
+    except ValueError:  # ragged
+        given = np.array(None)
+    if given.ndim != axes or given.dtype.kind not in "fiu" or not given.size:
+        raise invalid(field, value, f"an array of numbers with {axes} axes")
+    if given.size * 4 > MAX_ARRAY_BYTES:
+        raise invalid(field, given.shape, f"at most {MAX_ARRAY_BYTES >> 20} MiB as float32")
+    with np.errstate(over="ignore"):
+        floats = given.astype(np.float32, order="C")
+    if not np.isfinite(floats).all():
+        raise RequestError("invalid_value", field, f"{field} must hold only finite numbers")
+    return floats
+
+
+def _logit_bias(field: str, value: Any) -> dict[int, float] | NDArray[np.float32]:
+    amount = _number(-MAX_BIAS, MAX_BIAS)
+    if not isinstance(value, Mapping):
+        vector = _floats(field, value, 1)
+        amount(field, float(vector[np.abs(vector).argmax()]))
+        return vector
+
+    def token(key: Any) -> int:
+        spelled = isinstance(key, str) and key.isdecimal() and len(key) < 12  # as JSON's keys are
+        found: int = _id(f"each key of {field}", int(key) if spelled else key)
+        return found
+
+    try:
+        return {token(key): amount(field, bias) for key, bias in value.items()}
+    except RequestError as error:
+        raise RequestError(error.code, field, error.message) from None
+
+
+def _bad_word(field: str, word: Any) -> Any:
+    if isinstance(word, str):
+        return _short_text(MAX_WORD_LENGTH)(field, word)
+    return _each(_id, MAX_WORD_LENGTH, 1)(field, [word] if isinstance(word, Integral) else word)
+
+
+def _returns(field: str, value: Any) -> list[str]:
+    names: list[str] = _each(_one_of(*RETURNS), 64)(field, [value] if type(value) is str else value)
+    return names
+
+
+_id = integer(0, (1 << 31) - 1)
 _int64 = integer(-(1 << 63), (1 << 64) - 1)
 _tag = _short_text(MAX_TAG_LENGTH)
 
@@ -125,7 +212,17 @@ _CHECKS: dict[str, Check] = {
     "add_special_tokens": boolean,
     "add_generation_prompt": boolean,
     "continue_final_message": boolean,
-    "max_tokens": integer(1, (1 << 63) - 1),
+    "truncate_prompt_tokens": _truncation,
+    "tools": checked_tools,
+    "tool_choice": checked_tool_choice,
+    "parallel_tool_calls": boolean,
+    "structured_outputs": checked_structured_outputs,
+    "prefix_name": _tag,
+    "position_ids": _each(_id, fewest=1),
+    "prompt_table": lambda field, value: _floats(field, value, 2),
+    "prompt_extra_ids": _each(integer(0, (1 << 64) - 1), fewest=1),
+    "max_tokens": integer(0, (1 << 63) - 1),
+    "min_tokens": _id,
     "end_ids": lambda field, value: _list(field, value, MAX_STOPS),
     "ignore_eos": boolean,
     "stop": _stop,
@@ -141,7 +238,28 @@ _CHECKS: dict[str, Check] = {
     "repetition_penalty": _number(0.01, 100),
     "presence_penalty": _number(-2, 2),
     "frequency_penalty": _number(-2, 2),
+    "top_p_decay": _number(0, 1),
+    "top_p_min": _number(0, 1),
+    "top_p_reset_id": _id,
+    "logit_bias": _logit_bias,
+    "allowed_token_ids": _each(_id, fewest=1),
+    "bad_words": _each(_bad_word, MAX_BAD_WORDS),
+    "no_repeat_ngram_size": integer(0, MAX_WORD_LENGTH),
+    "logits_processor": lambda field, value: value if callable(value) else _tag(field, value),
+    "batched_logits_processor": boolean,
+    "beam_width": integer(1, MAX_SAMPLES),
+    "length_penalty": _number(-10, 10),
+    "early_stopping": _one_of(False, True, "never"),
+    "beam_diversity_rate": _number(-100, 100),
     "logprobs": integer(0, MAX_LOGPROBS),
+    "logprobs_mode": _one_of("raw", "processed"),
+    "prompt_logprobs": integer(0, MAX_LOGPROBS),
+    "returns": _returns,
+    "pooling": _one_of("last", "mean"),
+    "echo": boolean,
+    "pad_id": integer(-(1 << 31), (1 << 31) - 1),
+    "keep_cache": boolean,
+    "warmup": boolean,
     "cache_salt": _tag,
     "request_id": _tag,
     "client_id": lambda field, value: (_int64 if isinstance(value, int) else _tag)(field, value),

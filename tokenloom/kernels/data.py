@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-FAILED_DRAW = -1  # in place of a token, when its logits were not finite
+# In place of a token: its logits were not finite, or all were minus infinity.
+FAILED_DRAW, EMPTY_DRAW = -1, -2
 
 
 class Activation(enum.IntEnum):
@@ -61,6 +62,7 @@ class Tokens:
     slots: Tensor
     places: Tensor
     count: Tensor  # [1]
+    positions: Tensor  # for the model; their places, unless a request gives others
 
 
 @dataclass(frozen=True)

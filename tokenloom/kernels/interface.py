@@ -40,13 +40,22 @@ class Kernels(Protocol):
     def attention(self, limits: AttentionLimits, dtype: torch.dtype) -> Attention: ...
 
     def gather_tokens(
-        self, sequences: Tensor, history: History, tokens: Tokens, draws: Draws
+        self, sequences: Tensor, shifts: Tensor, history: History, tokens: Tokens, draws: Draws
     ) -> None:
         """Fill `tokens` and `draws` from the history, and advance its lengths.
 
         A row of `sequences` is (slot, first token, tokens, first draw, draws). The draws follow
-        the sequence's last tokens. A row of zeros is padding.
+        the sequence's last tokens. A row of zeros is padding. A token's position is its place plus
+        its entry of `shifts`, which is left at 0.
         """
+
+    def embed(self, ids: Tensor, weight: Tensor, first: int, vocab_size: int, out: Tensor) -> None:
+        """`weight` has the rows from id `first` on, and other ids get zeros.
+
+        An id past the vocabulary keeps what `out` holds, on the rank whose `first` is 0.
+        """
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def linear(
         self,
@@ -77,6 +86,17 @@ class Kernels(Protocol):
 
     def penalize(self, logits: Tensor, draws: Draws, history: History, settings: Tensor) -> None:
         """In place. `settings` is float32 [slots, (repetition, presence, frequency, prompt)]."""
+
+    def keep_allowed(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """In place. `masks` is int32 [rows, vocabulary / 32], a bit a token, the lowest first."""
+
+    def take_over(
+        self, slots: Tensor, sources: Tensor, history: History, kv: Tensor, table: Tensor
+    ) -> None:
+        """Give each slot its source's tokens and KV, in one layer group. Their lengths are equal.
+
+        Full blocks are shared, and the last is copied. A source must be its own source.
+        """
 
     def cutoffs(self, logits: Tensor, draws: Draws, settings: Tensor) -> Tensor:
         """Each row's smallest logit that passes the filters; minus infinity without any.

@@ -37,9 +37,12 @@ class SlotSettings:
     def __init__(self, slots: int, width: int, dtype: type, device: torch.device) -> None:
         self._host: NDArray[Any] = np.zeros((slots, width), dtype)
         self.tensor = upload(self._host, device)
+        self._changed = False
 
     def __setitem__(self, slot: int, row: Sequence[float]) -> None:
-        self._host[slot] = row
+        self._host[slot], self._changed = row, True
 
     def flush(self) -> None:
-        upload_into(self.tensor, self._host)
+        if self._changed:
+            upload_into(self.tensor, self._host)
+            self._changed = False

@@ -12,13 +12,13 @@ import msgpack
 import numpy as np
 
 _HEADER = struct.Struct("<Q")
-_VECTOR = 127  # its extension code
+_VECTOR, _ARRAY = 127, 126  # their extension codes
 _INT32 = np.dtype(np.int32)
 _MOST_READ = 1 << 20  # bytes; more than a socket buffers, so one read takes all that has come
 
 
 class Codec:
-    """Encodes msgpack's own types, int32 vectors and the given dataclasses."""
+    """Encodes msgpack's own types, arrays of numbers and the given dataclasses."""
 
     def __init__(self, types: Sequence[type]) -> None:
         self._types = types
@@ -52,12 +52,19 @@ class Codec:
     def _extend(self, value: object) -> msgpack.ExtType:
         if isinstance(value, np.ndarray) and value.dtype == _INT32 and value.ndim == 1:
             return msgpack.ExtType(_VECTOR, value.tobytes())
+        if isinstance(value, np.ndarray):
+            return msgpack.ExtType(
+                _ARRAY, self._pack([value.dtype.str, value.shape, value.tobytes()])
+            )
         code, names = self._layouts[type(value)]
         return msgpack.ExtType(code, self._pack([getattr(value, name) for name in names]))
 
     def _restore(self, code: int, data: bytes) -> object:
         if code == _VECTOR:
             return np.frombuffer(data, _INT32)
+        if code == _ARRAY:
+            dtype, shape, content = self._unpack(data)
+            return np.frombuffer(content, dtype).reshape(shape)
         return self._types[code](*self._unpack(data))
 
 

@@ -114,13 +114,8 @@ class VocabularyTable:
         self._weight = weights.stacked(piece, padding=rows - len(tokens))
 
     def embed(self, ids: Tensor, out: Tensor) -> None:
-        if self._group.size == 1:
-            torch.index_select(self._weight, 0, ids, out=out)
-            return
-        rows = ids - self._first
-        held = rows.clamp(0, len(self._weight) - 1)
-        torch.index_select(self._weight, 0, held, out=out)
-        self._group.all_reduce(out.masked_fill_((held != rows)[:, None], 0))
+        self._kernels.embed(ids, self._weight, self._first, self._vocab_size, out)
+        self._group.all_reduce(out)
 
     def logits(self, hidden: Tensor, norm: Norm) -> Tensor:
         """float32 [rows, vocabulary], whole on every rank."""

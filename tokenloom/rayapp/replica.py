@@ -10,13 +10,16 @@ import ray
 from fastapi import FastAPI
 
 from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.frames import WorkerInfo
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.request import RequestLike, as_request
 from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
+from tokenloom.engine.validation import checked_id
 from tokenloom.parallel.sockets import Address
 from tokenloom.rayapp.client import SocketEngine
+from tokenloom.rayapp.deliveries import Deliveries
 from tokenloom.rayapp.folders import SHORT_TMP
 from tokenloom.rayapp.http.routes import build_http_app
 from tokenloom.rayapp.placement import Layout
@@ -36,8 +39,13 @@ class Replica:
             path = f"{folder}/scheduler"
             await self._scheduler.start.remote(info, config.prefix_cache, workers, path)
             name = config.served_model_name or config.model
-            self._engine = SocketEngine(name, tokenizer, Intake(checkpoint, tokenizer, info))
+            intake = Intake(checkpoint, tokenizer, info)
+            self._engine = SocketEngine(name, tokenizer, intake, Deliveries(self._workers))
             await asyncio.get_running_loop().create_unix_connection(lambda: self._engine, path)
+        for ticket in intake.prefix_tickets():
+            async with self._engine.run_ticket(ticket, streamed=False) as results:
+                if error := (await anext(results)).error:
+                    raise ConfigError(f"a prefix could not be computed: {error}")
         gc.freeze()
 
     async def _start_workers(self, folder: str) -> tuple[WorkerInfo, list[Address]]:
@@ -67,6 +75,9 @@ class Replica:
 
     async def cancel(self, request_id: str) -> bool:
         return self._engine.cancel(request_id)
+
+    async def release_cache(self, request_id: str) -> bool:
+        return bool(await self._engine.ask("release_cache", checked_id(request_id)))
 
     async def stats(self) -> dict[str, Any]:
         return await self._engine.stats()

@@ -12,6 +12,7 @@ import ray
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.config import Config
 from tokenloom.engine.frames import CODEC, WorkerInfo
+from tokenloom.engine.preparation import Preparation
 from tokenloom.engine.ranks.service import serve_steps
 from tokenloom.parallel.channel import Channel
 from tokenloom.parallel.sockets import Address, Listener, listen_on
@@ -48,6 +49,12 @@ class WorkerActor:
         run_for_life("worker", lambda: self._serve(seats, path))
         return self._started.result()
 
+    def add_preparation(self, number: int, preparation: Preparation) -> None:
+        self._preparations.add(number, preparation)
+
+    def remove_preparation(self, number: int) -> None:
+        self._preparations.remove(number)
+
     def _serve(self, seats: list[Seat], path: str | None) -> None:
         own = seats[self._world.rank]
         neighbours = [seat for seat in seats if seat.node == own.node]
@@ -73,6 +80,7 @@ class WorkerActor:
             self._started.set_exception(error)
             Future().result()  # stay, or Ray would report the exit in place of the error
             raise
+        self._preparations = worker.preparations
         gc.freeze()
         self._started.set_result((worker.info, listener.address))
         serve_steps(worker, Channel(listener.accept(), CODEC), on_lost=end_process)

@@ -4,6 +4,8 @@ Steps run in the order of their launch, so a block may be reused as soon as the 
 has been launched.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +21,7 @@ class Holding:
     hashes: BlockHashes
     tables: list[list[int]] = field(default_factory=list)  # one for each layer group
     published: int = 0  # blocks offered for reuse
+    private: bool = False  # it neither finds blocks nor offers them
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,11 +49,14 @@ class KVCache:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
+    def room(self, holding: Holding) -> int:
+        """In tokens."""
+        return len(holding.tables[0]) * self.block_size
+
     def find_prefix(self, holding: Holding, tokens: Ints) -> Reuse | None:
         """None if it is worth waiting: the step being built computes its next block."""
         tables: list[list[int]] = [[] for _ in self._pools]
-        # The last token is always computed, for its logits.
-        for index in range((len(tokens) - 1) // self.block_size if self._prefix_cache else 0):
+        for index in range(self._findable(holding, tokens)):
             digest = holding.hashes.at(index, tokens)
             found = [block for pool in self._pools if (block := pool.find(digest)) is not None]
             if len(found) < len(tables):
@@ -96,7 +102,7 @@ class KVCache:
 
     def announce(self, holding: Holding, tokens: Ints) -> None:
         """These tokens' KV is computed, or will be by the step being built."""
-        full = len(tokens) // self.block_size if self._prefix_cache else 0
+        full = self._findable(holding, tokens)
         for index in range(holding.published, full):
             blocks = [table[index] for table in holding.tables]
             self._filling.setdefault(holding.hashes.at(index, tokens), blocks)
@@ -120,6 +126,18 @@ class KVCache:
             pool.release(table)
         holding.tables = []
 
+    def hold(self, holding: Holding, tokens: Ints) -> list[list[int]]:
+        """Keep whichever blocks are found for these tokens, until `let_go`."""
+        found = self.find_prefix(holding, tokens)
+        assert found is not None, "no step is being built"
+        for pool, table in zip(self._pools, found.tables, strict=True):
+            pool.share(table)
+        return found.tables
+
+    def let_go(self, tables: list[list[int]]) -> None:
+        for pool, table in zip(self._pools, tables, strict=True):
+            pool.release(table)
+
     def take_changes(self) -> tuple[list[int], list[int]]:
         """The new table entries and the block copies, as a step carries them."""
         changes = self._new_blocks, self._copies
@@ -130,13 +148,19 @@ class KVCache:
         self._reused += reused_tokens // self.block_size
         self._missed += self.blocks_for(prompt_length) - reused_tokens // self.block_size
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self, held: Iterable[list[list[int]]]) -> dict[str, Any]:
+        holds = Counter(block for tables in held for block in tables[0])
+        only_held = sum(self._pools[0].holders(block) == count for block, count in holds.items())
         return {
             "total_blocks": self.total_blocks,
-            "used_blocks": self.total_blocks - self.free_blocks,
+            "used_blocks": self.total_blocks - self.free_blocks - only_held,
+            "pinned_blocks": len(holds),
             "free_blocks": self.free_blocks,
             "block_size": self.block_size,
             "reused_blocks": self._reused,
             "missed_blocks": self._missed,
             "hit_rate": self._reused / max(self._reused + self._missed, 1),
         }
+
+    def _findable(self, holding: Holding, tokens: Ints) -> int:
+        return len(tokens) // self.block_size if self._prefix_cache and not holding.private else 0

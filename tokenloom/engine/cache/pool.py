@@ -27,6 +27,9 @@ class BlockPool:
     def find(self, digest: bytes) -> int | None:
         return self._by_hash.get(digest)
 
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
     def count_idle(self, blocks: list[int]) -> int:
         return sum(not self._holders[block] for block in blocks)
 

@@ -1,28 +1,85 @@
 """The worker's features, in the order in which they act."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
+
+from tokenloom.engine.features import vectors
+from tokenloom.engine.features.bans import BannedWords, RepeatedNgrams
+from tokenloom.engine.features.beams import Beams
+from tokenloom.engine.features.bias import AllowedTokens, LogitBias
+from tokenloom.engine.features.callbacks import Callbacks
+from tokenloom.engine.features.guided import Guided
+from tokenloom.engine.features.host_tokens import HostTokens
 from tokenloom.engine.features.logprobs import Logprobs
 from tokenloom.engine.features.penalties import Penalties
-from tokenloom.engine.features.protocols import InputProvider, LogitsStage, OutputCollector
-from tokenloom.engine.frames import Sampling
-from tokenloom.kernels.data import History
-from tokenloom.kernels.interface import Kernels
+from tokenloom.engine.features.preparations import Preparations
+from tokenloom.engine.features.prompt_inputs import Positions, PromptTable
+from tokenloom.engine.features.prompt_scores import PromptScores
+from tokenloom.engine.features.protocols import (
+    Chooser,
+    InputProvider,
+    LogitsStage,
+    OutputCollector,
+    PromptCollector,
+)
+from tokenloom.engine.features.toolkit import Toolkit
+from tokenloom.engine.features.top_p_decay import TopPDecay
+from tokenloom.engine.frames import BeamSettings, Bias, Decay, Sampling, Scoring
 
-# Warm-up runs with these, so that nothing is compiled or first allocated while serving.
-EVERYTHING_ON = Sampling(temperature=1.0, top_k=8, top_p=0.9, repetition_penalty=1.1, logprobs=5)
+_ONE = np.ones(1, np.int32)
+# Warm-up runs with these, so that nothing is compiled or first loaded while serving. The first also
+# fills the largest step, whose memory is set aside.
+WARM_UP = (
+    Sampling(temperature=1.0, top_k=8, top_p=0.9, repetition_penalty=1.1, logprobs=5),
+    Sampling(),
+    Sampling(
+        temperature=1.0, top_p=0.9, logprobs=1, processed=True, returns=("hidden_states",),
+        bias=Bias(_ONE, np.ones(1, np.float32)), allowed=_ONE, bans=[(9, [2, 3])],
+        no_repeat_ngram_size=2, decay=Decay(0.9, 0.1, -1), scoring=Scoring(0, 1, False, True),
+    ),
+    Sampling(logprobs=0, beams=BeamSettings([1], 1.0, False, 0.0)),
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Features:
     providers: list[InputProvider]
-    stages: list[LogitsStage]
-    collectors: list[OutputCollector]
+    choosers: list[Chooser]  # on every stage, which must know when sources are coming
+    prompt_collectors: list[PromptCollector] = field(default_factory=list)
+    stages: list[LogitsStage] = field(default_factory=list)
+    collectors: list[OutputCollector] = field(default_factory=list)
 
 
-def build_features(kernels: Kernels, history: History) -> Features:
+def build_features(tools: Toolkit, preparations: Preparations) -> Features:
+    providers: list[InputProvider] = [Positions(tools)]
+    if tools.world.embeds:
+        providers.append(PromptTable(tools, preparations))
+    beams, host_tokens = Beams(tools), HostTokens()
+    if not tools.world.samples:
+        return Features(providers, [beams])
     return Features(
-        providers=[],
-        stages=[Penalties(kernels, history)],
-        collectors=[Logprobs(len(history.lengths))],
+        providers,
+        choosers=[beams],
+        prompt_collectors=[PromptScores(tools)],
+        stages=[
+            beams,
+            Callbacks(tools, preparations, host_tokens),
+            Guided(tools, preparations, host_tokens),
+            AllowedTokens(tools),
+            LogitBias(),
+            Penalties(tools),
+            BannedWords(tools),
+            RepeatedNgrams(tools),
+            TopPDecay(tools),
+        ],
+        collectors=[
+            host_tokens,
+            Logprobs("logprobs", lambda given: None if given.processed else given.logprobs),
+            Logprobs("logprobs", lambda given: given.logprobs if given.processed else None, True),
+            Logprobs("token_probs", lambda given: 0 if "token_probs" in given.returns else None),
+            vectors.Vectors("logits", vectors.raw_logits),
+            vectors.Vectors("hidden_states", vectors.hidden_states(tools.model.normalize)),
+            vectors.Vectors("all_probs", vectors.probabilities),
+        ],
     )

@@ -1,54 +1,60 @@
-"""Log-probabilities under the model's own distribution: before penalties, temperature, filters."""
+"""Each token's log-probability, and its likeliest alternatives."""
 
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.engine.features.protocols import Gathered, Logits
-from tokenloom.engine.frames import Join
-from tokenloom.kernels.transfer import download, upload
+from tokenloom.engine.features.by_slot import BySlot
+from tokenloom.engine.features.protocols import Drawn, Gathered, Logits
+from tokenloom.engine.frames import LOWEST_LOGPROB, Join, Sampling
+from tokenloom.kernels.transfer import download
 
-_LOWEST = -9999.0  # in place of minus infinity, which JSON cannot carry
+Scores = Callable[[], list[tuple[float, list[int], list[float]]]]
 
 
-class Logprobs:
-    name = "logprobs"
+class Logprobs(BySlot[int]):
+    """`wanted` gives how many alternatives a sequence asks for, or None."""
 
-    def __init__(self, slots: int) -> None:
-        self._alternatives = np.full(slots, -1)
+    def __init__(
+        self, name: str, wanted: Callable[[Sampling], int | None], processed: bool = False
+    ) -> None:
+        super().__init__()
+        self.name, self._wanted, self._processed = name, wanted, processed
 
-    def join(self, joins: list[Join]) -> list[int]:
-        for join in joins:
-            wanted = join.sampling.logprobs
-            self._alternatives[join.slot] = -1 if wanted is None else wanted
-        return [join.slot for join in joins if join.sampling.logprobs is not None]
+    def state(self, join: Join) -> int | None:
+        return self._wanted(join.sampling)
 
-    def observe(self, logits: Logits) -> Callable[[Tensor], Gathered]:
-        asking = np.flatnonzero(self._alternatives[logits.slots] >= 0)
-        if not len(asking):
+    def observe(self, logits: Logits) -> Callable[[Drawn], Gathered]:
+        if not (rows := self.rows(logits)):
             return lambda _: list
-        slots, counts = logits.slots[asking], self._alternatives[logits.slots[asking]]
-        rows = upload(asking, logits.values.device)
-        logprobs = logits.values[rows]
-        torch.log_softmax(logprobs, 1, out=logprobs)
+        raw = None
+        if not self._processed:
+            raw = logits.values[rows.on_device]
+            torch.log_softmax(raw, 1, out=raw)
 
-        def collect(tokens: Tensor) -> Gathered:
-            drawn = tokens[rows, None].clamp(0, logprobs.shape[1] - 1)  # a failed draw is no id
-            own = logprobs.gather(1, drawn.long())[:, 0]
-            top = logprobs.topk(min(int(counts.max()), logprobs.shape[1]))
-            found = (own.clamp(min=_LOWEST), top.indices, top.values.clamp(min=_LOWEST))
-            copies = [download(part) for part in found]
+        def collect(drawn: Drawn) -> Gathered:
+            logprobs = drawn.logprobs(logits, rows.on_device) if raw is None else raw
+            scores = score(logprobs, drawn.tokens[rows.on_device], max(rows.states))
 
             def gathered() -> list[tuple[int, Any]]:
-                columns = slots.tolist(), counts.tolist(), *(copy.tolist() for copy in copies)
                 return [
-                    (slot, (logprob, ids[:count], values[:count]))
-                    for slot, count, logprob, ids, values in zip(*columns, strict=True)
+                    (slot, (own, ids[:count], values[:count]))
+                    for slot, count, (own, ids, values) in zip(
+                        rows.slots, rows.states, scores(), strict=True
+                    )
                 ]
 
             return gathered
 
         return collect
+
+
+def score(logprobs: Tensor, tokens: Tensor, alternatives: int) -> Scores:
+    """Call what it returns once the step has ended."""
+    ids = tokens[:, None].clamp(0, logprobs.shape[1] - 1)  # a failed draw is no id
+    own = logprobs.gather(1, ids.long())[:, 0].clamp(min=LOWEST_LOGPROB)
+    top = logprobs.topk(min(alternatives, logprobs.shape[1]))
+    copies = [download(part) for part in (own, top.indices, top.values.clamp(min=LOWEST_LOGPROB))]
+    return lambda: list(zip(*(copy.tolist() for copy in copies), strict=True))

@@ -1,36 +1,69 @@
 """How a feature takes part in a step. The runner knows these, and no feature by name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
-from tokenloom.engine.frames import Ints, Join, Step
-from tokenloom.kernels.data import Draws
+from tokenloom.engine.frames import Ints, Join
+from tokenloom.kernels.data import Batch, Draws
+
+Gathered = Callable[[], list[tuple[int, Any]]]
+"""Called once the step has ended: a slot and a value for each sequence that asked."""
 
 
 @dataclass(frozen=True)
 class Logits:
     values: Tensor  # float32 [rows, vocabulary]
+    hidden: Tensor  # [rows, hidden size]: what they were computed from, before the final norm
     draws: Draws
-    slots: Ints  # the host's copy of each row's slot
+    slots: Ints  # the host's copy of each row's slot; the same object while the batch is the same
+    longest: int  # no sequence has more tokens
+    faults: list[tuple[int, str, str]] = field(default_factory=list)  # slot, code, message
 
 
-Gathered = Callable[[], list[tuple[int, Any]]]
-"""Called once the step has ended: a slot and a value for each row that asked."""
+@dataclass
+class Drawn:
+    tokens: Tensor  # int32 [rows]
+    temperatures: Tensor  # by slot
+    cutoffs: Tensor | None
+    # By row, the slot whose past the sequence takes over before its token. None: each its own.
+    sources: Tensor | None = None
+
+    def logprobs(self, logits: Logits, rows: Tensor) -> Tensor:
+        """Of the distribution that was drawn from. A greedy row counts as having temperature 1."""
+        values = logits.values[rows]
+        if self.cutoffs is not None:
+            values.masked_fill_(values < self.cutoffs[rows, None], -torch.inf)
+        temperature = self.temperatures[logits.draws.slots[rows], None]
+        values /= torch.where(temperature > 0, temperature, 1)
+        return torch.log_softmax(values, 1, out=values)
 
 
 class Feature(Protocol):
     """Owns its state by slot, and rebuilds it from a join alone."""
 
-    def join(self, joins: list[Join]) -> list[int]:
-        """The slots that use it. While no running one does, the runner skips it."""
+    @property
+    def users(self) -> dict[int, Any]:
+        """By slot. While there is none, the runner skips it."""
+
+    def join(self, joins: list[Join]) -> None: ...
+
+    def leave(self, slots: list[int]) -> None: ...
 
 
 class InputProvider(Feature, Protocol):
-    def provide(self, step: Step) -> None:
+    def provide(self, batch: Batch) -> None:
         """Before the model: fill buffers that it reads. Graphs hold their addresses."""
+
+
+class PromptCollector(Feature, Protocol):
+    name: str
+
+    def read(self, batch: Batch) -> Gathered:
+        """After the model: sees the last layer's output for every token of the step."""
 
 
 class LogitsStage(Feature, Protocol):
@@ -38,8 +71,15 @@ class LogitsStage(Feature, Protocol):
         """Before the draw: edit the logits in place."""
 
 
+class Chooser(Feature, Protocol):
+    name: str
+
+    def choose(self, logits: Logits, drawn: Drawn) -> Gathered:
+        """After the draw: replace tokens, and set sources. A source must keep its own past."""
+
+
 class OutputCollector(Feature, Protocol):
     name: str
 
-    def observe(self, logits: Logits) -> Callable[[Tensor], Gathered]:
-        """Sees the model's own logits. What it returns is called with the drawn tokens."""
+    def observe(self, logits: Logits) -> Callable[[Drawn], Gathered]:
+        """Sees the model's own logits. What it returns is called once the tokens are final."""

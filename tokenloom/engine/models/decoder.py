@@ -33,6 +33,7 @@ class Decoder:
         names, shape = spec.names, (spec.vocab_size, spec.hidden_size)
         table = cache(lambda name: VocabularyTable(kernels, weights, group, name, shape))
         embedding = f"{names.embedding}.weight"
+        self._kernels = kernels
         self._embedding = table(embedding) if layers.start == 0 else None
         self._positions = None
         if names.positions and layers.start == 0:
@@ -57,12 +58,16 @@ class Decoder:
         if self._embedding is not None:
             self._embedding.embed(tokens.ids, hidden)
         if self._positions is not None:
-            hidden += self._positions.index_select(0, tokens.places)
+            hidden += self._positions.index_select(0, tokens.positions)
         for layer, kv in zip(self._layers, caches, strict=True):
             layer.forward(hidden, tokens, kv, self._rotary, attend)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head.logits(hidden, self._norm)
+
+    def normalize(self, hidden: Tensor) -> Tensor:
+        """What the output head sees."""
+        return self._kernels.normalize(hidden, self._norm)
 
 
 class Layer:

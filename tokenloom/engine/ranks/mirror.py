@@ -46,7 +46,7 @@ class Mirror:
             self._frontend.dispatch(_select(message, range(self._known)))
             later = _select(message, range(self._known, 1 << 62))
             if later.keys or later.extras or later.reports:
-                self._early.append(replace(later, stats=[], failure=None))
+                self._early.append(replace(later, answers=[], failure=None))
 
     def _check_parting(self) -> None:
         if self._parted and self._last_job > self._told:

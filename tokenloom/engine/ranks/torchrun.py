@@ -8,6 +8,7 @@ ranks, unless the script is failing: then the others may be waiting for it somew
 import logging
 import os
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import astuple
@@ -17,18 +18,20 @@ from typing import Any
 import torch
 
 from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frames import (
     CODEC,
     Command,
     Job,
     Mirrored,
     Parting,
-    StatsQuery,
+    Query,
     Updates,
     WorkerInfo,
 )
 from tokenloom.engine.local import LocalEngine
 from tokenloom.engine.loop import run_loop
+from tokenloom.engine.preparation import Preparation
 from tokenloom.engine.ranks.executor import RankError, Ranks
 from tokenloom.engine.ranks.mirror import Mirror, fingerprint
 from tokenloom.engine.ranks.service import serve_steps
@@ -40,7 +43,7 @@ from tokenloom.parallel.sockets import Address, Listener
 from tokenloom.parallel.world import WorldConfig
 
 logger = logging.getLogger(__name__)
-_GONE = object()
+_GONE, _PREPARED = object(), "prepared"
 _GLANCE_SECONDS = 0.02
 _PARTING_SECONDS = 5  # a worker that is stuck in a collective is left behind
 
@@ -78,6 +81,7 @@ class _Rank:
         world = WorldConfig(checkpoint.config.tp, checkpoint.config.pp, int(os.environ["RANK"]))
         meeting = Meeting.under_torchrun(world)
         worker = Worker(checkpoint, meeting=meeting, gpu=_local_gpu())
+        self.preparations = worker.preparations
         listener = Listener.at_host(meeting.host)
         addresses = [Address(*given) for given in meeting.gather(astuple(listener.address))]
         self._started.set_result((worker.info, addresses))
@@ -109,15 +113,17 @@ class Leader(_RankEngine):
 
     def send(self, updates: Updates) -> None:
         super().send(updates)
-        updates.stats = []
+        updates.answers = []
         self._ranks.send(updates, self._followers)
 
     def _serve(self, checkpoint: Checkpoint) -> None:
         rank = self._rank = _Rank(checkpoint, SimpleQueue())
         self._followers = range(1, len(rank.addresses))
         self._open = {0, *self._followers}  # the ranks whose scripts have not closed yet
+        self._prepared = dict.fromkeys(self._followers, 0)  # how many requests each has prepared
         self._ranks = Ranks(rank.addresses, rank.info, self._answer)
         self._scheduler = Scheduler(rank.info, checkpoint.config.prefix_cache)
+        self._preparations = rank.preparations
         self._started.set_result(rank.info)
         try:
             run_loop(self._scheduler, self, self._ranks)
@@ -131,22 +137,40 @@ class Leader(_RankEngine):
         finally:
             self._ranks.close()
 
+    def _prepare(self, number: int, preparation: Preparation) -> None:
+        """Each rank's script hands its own worker its own objects, so all must have come so far."""
+        super()._prepare(number, preparation)
+        while late := [rank for rank, count in self._prepared.items() if count <= number]:
+            if self.frontend.failure is not None:
+                raise RequestError(*self.frontend.failure.args)
+            if gone := [r for r in late if r not in self._open and self._prepared[r] <= number]:
+                message = f"all ranks must make this request, and rank {gone[0]} has closed"
+                raise RequestError("unsupported", None, message)
+            time.sleep(0.001)
+
     def _answer(self, rank: int, message: object) -> None:
-        if isinstance(message, Parting):
+        if not isinstance(message, Query):
             self._open.discard(rank)
+        elif message.name == _PREPARED:
+            self._prepared[rank] += 1
         else:
-            self._ranks.send(Updates([], [], [], [], [self._scheduler.stats()]), [rank])
+            self._ranks.send(Updates([], [], [], [], [self._scheduler.answer(message)]), [rank])
 
 
 class Follower(_RankEngine):
     def _serve(self, checkpoint: Checkpoint) -> None:
         rank = self._rank = _Rank(checkpoint, self._inbox)
+        self._preparations = rank.preparations
         self._started.set_result(rank.info)
         try:
             if self._built.result():
                 self._follow(rank.scheduler.result())
         finally:
             rank.scheduler.result().close()
+
+    def _prepare(self, number: int, preparation: Preparation) -> None:
+        super()._prepare(number, preparation)
+        self._inbox.put([Query(_PREPARED)])
 
     def _follow(self, leader: Channel) -> None:
         """The inbox has the script's commands, and all that rank 0 sends but steps."""
@@ -160,7 +184,7 @@ class Follower(_RankEngine):
                     continue
                 mirror.submit([job for job in message if isinstance(job, Job)])
             for query in message:
-                if isinstance(query, StatsQuery):
+                if isinstance(query, Query):
                     leader.send(query)
         with suppress(OSError):
             leader.send(Parting())

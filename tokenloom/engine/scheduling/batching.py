@@ -68,7 +68,7 @@ class MicroBatches:
             # The first stage has nothing else to do, so it may as well wait for the next tokens.
             ready = np.flatnonzero((unread == 1) & (last == last[unread == 1].min()))
         share = max((len(slots) + step % self._stages) // self._stages, 1)  # a round's add up
-        return ready[np.argsort(last[ready], kind="stable")[:share]]
+        return table.with_teams(slots, ready[np.argsort(last[ready], kind="stable")[:share]])
 
 
 def _share_budget(owed: Ints, budget: int) -> tuple[Ints, int]:

@@ -7,7 +7,7 @@ from tokenloom.engine.scheduling.sequence import Sequence
 
 
 class CapacityPolicy(Protocol):
-    def admits(self, spare_blocks: int, running: Collection[Sequence]) -> bool:
+    def admits(self, spare_blocks: int, others: int) -> bool:
         """`spare_blocks` would be free once the newcomer has KV for the tokens it has now."""
 
     def victim(self, running: Collection[Sequence]) -> Sequence:
@@ -20,9 +20,9 @@ class MaxUtilization:
     def __init__(self, total_blocks: int) -> None:
         self._headroom = total_blocks // 100
 
-    def admits(self, spare_blocks: int, running: Collection[Sequence]) -> bool:
+    def admits(self, spare_blocks: int, others: int) -> bool:
         # Without some headroom, a newcomer would be paused before its first few tokens.
-        return spare_blocks >= min(len(running), self._headroom)
+        return spare_blocks >= min(others, self._headroom)
 
     def victim(self, running: Collection[Sequence]) -> Sequence:
         return max(running, key=lambda sequence: sequence.key)

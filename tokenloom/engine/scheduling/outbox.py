@@ -22,12 +22,13 @@ class Outbox:
             cached_tokens=sequence.cached_tokens,
             pauses=sequence.pauses,
             paused_tokens=sequence.paused_tokens,
+            error=sequence.error,
         )
         self.updates.reports.append(report)
 
-    def take(self, stats: list[dict[str, Any]]) -> Updates | None:
+    def take(self, answers: list[Any]) -> Updates | None:
         updates = self.updates
-        if not (updates.keys or updates.extras or updates.reports or stats):
+        if not (updates.keys or updates.extras or updates.reports or answers):
             return None
-        self.updates, updates.stats = Updates([], [], [], [], []), stats
+        self.updates, updates.answers = Updates([], [], [], [], []), answers
         return updates

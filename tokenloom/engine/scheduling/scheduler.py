@@ -1,56 +1,46 @@
-"""Owns every sequence and every KV block, and decides each step.
+"""Decides each step, and takes its result.
 
 There is no prefill phase and no decode phase: a sequence is owed the tokens that it has, or will
 have once the steps in flight end, beyond those with KV. Each step hands out one budget of tokens.
 """
 
-from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tokenloom.engine.cache.hashes import BlockHashes
-from tokenloom.engine.cache.kv import Holding, KVCache, Reuse
-from tokenloom.engine.frames import Ints, Job, Join, Step, StepResult, WorkerInfo
+from tokenloom.engine.cache.kv import KVCache
+from tokenloom.engine.errors import ALL_BANNED, NOT_FINITE
+from tokenloom.engine.frames import Ints, Job, Join, Query, Step, StepResult, WorkerInfo
 from tokenloom.engine.results import State
+from tokenloom.engine.scheduling.admission import Admission
 from tokenloom.engine.scheduling.batching import Batcher, MicroBatches, WholeBatch
 from tokenloom.engine.scheduling.capacity import CapacityPolicy, MaxUtilization
-from tokenloom.engine.scheduling.outbox import Outbox
-from tokenloom.engine.scheduling.queue import AdmissionGate, WaitingQueue
-from tokenloom.engine.scheduling.sequence import Sequence
-from tokenloom.engine.scheduling.slots import Slots, SlotTable
-from tokenloom.engine.scheduling.states import States
+from tokenloom.engine.scheduling.flights import Flight
+from tokenloom.engine.scheduling.queue import AdmissionGate
+from tokenloom.engine.scheduling.roster import Roster
+from tokenloom.engine.scheduling.slots import Slots
+from tokenloom.engine.scheduling.teams import Team
 
-
-@dataclass(slots=True)
-class _Flight:
-    slots: Slots
-    drawing: Slots  # the sequences that get a token
-    departures: list[Sequence]  # those whose last step this is
+_FAILED_DRAWS = {-1: NOT_FINITE, -2: ALL_BANNED}
 
 
 class Scheduler:
     def __init__(
         self, info: WorkerInfo, prefix_cache: bool, gates: Iterable[AdmissionGate] = ()
     ) -> None:
-        self.outbox = Outbox()
         self._info = info
         self._kv = KVCache(len(info.windows), info.blocks, info.block_size, prefix_cache)
+        self._roster = roster = Roster(info, self._kv, gates)
+        self._table, self._flights, self.outbox = roster.table, roster.flights, roster.outbox
         self._policy: CapacityPolicy = MaxUtilization(info.blocks)
+        self._admission = Admission(roster, self._policy)
         self._batcher: Batcher = (
             WholeBatch(info.max_num_tokens)
             if info.stages == 1
             else MicroBatches(info.max_num_tokens, info.stages)
         )
-        self._table = SlotTable(info.max_batch_size, info.max_model_len, info.vocab_size)
-        self._queue = WaitingQueue(gates)
-        self._states = States()
-        self._sequences: dict[int, Sequence] = {}
-        self._flights: deque[_Flight] = deque()
-        self._completed = 0  # steps
-        self._leaves: list[int] = []
+        self._iteration = 0
 
     @property
     def busy(self) -> bool:
@@ -58,59 +48,53 @@ class Scheduler:
 
     @property
     def has_sequences(self) -> bool:
-        return bool(self._sequences)
+        return bool(self._roster.sequences)
 
     def add(self, job: Job) -> None:
-        for key in range(job.key, job.key + job.samples):
-            holding = Holding(BlockHashes(job.salt, self._info.block_size))
-            parent = self._sequences.get(job.key)
-            sequence = Sequence(key, job, holding, parent, job.prompt, sent=len(job.prompt))
-            self._sequences[key] = sequence
-            self._states.enter(sequence)
-            self._queue.push(sequence)
+        self._roster.add(job)
 
     def cancel(self, key: int) -> None:
-        sequence = self._sequences.get(key)
-        if sequence is None or sequence.finish_reason is not None:
-            return
-        sequence.finish_reason = "cancelled"
-        if sequence.slot is None:
-            self._queue.remove(sequence)
-            self._end(sequence)
-        elif self._table.active[sequence.slot]:
-            self._retire(sequence.slot)
+        if sequence := self._roster.sequences.get(key):
+            self._roster.stop(sequence, "cancelled")
+
+    def answer(self, query: Query) -> Any:
+        self._roster.pins.expire()
+        calls: dict[str, Any] = {"stats": self.stats, "release_cache": self._roster.pins.release}
+        return calls[query.name](*query.arguments)
 
     def schedule(self) -> Step | None:
         """The next step, if there is work and room in flight for it."""
         if len(self._flights) >= self._info.steps_in_flight:
             return None
-        slots, number = self._table.order, self._completed + len(self._flights)
-        counts, spare = self._batcher.share(self._table, number, self._admissible_tokens())
-        blocks_suffice = self._reserve(slots, counts)
-        if np.count_nonzero(counts) < len(counts):
-            slots, counts = slots[counts > 0], counts[counts > 0]
+        table, slots = self._table, self._table.order
+        self._roster.pins.expire()
+        number, waiting = self._flights.next_number, self._admission.tokens_at_hand
+        counts, spare = self._batcher.share(table, number, waiting)
+        if not (blocks_suffice := self._reserve(slots, counts)):
+            counts = table.whole_teams(slots, counts)
         for index in (counts > 1).nonzero()[0].tolist():
-            self._announce(slots[index], counts[index])
+            slot = slots[index]
+            known = table.tokens[slot, : table.computed[slot] + counts[index]]
+            self._kv.announce(table.running[slot].holding, known)
         joins: list[Join] = []
-        if blocks_suffice and self._queue:
-            joins, new_counts = self._admit(spare)
+        if blocks_suffice and self._roster.queue:
+            joins, new_counts = self._admission.admit(spare)
             slots = np.append(slots, np.array([join.slot for join in joins], np.intp))
             counts = np.append(counts, np.array(new_counts, np.int32))
-        return self._launch(slots, counts, joins) if len(slots) else None
+        if np.count_nonzero(counts) < len(counts):
+            slots, counts = slots[counts > 0], counts[counts > 0]
+        return self._launch(slots, counts, joins) if len(slots) or joins else None
 
     def complete(self, result: StepResult) -> None:
         """Take the result of the oldest step in flight."""
-        flight, table, updates = self._flights.popleft(), self._table, self.outbox.updates
-        self._completed += 1
+        flight, table, updates = self._flights.land(), self._table, self.outbox.updates
+        self._iteration += flight.counted
         table.steps[flight.slots] += table.active[flight.slots]
+        if result.extras or result.of_prompts or result.faults:
+            self._pass_on(result)
         slots, tokens = flight.drawing, result.tokens
         if np.count_nonzero(active := table.active[slots]) < len(slots):
             slots, tokens = slots[active], tokens[active]
-        updates.extras += [
-            (int(table.keys[slot]), name, value)
-            for slot, name, value in result.extras
-            if table.active[slot]
-        ]
         known = table.known[slots]
         table.tokens[slots, known] = tokens
         table.known[slots] = known = known + 1
@@ -123,16 +107,16 @@ class Scheduler:
         for slot in slots[notable].tolist():
             self._review(slot)
         for sequence in flight.departures:
-            self._release(sequence)
+            self._roster.release(sequence)
 
     def stats(self) -> dict[str, Any]:
-        counts, info = self._states.counts, self._info
+        counts, info = self._roster.states.counts, self._info
         return {
-            "iteration": self._completed,
+            "iteration": self._iteration,
             "waiting": counts[State.WAITING],
             "running": counts[State.RUNNING],
             "paused": counts[State.PAUSED],
-            "kv": self._kv.stats(),
+            "kv": self._kv.stats(self._roster.pins.tables),
             "memory": dict(info.memory),
             "limits": {
                 "max_model_len": info.max_model_len,
@@ -141,13 +125,6 @@ class Scheduler:
             },
             "start_seconds": dict(info.start_seconds),
         }
-
-    def _admissible_tokens(self) -> int:
-        """Roughly: those of the waiting prompts for which there are slots and blocks."""
-        if not self._queue:
-            return 0
-        tokens = self._queue.tokens * min(self._table.free / len(self._queue), 1)
-        return min(int(tokens), self._kv.free_blocks * self._kv.block_size)
 
     def _reserve(self, slots: Slots, counts: Ints) -> bool:
         """Give each the blocks for its tokens, or set its count to 0. False if any went short."""
@@ -158,131 +135,78 @@ class Scheduler:
                 suffice = False
                 if any(flight.departures for flight in self._flights):
                     counts[index] = 0  # blocks are about to come free
-                elif (victim := self._policy.victim(table.running.values()).slot) is not None:
-                    counts[slots == victim] = 0
-                    self._retire(victim)
+                    continue
+                victim = self._policy.victim(table.running.values())
+                alone = len(table.running) <= len(victim.with_team)
+                if not (alone and self._roster.pins.yield_one()):
+                    self._roster.retire(victim)
+                    counts *= table.active[slots]
         return suffice
 
     def _grow(self, slot: int, length: int) -> bool:
-        grown = self._kv.grow(self._table.running[slot].holding, slot, length)
-        if grown:
-            self._table.room[slot] = self._kv.blocks_for(length) * self._kv.block_size
+        holding = self._table.running[slot].holding
+        grown = self._kv.grow(holding, slot, length)
+        self._table.room[slot] = self._kv.room(holding)
         return grown
 
-    def _announce(self, slot: int, count: int) -> None:
-        table = self._table
-        self._kv.announce(
-            table.running[slot].holding, table.tokens[slot, : table.computed[slot] + count]
-        )
-
-    def _admit(self, budget: int) -> tuple[list[Join], list[int]]:
-        """In order of arrival, until one does not fit or had better wait a step."""
-        joins, counts = [], []
-        self._queue.wake()
-        while budget and self._table.free and (sequence := self._queue.first()):
-            tokens, reuse = sequence.tokens, self._find_reuse(sequence)
-            running = self._table.running.values()
-            if not (
-                reuse and self._policy.admits(self._kv.spare_after(reuse, len(tokens)), running)
-            ):
-                break
-            count = min(len(tokens) - reuse.tokens, budget)
-            joins.append(self._seat(sequence, reuse, count))
-            counts.append(count)
-            budget -= count
-        return joins, counts
-
-    def _find_reuse(self, sequence: Sequence) -> Reuse | None:
-        parent, shared = sequence.parent, len(sequence.tokens) - 1
-        if parent is None or parent.slot is None or parent.finish_reason == "error":
-            return self._kv.find_prefix(sequence.holding, sequence.tokens)
-        if self._table.computed[parent.slot] < shared:
-            return None
-        return self._kv.fork(parent.holding, shared)
-
-    def _seat(self, sequence: Sequence, reuse: Reuse, count: int) -> Join:
-        job = sequence.job
-        self._queue.remove(sequence)
-        self._states.move(sequence, State.RUNNING)
-        if sequence.wait_time_us is None:
-            sequence.wait_time_us, sequence.cached_tokens = sequence.age_us, reuse.tokens
-            if sequence.parent is None:
-                self._kv.count_lookup(reuse.tokens, len(job.prompt))
-        sequence.parent = None
-        slot = self._table.seat(sequence, reuse.tokens)
-        self._kv.attach(sequence.holding, slot, reuse)
-        self._grow(slot, reuse.tokens + count)
-        self._announce(slot, count)
-        sample = sequence.key - job.key
-        return Join(slot, sequence.tokens, len(job.prompt), reuse.tokens, sample, job.sampling)
-
     def _launch(self, slots: Slots, counts: Ints, joins: list[Join]) -> Step:
-        table = self._table
+        table, roster = self._table, self._roster
         table.computed[slots] = computed = table.computed[slots] + counts
         draws = computed == table.drawn[slots]
         drawing = slots[draws]
         table.drawn[drawing] += 1
-        table.last_step[slots] = self._completed + len(self._flights)
-        self._flights.append(_Flight(slots, drawing, []))
+        table.last_step[slots] = self._flights.next_number
+        self._flights.append(Flight(slots, drawing, [], table.any_counted(slots)))
         self._batcher.launched(counts)
         self._kv.publish()
-        leaves, self._leaves = self._leaves, []
+        leaves, roster.leaves = roster.leaves, []
         blocks, copies = self._kv.take_changes()
         return Step(
             leaves, joins, blocks, copies, slots.astype(np.int32), counts, draws.astype(np.int32)
         )
 
+    def _pass_on(self, result: StepResult) -> None:
+        """What the features gathered goes to the front end, or to the sequence's team."""
+        running, extras = self._table.running, self.outbox.updates.extras
+        for slot, code, message in result.faults:
+            if slot in running:
+                self._roster.stop(running[slot], "error", (code, message))
+        extras += [(running[s].key, *rest) for s, *rest in result.of_prompts if s in running]  # type: ignore[misc]
+        heard: dict[Team, list[tuple[int, str, Any]]] = {}
+        for slot, name, value in result.extras:
+            if (sequence := running.get(slot)) is None:
+                continue
+            if sequence.team:
+                heard.setdefault(sequence.team, []).append((sequence.sample, name, value))
+            else:
+                extras.append((sequence.key, name, value))
+        for team, news in heard.items():
+            first = team.members[0]
+            first.first_token_time_us = first.first_token_time_us or first.age_us
+            if team.hear(news):
+                self._roster.stop(first, "stop")
+
     def _review(self, slot: int) -> None:
         """Look at a sequence whose new token is its first, or may be its last."""
         table = self._table
         sequence, known = table.running[slot], int(table.known[slot])
-        output = table.tokens[slot, len(sequence.job.prompt) : known]
-        table.fresh[slot] = False
+        job, table.fresh[slot] = sequence.job, False
+        if sequence.team:
+            return
+        output = table.tokens[slot, len(job.prompt) : known]
         if output[-1] < 0:
             table.known[slot] -= 1
-            sequence.finish_reason = "error"
-        else:
-            sequence.first_token_time_us = sequence.first_token_time_us or sequence.age_us
-            sequence.matched_stop = _matched_stop(output, sequence.job.stops)
-            if sequence.matched_stop is not None:
-                sequence.finish_reason = "stop"
-            elif known >= sequence.job.max_length:
-                sequence.finish_reason = "length"
-        if sequence.finish_reason is not None:
-            self._retire(slot)
-        elif sequence.job.streamed:
+            self._roster.stop(sequence, "error", _FAILED_DRAWS[output[-1]])
+            return
+        sequence.first_token_time_us = sequence.first_token_time_us or sequence.age_us
+        sequence.matched_stop = _matched_stop(output, job.stops) if known > job.min_length else None
+        if sequence.matched_stop is not None:
+            self._roster.stop(sequence, "stop")
+        elif known >= job.max_length:
+            self._roster.stop(sequence, "length")
+        elif job.streamed:
             self.outbox.report(sequence, output[-1:], int(table.steps[slot]))
             table.sent[slot] = known
-
-    def _retire(self, slot: int) -> None:
-        """Take it out of the batch. It keeps its slot and blocks until its last step has ended."""
-        sequence, ahead = self._table.running[slot], self._table.last_step[slot] - self._completed
-        self._table.retire(slot)
-        if ahead >= 0:
-            self._flights[ahead].departures.append(sequence)
-        else:
-            self._release(sequence)
-
-    def _release(self, sequence: Sequence) -> None:
-        slot = sequence.slot
-        assert slot is not None
-        self._table.vacate(sequence, slot)
-        self._leaves.append(slot)
-        computed = sequence.tokens[: self._table.computed[slot]]
-        self._kv.release(sequence.holding, None if sequence.finish_reason == "error" else computed)
-        if sequence.finish_reason is not None:
-            self._end(sequence)
-            return
-        sequence.pauses += 1
-        sequence.paused_tokens += len(computed)
-        self._states.move(sequence, State.PAUSED)
-        self._queue.push(sequence)
-
-    def _end(self, sequence: Sequence) -> None:
-        whole = sequence.finish_reason in ("stop", "length")
-        self._states.move(sequence, State.FINISHED if whole else State.STOPPED)
-        del self._sequences[sequence.key]
-        self.outbox.report(sequence, sequence.tokens[sequence.sent :], sequence.steps)
 
 
 def _matched_stop(output: Ints, stops: list[list[int]]) -> int | None:

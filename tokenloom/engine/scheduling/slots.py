@@ -24,9 +24,13 @@ class SlotTable:
         self.active = np.zeros(size, np.bool_)  # false once it only waits for its steps to end
         self.streamed = np.zeros(size, np.bool_)
         self.fresh = np.zeros(size, np.bool_)  # no token yet since it was admitted
-        # How many sequences could end at each token. The extra entry catches failed draws, at -1.
-        self.watchers = np.zeros(vocab_size + 1, np.int32)
-        self.watchers[-1] = 1
+        self.counted = np.zeros(size, np.bool_)  # in the statistics
+        self.team = np.zeros(size, np.intp)  # the slot of its team's first member
+        self.team_size = np.zeros(size, np.int32)  # 0 without one
+        # How many sequences could end at each token. The extra entries catch failed draws.
+        self.watchers = np.zeros(vocab_size + 2, np.int32)
+        self.watchers[-2:] = 1
+        self._in_teams = self._uncounted = 0  # of the active ones
         self.running: dict[int, Sequence] = {}  # the active ones, in order of admission
         self._free = list(reversed(range(size)))
         self._order: Slots | None = None
@@ -45,9 +49,26 @@ class SlotTable:
         """Tokens that each could compute now."""
         drawn = self.drawn[slots]
         owed: Ints = (drawn - self.computed[slots]) * (drawn < self.limit[slots])
+        if self._in_teams:  # their last tokens run by themselves, all in one step
+            owed = self.whole_teams(slots, owed - ((self.team_size[slots] > 0) & (owed > 1)))
         return owed
 
-    def seat(self, sequence: Sequence, computed: int) -> int:
+    def whole_teams(self, slots: Slots, counts: Ints) -> Ints:
+        """The counts, but no member of a team draws unless all do."""
+        draws = (self.team_size[slots] > 0) & (self.computed[slots] + counts == self.drawn[slots])
+        present = np.bincount(self.team[slots[draws & (counts > 0)]], minlength=len(self.team))
+        return np.where(draws & (present[self.team[slots]] < self.team_size[slots]), 0, counts)
+
+    def with_teams(self, slots: Slots, chosen: Slots) -> Slots:
+        """Indices into `slots`: the chosen, and the other members of their teams."""
+        if not self._in_teams:
+            return chosen
+        return np.flatnonzero(np.isin(self.team[slots], self.team[slots[chosen]]))
+
+    def any_counted(self, slots: Slots) -> bool:
+        return bool(len(slots) and (not self._uncounted or self.counted[slots].any()))
+
+    def seat(self, sequence: Sequence, computed: int, step: int) -> int:
         slot = sequence.slot = self._free.pop()
         self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
         self.known[slot] = self.drawn[slot] = len(sequence.tokens)
@@ -55,14 +76,18 @@ class SlotTable:
         self.sent[slot], self.steps[slot] = sequence.sent, sequence.steps
         self.keys[slot], self.streamed[slot] = sequence.key, sequence.job.streamed
         self.active[slot] = self.fresh[slot] = True
+        self.last_step[slot], self.counted[slot] = step, sequence.job.counted
+        self.team[slot] = sequence.with_team[0].slot or 0
+        self.team_size[slot] = sequence.job.samples if sequence.team else 0
         self._watch(sequence, 1)
         self.running[slot], self._order = sequence, None
         return slot
 
-    def retire(self, slot: int) -> None:
+    def retire(self, slot: int) -> Sequence:
         """No later step takes it, and what the steps in flight give it is dropped."""
-        self._watch(self.running.pop(slot), -1)
+        self._watch(sequence := self.running.pop(slot), -1)
         self.active[slot], self._order = False, None
+        return sequence
 
     def vacate(self, sequence: Sequence, slot: int) -> None:
         sequence.tokens = self.tokens[slot, : self.known[slot]].copy()
@@ -71,5 +96,7 @@ class SlotTable:
         self._free.append(slot)
 
     def _watch(self, sequence: Sequence, change: int) -> None:
+        self._in_teams += change * bool(sequence.team)
+        self._uncounted += change * (not sequence.job.counted)
         for stop in sequence.job.stops:
             self.watchers[stop[-1]] += change

@@ -14,9 +14,12 @@ class OutputText:
         request = ticket.request
         self.stop: str | None = None  # the stop string that ended it
         decode = partial(tokenizer.decode, skip_special_tokens=request.skip_special_tokens)
+        if ticket.layout is not None and request.skip_special_tokens:
+            decode = partial(tokenizer.decode_keeping, ticket.layout.markers)
         self._detokenizer = Detokenizer(decode, ticket.job.prompt)
         self._stops, self._keep_stop = request.stop, request.include_stop_str_in_output
         self._token_stops = [stop for stop in ticket.job.stops if len(stop) > 1]
+        self._unstoppable = request.min_tokens  # tokens yet to come that no stop string ends
         self._held_tokens: list[int] = []
         self._held_text = ""
         self._ready: list[str] = []
@@ -50,6 +53,7 @@ class OutputText:
             self._ended = last
             return len(waiting) - earlier
         for index, token in enumerate(waiting[:count]):
+            self._unstoppable -= 1
             if self._stops_in(self._detokenizer.add([token])):
                 return max(index + 1 - earlier, 0)
         if last and not self._stops_in(self._detokenizer.finish([])):
@@ -59,7 +63,7 @@ class OutputText:
     def _stops_in(self, new_text: str) -> bool:
         text = self._held_text + new_text
         found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
+        if found and self._unstoppable < 0:
             end, start, self.stop = min(found)
             self._ready.append(text[: end if self._keep_stop else start])
             return True

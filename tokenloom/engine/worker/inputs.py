@@ -21,10 +21,12 @@ class Inputs:
 
         slots, tokens = limits.max_batch_size, limits.max_num_tokens
         self._kernels = kernels
-        self.history = History(zeros(slots, limits.max_model_len), zeros(slots))
+        # A prompt that is only scored may fill the context, and still gets a draw.
+        self.history = History(zeros(slots, limits.max_model_len + 1), zeros(slots))
+        self.shifts = zeros(tokens)
         self._plan = zeros(_HEADER + slots * 5)
         self._sequences = self._plan[_HEADER:].view(slots, 5)
-        self._tokens = Tokens(zeros(tokens), zeros(tokens), zeros(tokens), self._plan[:1])
+        self._tokens = zeros(4, -(-tokens // 4) * 4)  # rows of whole 16 bytes
         self._draws = Draws(zeros(tokens), zeros(tokens), zeros(tokens))
         self.draw_slots: Ints = np.zeros(0, np.int32)
         self.token_count = 0
@@ -32,7 +34,7 @@ class Inputs:
         self._planned = b""
 
     def join(self, joins: list[Join]) -> None:
-        device = self._plan.device
+        device, self._planned = self._plan.device, b""
         tokens = upload(np.concatenate([join.tokens for join in joins]), device)
         torch._foreach_copy_(
             [self.history.tokens[join.slot, : len(join.tokens)] for join in joins],
@@ -47,7 +49,7 @@ class Inputs:
         """A steady step has the plan of the one before, and uploads nothing."""
         slots, counts, draws = step.slots, step.counts, step.draws
         planned = slots.tobytes() + counts.tobytes() + draws.tobytes()
-        repeats = planned == self._planned and not step.joins
+        repeats = planned == self._planned
         if not repeats:
             plan = np.zeros(len(self._plan), np.int32)
             plan[0] = self.token_count = int(counts.sum())
@@ -60,9 +62,10 @@ class Inputs:
 
     def gather(self, count: int) -> Tokens:
         """On the device: the planned step's tokens, padded to `count`."""
-        whole = self._tokens
-        tokens = Tokens(whole.ids[:count], whole.slots[:count], whole.places[:count], whole.count)
-        self._kernels.gather_tokens(self._sequences[:count], self.history, tokens, self._draws)
+        ids, slots, places, positions = self._tokens[:, :count]
+        tokens = Tokens(ids, slots, places, self._plan[:1], positions)
+        sequences = self._sequences[:count]
+        self._kernels.gather_tokens(sequences, self.shifts, self.history, tokens, self._draws)
         return tokens
 
     def draws(self, count: int) -> Draws:

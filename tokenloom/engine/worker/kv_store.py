@@ -21,7 +21,7 @@ class KVStore:
         # Attention looks up one block past a sequence's end, and never reads it.
         width = limits.max_model_len // limits.block_size + 2
         self.host_tables = np.zeros((len(self.windows), limits.max_batch_size, width), np.int32)
-        self._tables = upload(self.host_tables, limits.device)
+        self.tables = upload(self.host_tables, limits.device)
         self.allocate(1)
 
     def allocate(self, blocks: int) -> None:
@@ -39,7 +39,7 @@ class KVStore:
         for window in self._layer_windows:
             group = self.windows.index(window)
             keys, values = next(unused[group])
-            self.layers.append(LayerCache(keys, values, self._tables[group], window))
+            self.layers.append(LayerCache(keys, values, self.tables[group], window))
 
     def assign(self, entries: list[int]) -> None:
         *where, blocks = np.array(entries).reshape(-1, 4).T
@@ -47,7 +47,7 @@ class KVStore:
         host[cells] = blocks
         # Read back, so that two entries for one cell agree: the device writes them in any order.
         changes = upload(np.stack([cells, host[cells]]), self._limits.device)
-        self._tables.view(-1).index_copy_(0, changes[0], changes[1].int())
+        self.tables.view(-1).index_copy_(0, changes[0], changes[1].int())
 
     def copy(self, copies: list[int]) -> None:
         for group, source, target in np.array(copies).reshape(-1, 3).tolist():

@@ -1,14 +1,17 @@
 """One step on the device. Nothing here waits for the GPU until the result is asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom.engine.config import Config
 from tokenloom.engine.features import build_features
+from tokenloom.engine.features.preparations import Preparations
 from tokenloom.engine.features.protocols import Feature, Gathered, Logits
+from tokenloom.engine.features.toolkit import Toolkit
 from tokenloom.engine.frames import Step, StepResult
 from tokenloom.engine.models.decoder import Decoder
 from tokenloom.engine.models.spec import ModelSpec
@@ -18,31 +21,43 @@ from tokenloom.engine.worker.kv_store import KVStore
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.engine.worker.sampler import Sampler
 from tokenloom.engine.worker.stages import Stages
-from tokenloom.kernels.data import AttentionLimits, Shape
+from tokenloom.kernels.data import AttentionLimits, Batch, Shape
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import download
-from tokenloom.parallel.meeting import Groups
+from tokenloom.parallel.meeting import Meeting
 
 
 @dataclass(slots=True)
 class Launched:
-    tokens: Tensor | None  # on the host, once `ended` has passed
-    gathered: list[tuple[str, Gathered]]
-    ended: torch.cuda.Event | None
+    tokens: Tensor | None = None  # on the host, once `ended` has passed
+    gathered: list[tuple[str, Gathered]] = field(default_factory=list)
+    of_prompts: list[tuple[str, Gathered]] = field(default_factory=list)
+    faults: list[tuple[int, str, str]] = field(default_factory=list)
+    ended: torch.cuda.Event | None = None
 
     def result(self) -> StepResult:
         """Any thread may wait here."""
         if self.ended is not None:
             self.ended.synchronize()
         tokens = np.zeros(0, np.int32) if self.tokens is None else self.tokens.numpy()
-        extras = [(slot, name, value) for name, read in self.gathered for slot, value in read()]
-        return StepResult(tokens, extras)
+        extras, of_prompts = (
+            [(slot, name, value) for name, read in gathered for slot, value in read()]
+            for gathered in (self.gathered, self.of_prompts)
+        )
+        return StepResult(tokens, extras, of_prompts, self.faults)
 
 
 class Runner:
     def __init__(
-        self, model: Decoder, spec: ModelSpec, kernels: Kernels, limits: Limits, groups: Groups
+        self,
+        config: Config,
+        model: Decoder,
+        spec: ModelSpec,
+        kernels: Kernels,
+        limits: Limits,
+        meeting: Meeting,
     ) -> None:
+        self.model, self.preparations = model, Preparations(meeting.world.samples)
         self.kv = KVStore(sorted(set(spec.windows)), model.windows, model.heads, limits)
         self.forward, self.plain_draw = Graphs(self._forward), Graphs(self._plain_draw)
         self.attention = kernels.attention(
@@ -57,81 +72,97 @@ class Runner:
             ),
             limits.dtype,
         )
-        self._model = model
-        self._stream = torch.cuda.current_stream() if limits.device.type == "cuda" else None
-        self._inputs = Inputs(kernels, limits)
-        self._hidden = torch.zeros(
+        self.hidden = torch.zeros(
             limits.max_num_tokens, spec.hidden_size, dtype=limits.dtype, device=limits.device
         )
-        self.stages = Stages(groups, self._inputs.history)
-        self._sampler = Sampler(kernels, self._inputs.history)
-        self._features = features = build_features(kernels, self._inputs.history)
-        pieces = self._sampler, *features.providers, *features.stages, *features.collectors
-        self._users: dict[Feature, set[int]] = {piece: set() for piece in pieces}  # by slot
+        self._stream = torch.cuda.current_stream() if limits.device.type == "cuda" else None
+        self._inputs = inputs = Inputs(kernels, limits)
+        self.stages = Stages(meeting.groups, kernels, inputs.history, self.kv)
+        self._sampler = Sampler(kernels, inputs.history)
+        tools = Toolkit(
+            config, meeting.world, meeting.groups.tensor, kernels, model, spec.vocab_size,
+            inputs.history, self.hidden, inputs.shifts, self._sampler.top_p,
+        )  # fmt: skip
+        self._features = features = build_features(tools, self.preparations)
+        self._drawing: list[Feature] = [self._sampler, *features.stages, *features.collectors]
+        others = *features.providers, *features.prompt_collectors, *features.choosers
+        self._pieces = list(dict.fromkeys([*self._drawing, *others]))
 
     def launch(self, step: Step) -> Launched:
-        stages = self.stages
-        stages.receive_tokens(step.slots)
+        launched = Launched()
+        self.stages.receive_tokens(step)
         self.apply_changes(step)
-        shape = self.plan(step)
-        for provider in self._features.providers:
-            if self._users[provider]:
-                provider.provide(step)
-        stages.receive_hidden(self._hidden, self._inputs.token_count)
-        self.forward(shape)
-        stages.send_hidden(self._hidden, self._inputs.token_count)
-        if not len(slots := self._inputs.draw_slots):
-            return self._launched(None, [])
-        if not stages.is_last:
-            stages.expect_tokens(slots)
-            return self._launched(None, [])
-        tokens, gathered = self._draw(len(slots))
-        stages.send_tokens(tokens)
-        return self._launched(tokens, gathered)
-
-    def plan(self, step: Step) -> Shape:
-        return self.attention.plan(self._inputs.plan(step, self.kv.host_tables[0]))
+        if len(step.slots):
+            self._run(step, launched)
+        launched.ended = self._stream.record_event() if self._stream else None
+        return launched
 
     def apply_changes(self, step: Step) -> None:
         if step.leaves:
-            for slots in self._users.values():
-                slots.difference_update(step.leaves)
+            for feature in self._pieces:
+                if feature.users:
+                    feature.leave(step.leaves)
         if step.joins:
             self._inputs.join(step.joins)
-            for feature, slots in self._users.items():
-                slots.update(feature.join(step.joins))
+            for feature in self._pieces:
+                feature.join(step.joins)
         if step.blocks:
             self.kv.assign(step.blocks)
         if step.copies:
             self.kv.copy(step.copies)
 
+    def plan(self, step: Step) -> tuple[Batch, Shape]:
+        batch = self._inputs.plan(step, self.kv.host_tables[0])
+        return batch, self.attention.plan(batch)
+
+    def _run(self, step: Step, launched: Launched) -> None:
+        features, stages, inputs = self._features, self.stages, self._inputs
+        batch, shape = self.plan(step)
+        for provider in features.providers:
+            if provider.users:
+                provider.provide(batch)
+        stages.receive_hidden(self.hidden, inputs.token_count)
+        self.forward(shape)
+        stages.send_hidden(self.hidden, inputs.token_count)
+        launched.of_prompts = [
+            (c.name, c.read(batch)) for c in features.prompt_collectors if c.users
+        ]
+        if not (rows := len(inputs.draw_slots)):
+            return
+        branching = any(chooser.users for chooser in features.choosers)
+        if not stages.is_last:
+            stages.expect_tokens(inputs.draw_slots, branching)
+            return
+        if any(feature.users for feature in self._drawing):
+            tokens, sources = self._draw(self._logits(rows, int(batch.lengths.max())), launched)
+        else:
+            tokens, sources = self.plain_draw(rows), None
+        stages.share_tokens(inputs.draws(rows).slots if branching else None, tokens, sources)
+        launched.tokens = download(tokens)
+
     def _forward(self, shape: Shape) -> None:
         tokens = self._inputs.gather(shape.tokens)
         attend = partial(self.attention, tokens=tokens, shape=shape)
-        self._model.forward(self._hidden[: shape.tokens], tokens, self.kv.layers, attend)
+        self.model.forward(self.hidden[: shape.tokens], tokens, self.kv.layers, attend)
 
-    def _draw(self, rows: int) -> tuple[Tensor, list[tuple[str, Gathered]]]:
-        features, users = self._features, self._users
-        if not any(users.values()):
-            return self.plain_draw(rows), []
-        logits = self._logits(rows)
-        observed = [(c.name, c.observe(logits)) for c in features.collectors if users[c]]
+    def _draw(self, logits: Logits, launched: Launched) -> tuple[Tensor, Tensor | None]:
+        features = self._features
+        observed = [(c.name, c.observe(logits)) for c in features.collectors if c.users]
         for stage in features.stages:
-            if users[stage]:
+            if stage.users:
                 stage.apply(logits)
-        tokens = self._sampler.draw(logits, filtered=bool(users[self._sampler]))
-        return tokens, [(name, collect(tokens)) for name, collect in observed]
+        drawn = self._sampler.draw(logits, filtered=bool(self._sampler.users))
+        chosen = [(c.name, c.choose(logits, drawn)) for c in features.choosers if c.users]
+        launched.gathered = chosen + [(name, collect(drawn)) for name, collect in observed]
+        launched.faults = logits.faults
+        return drawn.tokens, drawn.sources
 
-    def _logits(self, rows: int) -> Logits:
+    def _logits(self, rows: int, longest: int = 0) -> Logits:
         """Only for the tokens that a draw follows."""
         draws = self._inputs.draws(rows)
-        values = self._model.logits(self._hidden.index_select(0, draws.rows))
-        return Logits(values, draws, self._inputs.draw_slots)
+        hidden = self.hidden.index_select(0, draws.rows)
+        return Logits(self.model.logits(hidden), hidden, draws, self._inputs.draw_slots, longest)
 
     def _plain_draw(self, rows: int) -> Tensor:
         """With no feature in use, the output head and the draw can be one graph."""
-        return self._sampler.draw(self._logits(rows), filtered=False)
-
-    def _launched(self, tokens: Tensor | None, gathered: list[tuple[str, Gathered]]) -> Launched:
-        tokens = None if tokens is None else download(tokens)
-        return Launched(tokens, gathered, self._stream.record_event() if self._stream else None)
+        return self._sampler.draw(self._logits(rows), filtered=False).tokens

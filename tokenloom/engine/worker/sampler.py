@@ -1,42 +1,45 @@
 """Draws a token from each row of logits: temperature, then top-k, top-p and min-p."""
 
 import numpy as np
-from torch import Tensor
 
-from tokenloom.engine.features.protocols import Logits
+from tokenloom.engine.features.by_slot import BySlot
+from tokenloom.engine.features.protocols import Drawn, Logits
 from tokenloom.engine.frames import Join
 from tokenloom.kernels.data import History
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import SlotSettings
 
 
-class Sampler:
+class Sampler(BySlot[bool]):
+    """Its users are the sequences with a filter."""
+
     def __init__(self, kernels: Kernels, history: History) -> None:
+        super().__init__()
         slots, device = len(history.lengths), history.lengths.device
         self._kernels, self._history = kernels, history
         self._settings = SlotSettings(slots, 4, np.float32, device)
         self._seeds = SlotSettings(slots, 2, np.int32, device)
+        self._temperatures, _, self.top_p, _ = self._settings.tensor.unbind(1)
 
-    def join(self, joins: list[Join]) -> list[int]:
-        """The slots that use a filter."""
-        filtered = []
-        for join in joins:
-            given = join.sampling
-            filters = (given.top_k, given.top_p, given.min_p)
-            self._settings[join.slot] = (given.temperature, *filters)
-            seed = given.seed + join.sample
-            self._seeds[join.slot] = (_int32(seed), _int32(seed >> 32))
-            if given.temperature and filters != (0, 1, 0):
-                filtered.append(join.slot)
+    def state(self, join: Join) -> bool | None:
+        given = join.sampling
+        filters = (given.top_k, given.top_p, given.min_p)
+        self._settings[join.slot] = (given.temperature, *filters)
+        seed = given.seed + join.sample
+        self._seeds[join.slot] = (_int32(seed), _int32(seed >> 32))
+        return bool(given.temperature and (filters != (0, 1, 0) or given.decay)) or None
+
+    def join(self, joins: list[Join]) -> None:
+        super().join(joins)
         self._settings.flush()
         self._seeds.flush()
-        return filtered
 
-    def draw(self, logits: Logits, filtered: bool) -> Tensor:
+    def draw(self, logits: Logits, filtered: bool) -> Drawn:
         kernels, settings = self._kernels, self._settings.tensor
         cutoffs = kernels.cutoffs(logits.values, logits.draws, settings) if filtered else None
         seeds = self._seeds.tensor
-        return kernels.draw(logits.values, logits.draws, self._history, settings, seeds, cutoffs)
+        tokens = kernels.draw(logits.values, logits.draws, self._history, settings, seeds, cutoffs)
+        return Drawn(tokens, self._temperatures, cutoffs)
 
 
 def _int32(value: int) -> int:

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.engine.frames import Ints
+from tokenloom.engine.frames import Ints, Step
+from tokenloom.engine.worker.kv_store import KVStore
 from tokenloom.kernels.data import History
+from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import upload
 from tokenloom.parallel.collectives import Transfer
 from tokenloom.parallel.meeting import Groups
@@ -21,16 +23,16 @@ from tokenloom.parallel.meeting import Groups
 @dataclass(slots=True)
 class _Expected:
     slots: Ints
-    tokens: Tensor
+    drawn: Tensor  # [1, rows] of tokens; with a second row, of sources
     transfer: Transfer
 
 
 class Stages:
     """With one stage, nothing passes."""
 
-    def __init__(self, groups: Groups, history: History) -> None:
+    def __init__(self, groups: Groups, kernels: Kernels, history: History, kv: KVStore) -> None:
         self._tensor, self._down, self._up = groups.tensor, groups.downstream, groups.upstream
-        self._history = history
+        self._kernels, self._history, self._kv = kernels, history, kv
         self._last = self._down.size - 1
         self.is_last = self._down.rank == self._last
         self._sent: deque[tuple[Tensor, Transfer]] = deque()
@@ -50,21 +52,25 @@ class Stages:
             part[: len(own)] = own
             self._keep(part, self._down.send(part, self._down.rank + 1))
 
-    def send_tokens(self, tokens: Tensor) -> None:
-        if self._last:
-            tokens = tokens.clone()  # a graph's output lasts only until its next replay
-            self._keep(tokens, self._up.broadcast(tokens, self._last))
+    def share_tokens(self, slots: Tensor | None, tokens: Tensor, sources: Tensor | None) -> None:
+        """`slots` is given if the other stages expect sources."""
+        if slots is not None and sources is not None:
+            self._commit(slots, tokens, sources)
+        if self._last:  # a copy, as a graph's output lasts only until its next replay
+            rows = [tokens] if slots is None else [tokens, slots if sources is None else sources]
+            self._keep(drawn := torch.stack(rows), self._up.broadcast(drawn, self._last))
 
-    def expect_tokens(self, slots: Ints) -> None:
-        tokens = self._history.lengths.new_empty(len(slots))
-        self._expected.append(_Expected(slots, tokens, self._up.broadcast(tokens, self._last)))
+    def expect_tokens(self, slots: Ints, with_sources: bool) -> None:
+        drawn = self._history.lengths.new_empty(1 + with_sources, len(slots))
+        self._expected.append(_Expected(slots, drawn, self._up.broadcast(drawn, self._last)))
 
-    def receive_tokens(self, slots: Ints) -> None:
-        """Put into the history those that these sequences go on from, and any that are overdue."""
-        expected = self._expected
-        while expected and (
-            len(expected) > self._down.size
-            or any(np.isin(waiting.slots, slots, kind="table").any() for waiting in expected)
+    def receive_tokens(self, step: Step) -> None:
+        """Those that the step goes on from, those of slots that it frees, and any overdue."""
+        if not (expected := self._expected):
+            return
+        slots = np.append(step.slots, np.array(step.leaves, np.int32))
+        while len(expected) > self._down.size or any(
+            np.isin(waiting.slots, slots).any() for waiting in expected
         ):
             self._store(expected.popleft())
 
@@ -77,9 +83,15 @@ class Stages:
 
     def _store(self, expected: _Expected) -> None:
         expected.transfer.wait()
-        history, slots = self._history, upload(expected.slots, expected.tokens.device)
+        self._commit(upload(expected.slots, expected.drawn.device), *expected.drawn)
+
+    def _commit(self, slots: Tensor, tokens: Tensor, sources: Tensor | None = None) -> None:
+        history = self._history
+        if sources is not None:
+            for kv, table in zip(self._kv.groups, self._kv.tables, strict=True):
+                self._kernels.take_over(slots, sources, history, kv, table)
         # A failed draw is negative. Its sequence may run again before the scheduler hears of it.
-        history.tokens[slots, history.lengths[slots]] = torch.relu(expected.tokens)
+        history.tokens[slots, history.lengths[slots]] = torch.relu(tokens)
 
     def _keep(self, tensor: Tensor, transfer: Transfer) -> None:
         """Until its step is sure to have ended, so that the wait costs nothing."""

@@ -4,22 +4,25 @@ import time
 
 import numpy as np
 
-from tokenloom.engine.features import EVERYTHING_ON
+from tokenloom.engine.features import WARM_UP
 from tokenloom.engine.frames import Join, Sampling, Step
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.engine.worker.runner import Runner
 
 _GRAPHED_DRAWS = 16  # rows; with more, the GPU takes far longer for a step than the host
+_HEAD_ROWS = [1 << power for power in range(9)]  # one for each of its kernels
 
 
 def rehearse(runner: Runner, limits: Limits) -> float:
-    """The largest step, whose seconds it gives, then each size of head. All goes to block 0."""
+    """The largest step, whose seconds it gives, then each feature. All of it goes to block 0."""
     slots, started = limits.max_batch_size, time.monotonic()
-    length = min(limits.max_num_tokens // slots, limits.max_model_len - 1)
-    _run(runner, slots, length, EVERYTHING_ON)
+    longest = min(limits.max_num_tokens, limits.max_model_len)
+    _run(runner, slots, min(limits.max_num_tokens // slots, longest), WARM_UP[0])
     seconds = time.monotonic() - started
-    for power in range(min(slots - 1, 255).bit_length() + 1):
-        _run(runner, min(1 << power, slots), 1, Sampling())
+    for sampling in WARM_UP[1:]:
+        _run(runner, 1, min(4, longest), sampling)
+    for rows in _HEAD_ROWS if runner.stages.is_last else ():
+        runner.model.logits(runner.hidden[:rows])
     return seconds
 
 
@@ -42,9 +45,9 @@ def _clear(runner: Runner) -> None:
 
 
 def _run(runner: Runner, sequences: int, length: int, sampling: Sampling) -> None:
-    prompt, slots = np.zeros(max(length, 1), np.int32), np.arange(sequences, dtype=np.int32)
-    joins = [Join(slot, prompt, len(prompt), 0, 0, sampling) for slot in range(sequences)]
-    counts, draws = np.full_like(slots, len(prompt)), np.ones_like(slots)
+    prompt, slots = np.zeros(length, np.int32), np.arange(sequences, dtype=np.int32)
+    joins = [Join(slot, prompt, length, 0, 0, sampling, (0, 0, 0)) for slot in range(sequences)]
+    counts, draws = np.full_like(slots, length), np.ones_like(slots)
     launched = runner.launch(Step([], joins, [], [], slots, counts, draws))
     runner.stages.finish()
     launched.result()

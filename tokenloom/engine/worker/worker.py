@@ -59,6 +59,7 @@ class Worker:
                 reason = ". ".join(str(error).split(". ")[:3])
                 raise ConfigError(f"the model does not fit on the GPU: {reason}") from None
             raise
+        self.preparations = self.runner.preparations
 
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
@@ -126,6 +127,7 @@ class Worker:
             steps_in_flight=stages + gpu,  # a CPU cannot plan one step while it runs another
             memory={name: sum(rank[name] for rank in all_sizes) for name in sizes},
             start_seconds=self._seconds,
+            hidden_size=spec.hidden_size,
             stages=stages,
             step_timeout=config.step_timeout or max(step_seconds, _SILENCE_SECONDS),
             silence_timeout=config.step_timeout or _SILENCE_SECONDS,
@@ -151,7 +153,7 @@ class Worker:
         model = Decoder(spec, kernels, weights, groups.tensor, layers, limits.max_model_len)
         used = gather([piece.name for piece, _ in weights.pieces])
         stored.check(weights, {name for names in used for name in names})
-        self.runner = Runner(model, spec, kernels, limits, groups)
+        self.runner = Runner(checkpoint.config, model, spec, kernels, limits, self._meeting)
         gather(None)  # here and later: no rank enters a collective that another will not reach
         if limits.device.type != "cuda":
             stored.load(weights)

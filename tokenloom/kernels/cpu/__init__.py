@@ -4,13 +4,27 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from tokenloom.kernels.cpu import attention, draw, filters, linear, penalties, rope, tokens
+from tokenloom.kernels.cpu import (
+    attention,
+    branches,
+    draw,
+    filters,
+    linear,
+    masks,
+    penalties,
+    rope,
+    tokens,
+)
 from tokenloom.kernels.data import AttentionLimits
 from tokenloom.kernels.interface import Attention
 
 
 class TorchKernels:
     gather_tokens = staticmethod(tokens.gather_tokens)
+    embed = staticmethod(tokens.embed)
+    normalize = staticmethod(linear.normalize)
+    keep_allowed = staticmethod(masks.keep_allowed)
+    take_over = staticmethod(branches.take_over)
     linear = staticmethod(linear.linear)
     penalize = staticmethod(penalties.penalize)
     cutoffs = staticmethod(filters.cutoffs)

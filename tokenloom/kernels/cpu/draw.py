@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom.kernels.data import FAILED_DRAW, Draws, History
+from tokenloom.kernels.data import EMPTY_DRAW, FAILED_DRAW, Draws, History
 
 
 def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
@@ -45,4 +45,4 @@ def draw(
         drawn[rows] = scores.argmax(1)
     last = draws.places == history.lengths[draws.slots]
     history.tokens[draws.slots[last], draws.places[last]] = drawn[last].int()
-    return torch.where(best.isfinite(), drawn, FAILED_DRAW).int()
+    return torch.where(best.isfinite(), drawn, torch.where(best < 0, EMPTY_DRAW, FAILED_DRAW)).int()

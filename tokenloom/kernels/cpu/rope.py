@@ -26,7 +26,7 @@ class RopeAndStore:
     ) -> Tensor:
         if tokens is not self._tokens:
             self._tokens, self._entries = tokens, {}
-            self._turns = None if rotary is None else _turns(rotary[tokens.places, None])
+            self._turns = None if rotary is None else _turns(rotary[tokens.positions, None])
         if (table := cache.table.data_ptr()) not in self._entries:
             places = tokens.places[:, None]
             self._entries[table] = cache_entries(cache, tokens.slots[:, None], places).flatten()

@@ -5,7 +5,18 @@ from functools import partial
 import torch
 
 from tokenloom.kernels.data import AttentionLimits
-from tokenloom.kernels.gpu import attention, draw, filters, linear, penalties, rope, tokens
+from tokenloom.kernels.gpu import (
+    attention,
+    branches,
+    draw,
+    elementwise,
+    filters,
+    linear,
+    masks,
+    penalties,
+    rope,
+    tokens,
+)
 from tokenloom.kernels.gpu.device import Gpu, Hardware
 from tokenloom.kernels.interface import Attention
 
@@ -20,6 +31,10 @@ class TritonKernels:
         candidates = gpu.scratch.new_empty(2 * programs, vocab_size)
         self.compiling = gpu.compiling
         self.gather_tokens = partial(tokens.gather_tokens, gpu)
+        self.embed = partial(tokens.embed, gpu)
+        self.normalize = partial(elementwise.normalize, gpu)
+        self.keep_allowed = partial(masks.keep_allowed, gpu)
+        self.take_over = partial(branches.take_over, gpu)
         self.linear = partial(linear.linear, gpu)
         self.rope_and_store = partial(rope.rope_and_store, gpu)
         self.penalize = partial(penalties.penalize, gpu, counts)

@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from tokenloom.kernels.data import FAILED_DRAW, Draws, History
+from tokenloom.kernels.data import EMPTY_DRAW, FAILED_DRAW, Draws, History
 from tokenloom.kernels.gpu.device import Gpu, arrives_last
 
-_FAILED = tl.constexpr(FAILED_DRAW)
+_FAILED, _EMPTY = tl.constexpr(FAILED_DRAW), tl.constexpr(EMPTY_DRAW)
 _TILE = 4096
 
 
@@ -71,7 +71,8 @@ def _draw(
         found = tl.load(winners + tiles * 2, tiles < TILES, -float("inf"), cache_modifier=".cg")
         best, at = tl.max(found, 0, return_indices=True)
         token = tl.load(winners + at * 2 + 1, cache_modifier=".cg").to(tl.int32)
-        tl.store(out + row, tl.where(tl.abs(best) < float("inf"), token, _FAILED))
+        failure = tl.where(best < 0, _EMPTY, _FAILED)
+        tl.store(out + row, tl.where(tl.abs(best) < float("inf"), token, failure))
         is_last = place == tl.load(lengths + slot)
         tl.store(history + slot.to(tl.int64) * HISTORY + place, token, is_last)
 

@@ -29,15 +29,15 @@ def _penalize(
             tokens = history + slot.to(tl.int64) * HISTORY
             for start in range(0, length, TILE):
                 at = start + tl.arange(0, TILE)
-                ids = tl.load(tokens + at, at < length, 0)
-                tl.atomic_or(line + ids, _IN_PROMPT, (at < length) & (at < prompt), sem="relaxed")
-                tl.atomic_add(line + ids, 1, (at < length) & (at >= prompt), sem="relaxed")
+                ids = tl.load(tokens + at, at < length, VOCAB)  # a prompt table's are past it too
+                tl.atomic_or(line + ids, _IN_PROMPT, (ids < VOCAB) & (at < prompt), sem="relaxed")
+                tl.atomic_add(line + ids, 1, (ids < VOCAB) & (at >= prompt), sem="relaxed")
             tl.debug_barrier()
             for start in range(0, length, TILE):
                 at = start + tl.arange(0, TILE)
-                ids = tl.load(tokens + at, at < length, 0)
-                found = tl.atomic_xchg(line + ids, 0, at < length, sem="relaxed")
-                mine, count = (at < length) & (found != 0), found & (_IN_PROMPT - 1)
+                ids = tl.load(tokens + at, at < length, VOCAB)
+                found = tl.atomic_xchg(line + ids, 0, ids < VOCAB, sem="relaxed")
+                mine, count = (ids < VOCAB) & (found != 0), found & (_IN_PROMPT - 1)
                 cells = logits + tl.cast(row, tl.int64) * VOCAB + ids
                 logit = tl.load(cells, mine, 0.0)
                 logit = tl.where(logit < 0, logit * repetition, logit / repetition)

@@ -17,7 +17,7 @@ _FEW_TOKENS = 8  # their attention has few programs, which must spread evenly
 
 @triton.jit
 def _rope_and_store(
-    qkv, slots, places, count, table, keys, values, rotary, query_gain, key_gain, eps,
+    qkv, slots, places, positions, count, table, keys, values, rotary, query_gain, key_gain, eps,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
     BLOCK: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -34,8 +34,9 @@ def _rope_and_store(
     place, slot = tl.load(places + token), tl.load(slots + token)
     block = tl.load(table + slot * TABLE + place // BLOCK, real, 0).to(tl.int64)
     if rotary is not None:
-        cos = tl.load(rotary + place * DIM + lanes, inside & ~is_value, 1.0)
-        sin = tl.load(rotary + place * DIM + HALF + lanes, inside & ~is_value, 0.0)
+        turns = rotary + tl.load(positions + token) * DIM
+        cos = tl.load(turns + lanes, inside & ~is_value, 1.0)
+        sin = tl.load(turns + HALF + lanes, inside & ~is_value, 0.0)
     if query_gain is not None:
         gains = tl.where(is_query, query_gain, key_gain) + lanes
         low_gain, high_gain = tl.load(gains, inside), tl.load(gains + HALF, inside)
@@ -73,8 +74,8 @@ def rope_and_store(
     tiles = triton.cdiv(heads.query + 2 * heads.kv, _HEADS_A_PROGRAM)
     gpu.chain(
         _rope_and_store, (qkv.shape[0] * tiles,),
-        qkv, tokens.slots, tokens.places, tokens.count, cache.table, cache.keys, cache.values,
-        rotary, *gains, 0.0 if qk_norms is None else qk_norms[0].eps,
+        qkv, tokens.slots, tokens.places, tokens.positions, tokens.count, cache.table, cache.keys,
+        cache.values, rotary, *gains, 0.0 if qk_norms is None else qk_norms[0].eps,
         eager=qkv.shape[0] > _FEW_TOKENS,
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
         BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_A_PROGRAM,

@@ -1,4 +1,4 @@
-"""A step's token ids and places, from the history: a program a sequence. Bound by latency."""
+"""A step's tokens, from the history, and their embeddings. Bound by latency."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,8 @@ from tokenloom.kernels.gpu.device import Gpu
 
 @triton.jit
 def _gather_tokens(
-    sequences, history, lengths, ids, slots, places, draw_rows, draw_slots, draw_places,
+    sequences, shifts, history, lengths, ids, slots, places, positions,
+    draw_rows, draw_slots, draw_places,
     HISTORY: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     sequence = sequences + tl.program_id(0) * 5
@@ -24,6 +25,9 @@ def _gather_tokens(
         tl.store(ids + first + offsets, found, inside)
         tl.store(slots + first + offsets, slot, inside)
         tl.store(places + first + offsets, length + offsets, inside)
+        shift = tl.load(shifts + first + offsets, inside)
+        tl.store(positions + first + offsets, length + offsets + shift, inside)
+        tl.store(shifts + first + offsets, 0, inside & (shift != 0))
         draw = offsets - (count - draws)
         drawn = inside & (draw >= 0)
         tl.store(draw_rows + first_draw + draw, first + offsets, drawn)
@@ -34,11 +38,32 @@ def _gather_tokens(
 
 
 def gather_tokens(
-    gpu: Gpu, sequences: Tensor, history: History, tokens: Tokens, draws: Draws
+    gpu: Gpu, sequences: Tensor, shifts: Tensor, history: History, tokens: Tokens, draws: Draws
 ) -> None:
     gpu.launch(
         _gather_tokens, (sequences.shape[0],),
-        sequences, history.tokens, history.lengths, tokens.ids, tokens.slots, tokens.places,
-        draws.rows, draws.slots, draws.places,
+        sequences, shifts, history.tokens, history.lengths, tokens.ids, tokens.slots, tokens.places,
+        tokens.positions, draws.rows, draws.slots, draws.places,
         HISTORY=history.tokens.stride(0), TILE=512,
+    )  # fmt: skip
+
+
+@triton.jit
+def _embed(
+    ids, weight, out, FIRST: tl.constexpr, ROWS: tl.constexpr, VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    row, columns = tl.load(ids + token).to(tl.int64) - FIRST, tl.arange(0, TILE)
+    held = (row >= 0) & (row < ROWS) & (row < VOCAB - FIRST)
+    found = tl.load(weight + row * WIDTH + columns, columns < tl.where(held, WIDTH, 0), 0.0)
+    if FIRST > 0 or row < VOCAB:
+        tl.store(out + token * WIDTH + columns, found, columns < WIDTH)
+
+
+def embed(gpu: Gpu, ids: Tensor, weight: Tensor, first: int, vocab_size: int, out: Tensor) -> None:
+    rows, width = weight.shape
+    gpu.launch(
+        _embed, (len(ids),), ids, weight, out,
+        FIRST=first, ROWS=rows, VOCAB=vocab_size, WIDTH=width, TILE=triton.next_power_of_2(width),
     )  # fmt: skip

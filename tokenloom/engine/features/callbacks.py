@@ -1,0 +1,113 @@
+"""Logits processors: the caller's code, for one request at a time or for a batch."""
+
+import logging
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tokenloom.engine.errors import ConfigError, quoted
+from tokenloom.engine.features.by_slot import BySlot, Rows
+from tokenloom.engine.features.host_tokens import HostTokens
+from tokenloom.engine.features.preparations import Preparations
+from tokenloom.engine.features.protocols import Logits
+from tokenloom.engine.features.toolkit import Toolkit
+from tokenloom.engine.frames import Join
+from tokenloom.engine.preparation import Callback
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _User:
+    callback: Callback
+    call: tuple[int, int]  # the beams of a request share one call; its samples have one each
+    sample: int
+
+
+@dataclass(frozen=True)
+class _Call:
+    callback: Callback
+    slots: list[int]
+    rows: slice | Tensor
+
+
+class Callbacks(BySlot[_User]):
+    def __init__(self, tools: Toolkit, preparations: Preparations, tokens: HostTokens) -> None:
+        super().__init__()
+        config = tools.config
+        self._group, self._preparations, self._tokens = tools.group, preparations, tokens
+        self._named = {name: load(path) for name, path in (config.logits_processors or {}).items()}
+        self.batched = config.batched_logits_processor and load(config.batched_logits_processor)
+        self.replicate = config.replicate_logits_processor
+
+    def state(self, join: Join) -> _User | None:
+        prepared, given = self._preparations.of(join), join.sampling
+        if prepared is None or prepared.given.callback is None:
+            return None
+        call = given.preparation or 0, 0 if given.beams else join.sample
+        return _User(prepared.given.callback, call, join.sample)
+
+    def apply(self, logits: Logits) -> None:
+        if not (rows := self.rows(logits)):
+            return
+        self._tokens.of(rows.slots)
+        if self.replicate or self._group.rank == 0:
+            rows.prepared = rows.prepared or _calls(rows)
+            for call in rows.prepared:
+                if (own := call.callback.processor) is not None:
+                    self._run(self._named[own] if isinstance(own, str) else own, [call], logits)
+            if batch := [call for call in rows.prepared if call.callback.batched]:
+                self._run(self.batched, batch, logits, batched=True)
+        if not self.replicate and self._group.size > 1:
+            edited = logits.values[rows.on_device]
+            self._group.broadcast(edited, 0).wait()
+            logits.values[rows.on_device] = edited
+
+    def _run(
+        self, function: Any, calls: list[_Call], logits: Logits, batched: bool = False
+    ) -> None:
+        parts = [logits.values[call.rows] for call in calls]
+        arguments = (
+            [call.callback.request_id for call in calls],
+            list(parts),
+            [[list(self._tokens.users[slot]) for slot in call.slots] for call in calls],
+            [call.callback.client_id for call in calls],
+        )
+        try:
+            returned = function(*(arguments if batched else next(zip(*arguments, strict=True))))
+            if returned is not None:  # as processors written for transformers do
+                for part, new in zip(parts, returned if batched else [returned], strict=True):
+                    part.copy_(new)
+        except (Exception, SystemExit) as error:
+            logger.warning("a logits processor raised", exc_info=True)
+            message = f"the logits processor raised {ascii(error)[:300]}"
+            logits.faults.extend((call.slots[0], "callback_failed", message) for call in calls)
+        for call, part in zip(calls, parts, strict=True):
+            if not isinstance(call.rows, slice):
+                logits.values[call.rows] = part
+
+
+def load(path: str) -> Callable[..., Any]:
+    try:
+        found = pkgutil.resolve_name(path)
+    except Exception as error:  # importing runs the module
+        raise ConfigError(f"cannot import the logits processor {quoted(path)}: {error!r}") from None
+    if not callable(found):
+        raise ConfigError(f"the logits processor {quoted(path)} is not callable")
+    return found  # type: ignore[no-any-return]
+
+
+def _calls(rows: Rows[_User]) -> list[_Call]:
+    by_call: dict[tuple[int, int], list[int]] = {}
+    for index in sorted(range(len(rows)), key=lambda index: rows.states[index].sample):
+        by_call.setdefault(rows.states[index].call, []).append(index)
+    calls = []
+    for members in by_call.values():
+        first = int(rows.indices[members[0]])
+        where = slice(first, first + 1) if len(members) == 1 else rows.upload(rows.indices[members])
+        slots = [rows.slots[member] for member in members]
+        calls.append(_Call(rows.states[members[0]].callback, slots, where))
+    return calls

@@ -1,0 +1,26 @@
+"""All that a feature may reach of its worker."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tokenloom.engine.config import Config
+from tokenloom.engine.models.decoder import Decoder
+from tokenloom.kernels.data import History
+from tokenloom.kernels.interface import Kernels
+from tokenloom.parallel.collectives import Group
+from tokenloom.parallel.world import WorldConfig
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    config: Config
+    world: WorldConfig
+    group: Group  # the tensor group
+    kernels: Kernels
+    model: Decoder
+    vocab_size: int
+    history: History
+    hidden: Tensor  # [tokens of a step, hidden size]: the residual stream
+    shifts: Tensor  # int32 [tokens of a step]: position less place; each step puts it back to 0
+    top_p: Tensor  # by slot: the sampler's own

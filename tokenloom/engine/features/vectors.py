@@ -1,0 +1,49 @@
+"""A vector for each generated token: its logits, its hidden state, or all of its probabilities."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from tokenloom.engine.features.by_slot import BySlot
+from tokenloom.engine.features.protocols import Drawn, Gathered, Logits
+from tokenloom.engine.frames import Join
+from tokenloom.kernels.transfer import download
+
+# From the logits and some of their rows. What it returns is called after the draw.
+Pick = Callable[[Logits, Tensor], Callable[[Drawn], Tensor]]
+
+
+class Vectors(BySlot[bool]):
+    def __init__(self, name: str, pick: Pick) -> None:
+        super().__init__()
+        self.name, self._pick = name, pick
+
+    def state(self, join: Join) -> bool | None:
+        return self.name in join.sampling.returns or None
+
+    def observe(self, logits: Logits) -> Callable[[Drawn], Gathered]:
+        if not (rows := self.rows(logits)):
+            return lambda _: list
+        picked = self._pick(logits, rows.on_device)
+
+        def collect(drawn: Drawn) -> Gathered:
+            copy = download(picked(drawn).float())
+            # Each by itself: a view would keep the whole batch's pinned buffer.
+            return lambda: [
+                (s, row.copy()) for s, row in zip(rows.slots, copy.numpy(), strict=True)
+            ]
+
+        return collect
+
+
+def raw_logits(logits: Logits, rows: Tensor) -> Callable[[Drawn], Tensor]:
+    values = logits.values[rows]
+    return lambda _: values
+
+
+def probabilities(logits: Logits, rows: Tensor) -> Callable[[Drawn], Tensor]:
+    return lambda drawn: drawn.logprobs(logits, rows).exp_()
+
+
+def hidden_states(normalize: Callable[[Tensor], Tensor]) -> Pick:
+    return lambda logits, rows: lambda _: normalize(logits.hidden[rows])

@@ -1,0 +1,139 @@
+"""Turns a request into a job for the scheduler, or refuses it. Every door comes through here."""
+
+import secrets
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.errors import ConfigError, RequestError, invalid, quoted, unknown_name
+from tokenloom.engine.frames import CacheUse, Job, Sampling, WorkerInfo
+from tokenloom.engine.intake import room
+from tokenloom.engine.intake.cache_use import cache_use
+from tokenloom.engine.intake.conflicts import check_conflicts
+from tokenloom.engine.intake.prompts import Prompts
+from tokenloom.engine.intake.sampling import Samplings
+from tokenloom.engine.preparation import Callback, Preparation
+from tokenloom.engine.request import Request
+from tokenloom.engine.text.grammar import Grammars
+from tokenloom.engine.text.layout import Layout
+from tokenloom.engine.text.tokenizer import Tokenizer
+from tokenloom.engine.validation import checked_fields, token_array
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A request that is sure to run."""
+
+    request: Request
+    request_id: str
+    job: Job  # without its key yet
+    layout: Layout | None = None  # None: the output is plain text
+    preparation: Preparation | None = None
+    start: int = 0  # of the caller's own prompt, after a system prefix
+    answer_bytes: int = 0
+
+
+class Intake:
+    """Holds nothing of any request, so any thread may call it."""
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, info: WorkerInfo) -> None:
+        self._config, self.info = checkpoint.config, info
+        ends = checkpoint.generation["eos_token_id"]
+        ends = tokenizer.end_id if ends is None else ends
+        ends = ends if isinstance(ends, list) else [ends]
+        self.end_ids: list[int] = [end for end in ends if end in range(info.vocab_size)]
+        self.prompts = Prompts(checkpoint.config, tokenizer, info)
+        self._samplings = Samplings(checkpoint, tokenizer, info)
+        self._grammars = Grammars(tokenizer, info.vocab_size, self.end_ids)
+        self._pinned = sum(len(ids) // info.block_size for ids in self.prompts.prefixes.values())
+
+    def ticket(self, request: Request, streamed: bool, arrival: float | None = None) -> Ticket:
+        arrival = time.monotonic() if arrival is None else arrival
+        request, info = checked_fields(request), self.info
+        check_conflicts(request)
+        if request.keep_cache and not self._config.prefix_cache:
+            raise RequestError("unsupported", "keep_cache", "keep_cache needs the prefix_cache on")
+        request_id, prompt = request.request_id or secrets.token_hex(16), self.prompts.of(request)
+        stops = self._stops(request)
+        sampling = self._samplings.of(request, prompt, stops)
+        max_length = room.max_length(request, prompt, sampling, info, self._pinned)
+        samples, answer = request.beam_width if sampling.beams else request.n, 0
+        if sampling.returns or sampling.scoring:
+            outputs = samples * (max_length - len(prompt.tokens))
+            room.check_answer(answer := room.answer_bytes(prompt, sampling, outputs, info))
+        preparation = self._preparation(request, request_id, prompt.layout, sampling)
+        job = Job(
+            key=-1,
+            prompt=prompt.tokens,
+            samples=samples,
+            max_length=max_length,
+            sampling=sampling,
+            stops=stops,
+            salt="" if prompt.start else request.cache_salt or "",
+            streamed=(streamed or bool(request.stop)) and not sampling.beams,
+            arrival=arrival,
+            min_length=len(prompt.tokens) + request.min_tokens,
+            cache_use=cache_use(request, request_id, prompt, sampling, info),
+            counted=not request.warmup,
+        )
+        return Ticket(request, request_id, job, prompt.layout, preparation, prompt.start, answer)
+
+    def prefix_tickets(self) -> list[Ticket]:
+        """Their jobs compute the system prefixes and pin them. Run them before any other."""
+        info, tickets = self.info, []
+        if self._pinned >= info.blocks:
+            raise ConfigError(
+                f"the prefixes take {self._pinned} blocks, and the KV cache has only {info.blocks}"
+            )
+        for name, tokens in self.prompts.prefixes.items():
+            if not 0 < len(tokens) < info.max_model_len:
+                raise ConfigError(
+                    f"the prefix {quoted(name)} has {len(tokens)} tokens, and must have 1 to "
+                    f"{info.max_model_len - 1}"
+                )
+            use = CacheUse({}, pin=name, forever=True)
+            job = Job(-1, tokens, 1, len(tokens) + 1, Sampling(), [], "", False, time.monotonic())
+            job.cache_use, job.counted = use, False
+            tickets.append(Ticket(Request(max_tokens=0), secrets.token_hex(16), job))
+        return tickets
+
+    def _stops(self, request: Request) -> list[list[int]]:
+        """The request's own come first: a match beyond them is an end token."""
+        vocab_size, ends = self.info.vocab_size, self.end_ids
+        stops = [
+            token_array("stop_token_ids", s, vocab_size).tolist() for s in request.stop_token_ids
+        ]
+        if request.end_ids is not None:
+            ends = token_array("end_ids", request.end_ids, vocab_size).tolist()
+        return stops if request.ignore_eos else stops + [[end] for end in ends]
+
+    def _preparation(
+        self, request: Request, request_id: str, layout: Layout | None, sampling: Sampling
+    ) -> Preparation | None:
+        grammar, table = self._grammars.for_request(request, layout), request.prompt_table
+        callback = self._callback(request, request_id)
+        if grammar is None and callback is None and table is None:
+            return None
+        if grammar and sampling.beams:
+            message = "a forced or strict tool cannot go with beam_width: it needs a grammar"
+            raise RequestError("conflict", "tools", message)
+        if table is not None and (table := np.asarray(table)).shape[1] != self.info.hidden_size:
+            raise invalid("prompt_table", table.shape, f"of shape [rows, {self.info.hidden_size}]")
+        sampling.needs_host = bool(grammar or callback)
+        return Preparation(grammar, self._grammars.vocabulary if grammar else None, callback, table)
+
+    def _callback(self, request: Request, request_id: str) -> Callback | None:
+        processor, batched = request.logits_processor, request.batched_logits_processor
+        if processor is None and not batched:
+            return None
+        if isinstance(processor, str) and processor not in (
+            named := self._config.logits_processors or {}
+        ):
+            message = unknown_name("logits processor", processor, named)
+            raise RequestError("invalid_value", "logits_processor", message)
+        if batched and not self._config.batched_logits_processor:
+            message = "the server has no batched_logits_processor to join"
+            raise RequestError("unsupported", "batched_logits_processor", message)
+        return Callback(processor, batched, request_id, request.client_id)

@@ -1,0 +1,72 @@
+"""How long a request may grow: by the context, the KV cache, and the size of its answer."""
+
+from tokenloom.engine.cache.pins import KEPT_SHARE
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.frames import Sampling, WorkerInfo
+from tokenloom.engine.intake.prompts import Prompt
+from tokenloom.engine.request import Request
+
+MAX_ANSWER_BYTES = 1 << 30
+_ALTERNATIVE_BYTES = 100  # an entry of a Python dict
+
+
+def max_length(
+    request: Request, prompt: Prompt, sampling: Sampling, info: WorkerInfo, pinned: int
+) -> int:
+    """Of prompt and output. `pinned` blocks belong to system prefixes."""
+    length, context, size = len(prompt.tokens), info.max_model_len, info.block_size
+    if length == prompt.start and (not length or sampling.scoring):
+        raise RequestError("invalid_value", prompt.field, "the prompt has no tokens")
+    if sampling.shifts is not None:  # the positions of its output must fit too
+        context -= max(int(sampling.shifts[-1]), 0)
+    context += request.scores_only  # it still draws a token, which nobody sees
+    if length >= context:
+        taken = length + info.max_model_len + request.scores_only - context
+        message = (
+            f"the prompt has {taken} {'tokens' if taken == length else 'positions'}, which leaves "
+            f"no room in a context of {info.max_model_len}; shorten it or raise max_model_len"
+        )
+        raise RequestError("context_length_exceeded", prompt.field, message)
+    blocks = info.blocks - pinned + (0 if request.warmup else min(prompt.start, length - 1) // size)
+    width, shared = request.beam_width, min((length - 1) // size, blocks)
+    # Beams share only the prompt's full blocks. The last token needs no KV.
+    longest = (shared + (blocks - shared) // width) * size + 1
+    wanted = min(context, length + (request.max_tokens or 1))
+    if wanted > longest:
+        each = f" for each of {width} beams" if width > 1 else ""
+        message = (
+            f"prompt and output come to {wanted} tokens, and the KV cache holds {longest - 1}"
+            f"{each}; ask for fewer, or start with a larger cache"
+        )
+        culprit = prompt.field if length >= longest else "max_tokens"
+        raise RequestError("kv_cache_exceeded", culprit, message)
+    if request.keep_cache and length // size > (budget := int(info.blocks * KEPT_SHARE)):
+        message = f"the prompt has {length} tokens, and keep_cache holds at most {budget * size}"
+        raise RequestError("kv_cache_exceeded", "keep_cache", message)
+    wanted = wanted if request.max_tokens or request.scores_only else min(context, longest)
+    if request.min_tokens > (most := 0 if request.scores_only else wanted - length):
+        message = f"min_tokens is {request.min_tokens}, but the output can have at most {most}"
+        raise RequestError("conflict", "min_tokens", message)
+    return wanted
+
+
+def answer_bytes(prompt: Prompt, sampling: Sampling, outputs: int, info: WorkerInfo) -> int:
+    """Of the parts that grow with the vocabulary or the model's width."""
+    widths = {"logits": info.vocab_size, "all_probs": info.vocab_size}
+    widths["hidden_states"] = info.hidden_size
+    size = 4 * outputs * sum(widths.get(name, 0) for name in sampling.returns)
+    if scoring := sampling.scoring:
+        each = 4 * info.vocab_size * scoring.logits + _ALTERNATIVE_BYTES * (
+            scoring.alternatives or 0
+        )
+        size += each * (len(prompt.tokens) - prompt.start)
+    return size
+
+
+def check_answer(size: int, limit: int = MAX_ANSWER_BYTES, way_out: str = "") -> None:
+    if size > limit:
+        message = (
+            f"the answer could take {size >> 20} MiB, and the limit is {limit >> 20}; ask for "
+            f"less, or give a shorter prompt or a lower max_tokens{way_out}"
+        )
+        raise RequestError("answer_too_large", "returns", message)

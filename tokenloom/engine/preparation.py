@@ -1,0 +1,49 @@
+"""What a request needs on the workers that is too slow, too large or too alive for a frame.
+
+Its door hands that to them, off the step loop, and submits the request only when all have it.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.engine.frames import Job
+
+
+@dataclass(frozen=True)
+class Callback:
+    processor: str | Callable[..., Any] | None  # a name is one of the `logits_processors`
+    batched: bool
+    request_id: str
+    client_id: str | int | None
+
+
+@dataclass(frozen=True)
+class Preparation:
+    grammar: str | None = None  # as llguidance's matcher takes it
+    vocabulary: tuple[str, int, list[int]] | None = None  # `build_vocabulary`'s arguments
+    callback: Callback | None = None
+    table: NDArray[np.float32] | None = None
+
+
+class Courier:
+    """Numbers preparations, and has each removed from the workers once its ticket is gone."""
+
+    def __init__(self, remove: Callable[[int], object]) -> None:
+        self._remove, self._numbers = remove, itertools.count()
+        self._vocabulary_delivered = False
+
+    def parcel(self, job: Job, preparation: Preparation) -> tuple[int, Preparation]:
+        job.sampling.preparation = number = next(self._numbers)
+        weakref.finalize(preparation, self._remove, number).atexit = False
+        # Always a copy, since a worker in this process would keep the original alive.
+        vocabulary = None if self._vocabulary_delivered else preparation.vocabulary  # megabytes
+        return number, replace(preparation, vocabulary=vocabulary)
+
+    def delivered(self, preparation: Preparation) -> None:
+        self._vocabulary_delivered |= preparation.vocabulary is not None

@@ -1,0 +1,32 @@
+"""The steps that have been launched and have not ended."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from tokenloom.engine.scheduling.sequence import Sequence
+from tokenloom.engine.scheduling.slots import Slots
+
+
+@dataclass(slots=True)
+class Flight:
+    slots: Slots
+    drawing: Slots  # the sequences that get a token
+    departures: list[Sequence]  # those whose last step this is
+    counted: bool  # in the statistics
+
+
+class Flights(deque[Flight]):
+    """Steps are numbered in the order of their launch."""
+
+    landed = 0
+
+    @property
+    def next_number(self) -> int:
+        return self.landed + len(self)
+
+    def land(self) -> Flight:
+        self.landed += 1
+        return self.popleft()
+
+    def numbered(self, number: int) -> Flight | None:
+        return self[number - self.landed] if number >= self.landed else None
