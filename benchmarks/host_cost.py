@@ -29,7 +29,7 @@ STEPS = 100
 
 
 def measure(worker: Worker, sequences: int) -> dict[str, float]:
-    scheduler = Scheduler(worker.info, prefix_cache=False)
+    scheduler = Scheduler(worker.info, Config("any", prefix_cache=False))
     near, far = (Channel(end, CODEC) for end in socket.socketpair())
     for key in range(sequences):
         prompt = np.arange(4, dtype=np.int32) + key
@@ -59,7 +59,7 @@ def measure(worker: Worker, sequences: int) -> dict[str, float]:
             scheduler.complete,
             timed("channel", pass_on, timed("worker", worker.collect)),
         )
-        timed("channel", pass_on, timed("scheduler", scheduler.outbox.take, []))
+        timed("channel", pass_on, timed("scheduler", scheduler.outbox.take))
     for step in steps:
         step["total"] = sum(step.values())
     return {part: round(statistics.median(step[part] for step in steps)) for part in steps[0]}

@@ -1,51 +1,13 @@
-from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from tests.support.fake_worker import POISON, FakeWorker, job, next_token, worker_info
+from tests.support.fake_worker import POISON, job, next_token
+from tests.support.rig import Rig
 from tokenloom import State
-from tokenloom.engine.scheduling.scheduler import Scheduler
 from tokenloom.engine.scheduling.states import States
-
-
-class Rig:
-    def __init__(self, prefix_cache=True, gates=(), **limits):
-        self.worker = FakeWorker(worker_info(**limits))
-        self.scheduler = Scheduler(self.worker.info, prefix_cache, gates)
-        self.tokens, self.endings = defaultdict(list), {}
-
-    def turn(self):
-        while step := self.scheduler.schedule():
-            self.worker.launch(step)
-        self.check_held()
-        if self.scheduler.busy:
-            self.scheduler.complete(self.worker.collect())
-        self.check_held()
-        if updates := self.scheduler.outbox.take([]):
-            for key, token in zip(updates.keys, updates.tokens, strict=True):
-                assert key not in self.endings
-                self.tokens[key].append(token)
-            for report in updates.reports:
-                assert report.key not in self.endings
-                self.tokens[report.key] += report.tokens
-                if report.finish_reason:
-                    self.endings[report.key] = report
-
-    def check_held(self):
-        pools = self.scheduler._kv._pools
-        assert all(pools[group]._holders[block] for group, block in self.worker.blocks_in_flight())
-
-    def run(self, *jobs):
-        for one in jobs:
-            self.scheduler.add(one)
-        for _ in range(5000):
-            self.turn()
-            if not self.scheduler.has_sequences:
-                return
-        pytest.fail("the scheduler is stuck")
 
 
 def undisturbed(request, sample):
@@ -72,12 +34,13 @@ arrival = st.fixed_dictionaries(
         "stops": st.sampled_from([[], [], [[3]], [[4, 5], [6]]]),
         "salt": st.sampled_from(["", "", "other"]),
         "streamed": st.booleans(),
+        "priority": st.sampled_from([0, 0, -1, 1]),
     }
 )
-actions = st.tuples(arrival, st.integers(0, 4), st.none() | st.integers(0, 6))
+actions = st.tuples(arrival, st.integers(0, 4), *[st.none() | st.integers(0, 6)] * 2)
 
 
-@settings(max_examples=400, deadline=None, derandomize=True)
+@settings(max_examples=600, deadline=None, derandomize=True)
 @given(
     script=st.lists(actions, min_size=3, max_size=14),
     blocks=st.integers(8, 14),
@@ -85,18 +48,33 @@ actions = st.tuples(arrival, st.integers(0, 4), st.none() | st.integers(0, 6))
     extra_tokens=st.integers(0, 12),
     stages=st.sampled_from([1, 1, 2, 3]),
     in_flight=st.integers(1, 4),
-    windows=st.sampled_from([[0], [0, 8]]),
+    windows=st.sampled_from([[0], [0], [0, 8], [5]]),
     prefix_cache=st.booleans(),
+    policy=st.sampled_from(["max_utilization", "max_utilization", "no_evict", "static"]),
+    chunking=st.sampled_from(["fcfs", "equal"]),
+    host_blocks=st.sampled_from([0, 2, 20]),
 )
 def test_every_request_ends_once_and_no_block_leaks(
-    script, blocks, batch, extra_tokens, stages, in_flight, windows, prefix_cache
+    script,
+    blocks,
+    batch,
+    extra_tokens,
+    stages,
+    in_flight,
+    windows,
+    prefix_cache,
+    policy,
+    chunking,
+    host_blocks,
 ):
     rig = Rig(
-        prefix_cache, blocks=blocks, max_batch_size=batch, max_num_tokens=batch + extra_tokens,
+        prefix_cache=prefix_cache and policy != "static", policy=policy, chunking=chunking,
+        host_blocks=host_blocks, blocks=blocks, max_batch_size=batch,
+        max_num_tokens=batch + extra_tokens,
         stages=stages, steps_in_flight=in_flight, windows=windows,
     )  # fmt: skip
-    expected, cancelled = {}, set()
-    for fields, turns, cancel_back in script:
+    expected, cancelled, held = {}, set(), []
+    for fields, turns, cancel_back, hold_back in script:
         request = job(len(expected), **fields)
         expected |= {request.key + i: undisturbed(request, i) for i in range(request.samples)}
         rig.scheduler.add(request)
@@ -105,6 +83,11 @@ def test_every_request_ends_once_and_no_block_leaks(
         if cancel_back is not None:
             cancelled.add(len(expected) - 1 - cancel_back)
             rig.scheduler.cancel(len(expected) - 1 - cancel_back)
+        if hold_back is not None:
+            rig.control.hold(held[-1:], False)
+            held.append(len(expected) - 1 - hold_back)
+            rig.control.hold(held[-1:], True)
+    rig.control.hold(held, False)
     rig.run()
 
     assert rig.endings.keys() == expected.keys()
@@ -113,10 +96,12 @@ def test_every_request_ends_once_and_no_block_leaks(
             assert key in cancelled and rig.tokens[key] == tokens[: len(rig.tokens[key])]
         else:
             assert (rig.tokens[key], rig.endings[key].finish_reason) == (tokens, reason)
-    stats = rig.scheduler.stats()
+    stats = rig.control.stats()
     assert [stats["waiting"], stats["running"], stats["paused"], stats["kv"]["used_blocks"]] == [
         0
     ] * 4
+    if policy != "max_utilization":
+        assert all(not report.pauses or key in held for key, report in rig.endings.items())
     event(f"paused: {any(report.pauses for report in rig.endings.values())}")
 
 
@@ -132,7 +117,7 @@ def test_streams_go_first_and_prompts_take_the_rest_in_order():
 
 
 def test_the_next_step_is_launched_before_the_last_is_read():
-    scheduler = Scheduler(worker_info(), True)
+    scheduler = Rig().scheduler
     scheduler.add(job(0, [1, 2, 3], 9))
     assert [scheduler.schedule().counts.tolist() for _ in range(2)] == [[3], [1]]
     assert scheduler.schedule() is None
@@ -148,7 +133,7 @@ def test_a_prefix_that_arrives_twice_at_once_is_computed_once():
     rig = Rig(max_num_tokens=64)
     rig.run(job(0, [1] * 12 + [2], 1), job(1, [1] * 12 + [3], 1))
     assert sum(step.counts.sum() for step in rig.worker.steps) == 13 + 1
-    kv = rig.scheduler.stats()["kv"]
+    kv = rig.control.stats()["kv"]
     assert (kv["reused_blocks"], kv["missed_blocks"], kv["hit_rate"]) == (3, 5, 3 / 8)
 
 

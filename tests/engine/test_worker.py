@@ -53,7 +53,7 @@ def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
     monkeypatch.setattr(
         "tokenloom.engine.worker.runner.build_features",
         lambda *given: replace(
-            features.build_features(*given), providers=[feature], stages=[feature]
+            features.build_features(*given), providers=[feature], stages=[feature], choosers=[]
         ),
     )
     with LLM(tiny("llama"), kv_cache_tokens=64) as llm:

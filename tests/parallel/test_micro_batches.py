@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.fake_worker import job, worker_info
 from tests.support.simulated_pipeline import SimulatedPipeline
+from tokenloom import Config
 from tokenloom.engine.scheduling.scheduler import Scheduler
 
 STAGES = 4
@@ -14,7 +15,7 @@ def four_stages(**limits):
     info = worker_info(
         stages=STAGES, steps_in_flight=STAGES + 1, max_num_tokens=8192, block_size=64, **limits
     )
-    return Scheduler(info, prefix_cache=False), SimulatedPipeline(STAGES)
+    return Scheduler(info, Config("fake", prefix_cache=False)), SimulatedPipeline(STAGES)
 
 
 def turn(scheduler, pipeline):
@@ -23,7 +24,7 @@ def turn(scheduler, pipeline):
     for step in steps:
         pipeline.launch(step)
     scheduler.complete(pipeline.collect())
-    updates = scheduler.outbox.take([])
+    updates = scheduler.outbox.take()
     return steps, len(updates.reports) if updates else 0
 
 

@@ -3,7 +3,9 @@
 A KV cell holds a fingerprint of all the tokens up to it, so reading a wrong or stale block shows.
 """
 
+import time
 from collections import deque
+from itertools import product
 
 import numpy as np
 
@@ -29,22 +31,24 @@ def worker_info(**changes):
     return WorkerInfo("fake", "", VOCAB, **limits | changes, memory={}, start_seconds={})
 
 
-def job(key, prompt, max_tokens, samples=1, stops=(), salt="", streamed=False):
-    prompt = np.array(prompt, np.int32)
-    return Job(key, prompt, samples, len(prompt) + max_tokens, Sampling(key), stops, salt, streamed)
+def job(key, prompt, max_tokens, samples=1, stops=(), salt="", streamed=False, **more):
+    prompt, more = np.array(prompt, np.int32), {"arrival": time.monotonic(), **more}
+    common = prompt, samples, len(prompt) + max_tokens, Sampling(key), stops, salt, streamed
+    return Job(key, *common, request_id=f"r{key}", **more)
 
 
 class FakeWorker:
     def __init__(self, info):
         self.info, self.steps = info, []
         self.cells = {}  # (group, block, offset) -> fingerprint
+        self.host = {}
         self.tables, self.tokens, self.lengths, self.seeds = {}, {}, {}, {}
         self.in_flight = deque()  # (slots, blocks, result)
 
     def launch(self, step):
         self.steps.append(step)
         assert len(self.in_flight) < self.info.steps_in_flight
-        assert step.counts.min() > 0 and step.counts.sum() <= self.info.max_num_tokens
+        assert (step.counts > 0).all() and step.counts.sum() <= self.info.max_num_tokens
         assert len(set(step.slots)) == len(step.slots)
         for slot in step.leaves:
             assert not any(slot in slots for slots, _, _ in self.in_flight)
@@ -56,6 +60,14 @@ class FakeWorker:
         for group, slot, index, block in np.reshape(step.blocks, (-1, 4)).tolist():
             assert 0 <= block < self.info.blocks
             self.tables[group, slot, index] = block
+        for kind, moves in ("store", step.stores), ("load", step.loads):
+            for group, own in enumerate(moves):
+                for (block, place), offset in product(own, range(self.info.block_size)):
+                    assert 0 <= place < self.info.host_blocks
+                    if kind == "store":
+                        self.host[group, place, offset] = self.cells[group, block, offset]
+                    else:
+                        self.cells[group, block, offset] = self.host[group, place, offset]
         for group, source, target in np.reshape(step.copies, (-1, 3)).tolist():
             for offset in range(self.info.block_size):
                 self.cells[group, target, offset] = self.cells.get((group, source, offset))
@@ -67,9 +79,13 @@ class FakeWorker:
     def blocks_in_flight(self):
         return set().union(*(blocks for _, blocks, _ in self.in_flight))
 
-    def _cells(self, slot, place):
+    def _cells(self, slot, place, start):
+        """In the groups where a token from `start` on can see it."""
         index, offset = divmod(place, self.info.block_size)
-        return [(g, self.tables[g, slot, index], offset) for g in range(len(self.info.windows))]
+        groups = [
+            g for g, window in enumerate(self.info.windows) if not 0 < window <= start - place
+        ]
+        return [(group, self.tables[group, slot, index], offset) for group in groups]
 
     def _run(self, step):
         slots, used, drawn, writes = step.slots.tolist(), set(), [], {}
@@ -77,8 +93,9 @@ class FakeWorker:
             tokens, start = self.tokens[slot], self.lengths[slot]
             assert start + count <= len(tokens)
             for place in range(start + count):
-                for cell in self._cells(slot, place):
-                    used.add(cell[:2])
+                for cell in self._cells(slot, place, start):
+                    if not self.info.windows[cell[0]]:
+                        used.add(cell[:2])
                     if place >= start:
                         assert cell not in writes
                         writes[cell] = fingerprint(tokens[: place + 1])

@@ -38,6 +38,11 @@ class ThreadWorld:
         pairs = zip(self._threads, self.workers, strict=True)
         self._launches.append([thread.submit(worker.launch, step) for thread, worker in pairs])
 
+    def call(self, *arguments):
+        pairs = zip(self._threads, self.workers, strict=True)
+        calls = [thread.submit(worker.call, *arguments) for thread, worker in pairs]
+        return [call.result()[0] for call in calls]
+
     def collect(self):
         for launch in self._launches.pop(0):
             launch.result()

@@ -60,17 +60,18 @@ class Checkpoint:
 
     @cached_property
     def _weight_files(self) -> list[Path]:
-        folder = _folder(self.config.model, self.config.revision, _WEIGHT_FILES)
-        index = folder / "model.safetensors.index.json"
-        if index.exists():
-            names = set(read_json(index).get("weight_map", {}).values())
-            return [folder / name for name in sorted(names)]
-        files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
-        if not files:
-            raise ConfigError(
-                f"{self.config.model} has no .safetensors files; no other format loads"
-            )
-        return files
+        return safetensors_in(_folder(self.config.model, self.config.revision, _WEIGHT_FILES))
+
+
+def safetensors_in(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        names = set(read_json(index).get("weight_map", {}).values())
+        return [folder / name for name in sorted(names)]
+    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+    if not files:
+        raise ConfigError(f"{folder} has no .safetensors files; no other format loads")
+    return files
 
 
 def read_json(path: Path) -> dict[str, Any]:

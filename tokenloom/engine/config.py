@@ -61,6 +61,13 @@ class Config:
     max_model_len: int | None = _setting(None, "Most tokens of prompt and output together.")
     max_batch_size: int | None = _setting(None, "Most sequences that run at once.", most=8192)
     max_num_tokens: int | None = _setting(None, "Most tokens in one step.", most=1 << 17)
+    max_queued: int | None = _setting(None, "Most sequences that may wait beyond max_batch_size.")
+    max_priority: int = _setting(100, "A request's priority may be this far from 0.", most=1 << 30)
+    policy: str = _setting(
+        "max_utilization", "Who may hold KV.", ("max_utilization", "no_evict", "static")
+    )
+    chunking: str = _setting("fcfs", "How prompts share a step's tokens.", ("fcfs", "equal"))
+    auto_tune: bool = _setting(False, "Fit the batch and token limits to the requests' lengths.")
     max_beam_width: int | None = _setting(None, "Most beams of a request.", most=128)
     block_size: int | None = _setting(None, "Tokens in a KV block.", (16, 32, 64, 128, 256))
     kv_cache_tokens: int | None = _setting(None, "The KV cache's size in tokens.")
@@ -69,6 +76,7 @@ class Config:
         None, "The share of the card to use for everything; the KV cache gets what is left.", most=1
     )
     prefix_cache: bool = _setting(True, "Reuse the KV of prefixes seen before.")
+    host_cache_bytes: int | None = _setting(None, "Host memory, a rank, for evicted KV blocks.")
     prefixes: dict[str, Any] | None = _setting(
         None, "System prefixes by name, as text or token ids. Their KV is pinned."
     )
@@ -96,6 +104,8 @@ class Config:
                 raise ConfigError(f"{given} and {name} are the same setting: give only one")
             if value is not None:
                 object.__setattr__(self, name, _checked(fields[name], value))
+        if self.policy == "static":
+            vars(self).setdefault("prefix_cache", False)
 
     @property
     def world_size(self) -> int:
@@ -119,8 +129,11 @@ class Config:
         if self.device == "cpu" and self.gpu_memory_utilization is not None:
             message = "gpu_memory_utilization needs a GPU: on a CPU, give kv_cache_bytes"
             yield message, {"gpu_memory_utilization": None}
-        if self.prefixes and not self.prefix_cache:
-            yield "prefixes are kept in the prefix_cache, which is off", {"prefix_cache": True}
+        if self.policy == "static" and self.prefix_cache:
+            yield "the static policy has no prefix_cache", {"prefix_cache": False}
+        for name in "prefixes", "host_cache_bytes":
+            if getattr(self, name) and not self.prefix_cache:
+                yield f"{name} needs the prefix_cache, which is off", {name: None}
         if self.max_batch_size and (self.max_beam_width or 0) > self.max_batch_size:
             message = "max_beam_width is above max_batch_size, but each beam is a sequence"
             yield message, {"max_beam_width": self.max_batch_size}
@@ -166,6 +179,8 @@ def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
         expected = "a mapping whose keys are text"
     elif choices and value not in choices:
         expected = " or ".join(map(str, choices))
+    elif value == 0 and field.name in ("max_queued", "max_priority", "host_cache_bytes"):
+        return value
     elif kind in (int, float) and not 0 < value <= (most or 1 << 62):
         expected = "above 0" + (f" and at most {most}" if most else "")
     else:

@@ -98,6 +98,9 @@ class Job:
     min_length: int = 0  # no stop ends it before it has this many tokens, and one more
     cache_use: "CacheUse | None" = None
     counted: bool = True  # in the statistics
+    request_id: str = ""
+    priority: int = 0
+    timeout: float | None = None
 
 
 @dataclass(slots=True)
@@ -118,10 +121,21 @@ class Cancel:
 
 @dataclass(slots=True)
 class Query:
-    """A call that the scheduler answers between two steps."""
+    """A call that the scheduler, or each worker, answers between two steps."""
 
     name: str
     arguments: Sequence[Any] = ()
+    number: int = 0
+
+
+@dataclass(slots=True)
+class Answer:
+    """To the front end from the scheduler, or to that from a worker."""
+
+    number: int
+    name: str
+    value: Any
+    error: Sequence[Any] | None = None  # a RequestError's arguments
 
 
 Command = Job | Cancel | Query
@@ -144,6 +158,7 @@ class Report:
     pauses: int
     paused_tokens: int
     error: Sequence[str] | None = None  # code and message
+    weights_version: int = 0
 
 
 @dataclass(slots=True)
@@ -154,7 +169,7 @@ class Updates:
     tokens: list[int]
     extras: list[tuple[int, str, Any]]  # key, collector, what it gathered for one token
     reports: list[Report]
-    answers: list[Any]  # one for each query, in order
+    answers: list[Answer]
     failure: str | None = None  # why the engine has stopped
 
 
@@ -196,6 +211,9 @@ class Step:
     slots: Ints
     counts: Ints  # tokens to compute
     draws: Ints  # logit rows, which follow the last of those tokens
+    # Before the copies, by layer group: (block, host block) to the host, and then from it.
+    stores: Sequence[Sequence[Sequence[int]]] = ()
+    loads: Sequence[Sequence[Sequence[int]]] = ()
 
 
 # Worker to scheduler.
@@ -245,12 +263,24 @@ class WorkerInfo:
     stages: int = 1
     step_timeout: float = 0  # seconds, as is the next
     silence_timeout: float = 0
+    host_blocks: int = 0
+
+    @property
+    def most_blocks_held(self) -> int:
+        """By one sequence, if all layers have a window; otherwise 0. Beams hold all of theirs."""
+        tokens = max(self.windows) + self.max_num_tokens + self.steps_in_flight
+        return 0 if 0 in self.windows else -(-tokens // self.block_size) + 1
+
+    def capacity(self, input_len: int, output_len: int) -> int:
+        """The last token needs no KV."""
+        blocks = -(-(input_len + max(output_len, 1) - 1) // self.block_size)
+        return self.blocks // min(blocks, self.most_blocks_held or blocks)
 
 
 CODEC = Codec(
     [
         Sampling, Job, Cancel, Query, Report, Updates, Mirrored, Join, Step, StepResult,
         Parting, Heartbeat, WorkerInfo, Bias, Decay, Scoring, BeamSettings, CacheUse,
-        PromptPart,
+        PromptPart, Answer,
     ]
 )  # fmt: skip

@@ -1,14 +1,14 @@
 """The callers' side of the scheduler: sends it jobs, and hands its updates to their requests."""
 
-from collections import deque
+import itertools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from tokenloom.engine.errors import RequestError, quoted
-from tokenloom.engine.frames import Cancel, Command, Query, Report, Updates, WorkerInfo
+from tokenloom.engine.frames import Cancel, Command, Query, Report, Updates
 from tokenloom.engine.generation import Generation, Listener
-from tokenloom.engine.intake import Ticket
+from tokenloom.engine.intake import Intake, Ticket
 from tokenloom.engine.sample import Sample
 from tokenloom.engine.text.tokenizer import Tokenizer
 
@@ -17,19 +17,21 @@ class Frontend:
     """Not thread-safe: `LLM` guards it with a lock, and a replica keeps it on its event loop."""
 
     def __init__(
-        self, tokenizer: Tokenizer, info: WorkerInfo, send: Callable[[list[Command]], None]
+        self, tokenizer: Tokenizer, intake: Intake, send: Callable[[list[Command]], None]
     ) -> None:
         self.failure: RequestError | None = None
-        self._tokenizer, self._info, self._send = tokenizer, info, send
+        self._tokenizer, self._info, self._send = tokenizer, intake.info, send
         self._samples: dict[int, Sample] = {}
         self._generations: dict[str, Generation] = {}
-        self._answers: deque[Future[Any]] = deque()
+        self._answers: dict[int, Future[Any]] = {}
+        self._query_numbers = itertools.count()
+        self._most_live = intake.most_live
         self._next_key = 0
 
     def start(self, tickets: list[Ticket], on_news: Listener) -> list[Generation]:
         """All of them, or none. `on_news` hears of each new token and each ending."""
         self._check_alive()
-        for error in self.duplicates(dict(enumerate(tickets))).values():
+        for error in self.refusals(dict(enumerate(tickets))).values():
             raise error
         generations = []
         for ticket in tickets:
@@ -43,15 +45,27 @@ class Frontend:
         self._send([ticket.job for ticket in tickets])
         return generations
 
-    def duplicates(self, tickets: dict[int, Ticket]) -> dict[int, RequestError]:
-        """An error for each whose id is live, or is that of one before it."""
-        errors, seen = {}, set()
+    def refusals(self, tickets: dict[int, Ticket]) -> dict[int, RequestError]:
+        """An error for each whose id is live or that of one before it, or that finds no room."""
+        errors, seen, live = {}, set(), len(self._samples)
         for index, ticket in tickets.items():
             if ticket.request_id in seen or ticket.request_id in self._generations:
                 message = f"a request with the id {quoted(ticket.request_id)} is still running"
                 errors[index] = RequestError("duplicate_request_id", "request_id", message)
-            seen.add(ticket.request_id)
+            elif self._most_live is not None and live + ticket.job.samples > self._most_live:
+                message = (
+                    f"{live} sequences are running or queued, and max_batch_size and max_queued "
+                    f"allow {self._most_live}; try again later"
+                )
+                errors[index] = RequestError("overloaded", None, message)
+            else:
+                seen.add(ticket.request_id)
+                live += ticket.job.samples
         return errors
+
+    def keys(self, request_id: str) -> list[int]:
+        generation = self._generations.get(request_id)
+        return [sample.key for sample in generation.samples] if generation else []
 
     def cancel(self, request_id: str) -> bool:
         generation = self._generations.get(request_id)
@@ -66,9 +80,9 @@ class Frontend:
     def ask(self, name: str, *arguments: Any) -> Future[Any]:
         self._check_alive()
         answer: Future[Any] = Future()
-        answer.set_running_or_notify_cancel()  # answers are matched by order, so none may drop out
-        self._answers.append(answer)
-        self._send([Query(name, arguments)])
+        answer.set_running_or_notify_cancel()  # it cannot be taken back
+        self._answers[number := next(self._query_numbers)] = answer
+        self._send([Query(name, arguments, number)])
         return answer
 
     def dispatch(self, updates: Updates) -> None:
@@ -81,7 +95,10 @@ class Frontend:
         for report in updates.reports:
             self._report(report)
         for answer in updates.answers:
-            self._answers.popleft().set_result(answer)
+            if answer.error is None:
+                self._answers.pop(answer.number).set_result(answer.value)
+            else:
+                self._answers.pop(answer.number).set_exception(RequestError(*answer.error))
         if updates.failure is not None:
             self.fail(updates.failure)
 
@@ -93,7 +110,7 @@ class Frontend:
             sample.generation.error = self.failure
             self._end(sample, "error", [], None)
         while self._answers:
-            self._answers.popleft().set_exception(self.failure)
+            self._answers.popitem()[1].set_exception(self.failure)
 
     def _check_alive(self) -> None:
         if self.failure is not None:

@@ -15,7 +15,11 @@ from tokenloom.engine.results import Aux, Output, Result, State
 from tokenloom.engine.sample import Sample
 from tokenloom.engine.text.tokenizer import Tokenizer
 
-_CULPRITS = {"callback_failed": "logits_processor", "grammar_failed": "structured_outputs"}
+_CULPRITS = {
+    "callback_failed": "logits_processor",
+    "grammar_failed": "structured_outputs",
+    "timeout": "timeout",
+}
 
 
 class Generation:
@@ -42,7 +46,11 @@ class Generation:
     def end(self, sample: Sample, reason: str, tokens: list[int], matched_stop: int | None) -> None:
         self.live_samples -= 1
         sample.finish(reason, tokens, matched_stop)
-        if sample.finish_reason == "error" and self.error is None and sample.report.error:
+        if (
+            sample.finish_reason in ("error", "timeout")
+            and self.error is None
+            and sample.report.error
+        ):
             code, message = sample.report.error
             self.error = RequestError(code, _CULPRITS.get(code), message)
 
@@ -105,6 +113,7 @@ class Generation:
             pauses=pauses,
             paused_tokens=paused_tokens,
             prefix_tokens=ticket.start,
+            weights_version=first.weights_version,
         )
 
 

@@ -11,11 +11,13 @@ from numbers import Number
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from tokenloom.engine.config import Config, checked_config
+from tokenloom.engine.controls import Controls
 from tokenloom.engine.errors import ConfigError, RequestError
 from tokenloom.engine.garbage import deferred_full_collections
+from tokenloom.engine.preparation import Preparation
 from tokenloom.engine.request import Request, RequestLike, as_request
 from tokenloom.engine.results import Aux, Result, State
-from tokenloom.engine.validation import checked_fields, checked_id
+from tokenloom.engine.validation import checked_fields
 
 if TYPE_CHECKING:
     from tokenloom.engine.generation import Generation
@@ -47,22 +49,20 @@ class ResultFuture(Future[Result]):
         return asyncio.wrap_future(self).__await__()
 
 
-class LLM:
+class LLM(Controls):
     """Loads a model and generates from it. Any number of threads may call it at once."""
 
     def __init__(self, model: str | os.PathLike[str] | Config, **settings: Any) -> None:
         self.config = checked_config(model, **settings)
         self._engine = _start(self.config)
         self._finalizer = weakref.finalize(self, self._engine.close)
+        self._intake = self._engine.intake
         try:
-            for result in self._run_tickets(
-                dict(enumerate(self._engine.intake.prefix_tickets()))
-            ).values():
-                if result.error is not None:
-                    raise ConfigError(f"a prefix could not be computed: {result.error}")
+            if jobs := self._intake.prefix_jobs():
+                self._ask("pin_prefixes", jobs).result()
         except BaseException as error:
             self.__exit__(type(error))
-            raise
+            raise ConfigError(str(error)) if isinstance(error, RequestError) else error from None
 
     @overload
     def generate(
@@ -136,14 +136,6 @@ class LLM:
         with self._engine.lock:
             return self._engine.frontend.cancel(request_id)
 
-    def release_cache(self, request_id: str) -> bool:
-        """Unpin what `keep_cache` kept. False if nothing is kept under that id."""
-        return bool(self._ask("release_cache", checked_id(request_id)))
-
-    def stats(self) -> dict[str, Any]:
-        stats: dict[str, Any] = self._ask("stats")
-        return stats
-
     def close(self) -> None:
         """End the requests that are left, and free the model's memory."""
         self._finalizer()
@@ -156,10 +148,16 @@ class LLM:
             self._engine.close(failing=True)
         self.close()
 
-    def _ask(self, name: str, *arguments: Any) -> Any:
+    def _ask(self, name: str, *arguments: Any) -> Future[Any]:
         with self._engine.lock:
-            answer = self._engine.frontend.ask(name, *arguments)
-        return answer.result()
+            return self._engine.frontend.ask(name, *arguments)
+
+    def _ask_of(self, request_id: str, name: str, *arguments: Any) -> Future[Any]:
+        with self._engine.lock:
+            return self._ask(name, self._engine.frontend.keys(request_id), *arguments)
+
+    def _deliver(self, preparation: Preparation) -> int:
+        return self._engine.deliver(preparation)
 
     def _run_all(
         self, requests: Sequence[RequestLike | None], fields: dict[str, Any], return_errors: bool
@@ -194,9 +192,10 @@ class LLM:
 
         try:
             with engine.lock:
-                duplicates = engine.frontend.duplicates(tickets) if return_errors else {}
-                for index, duplicate in duplicates.items():
-                    results[index] = refused(tickets.pop(index).request, duplicate)
+                for index, refusal in (
+                    engine.frontend.refusals(tickets).items() if return_errors else ()
+                ):
+                    results[index] = refused(tickets.pop(index).request, refusal)
                 started = engine.frontend.start(list(tickets.values()), collect)
                 live.update(zip(started, tickets, strict=True))
                 del started  # so that each is freed when it ends
@@ -217,6 +216,10 @@ def _start(config: Config) -> "LocalEngine":
     size, launched = config.world_size, os.environ.get("WORLD_SIZE")
     if size == 1 and config.step_timeout is not None:
         raise ConfigError("step_timeout needs build_app, or several ranks: this one runs the steps")
+    if size > 1 and config.max_queued is not None:
+        raise ConfigError(
+            "max_queued cannot apply under torchrun: ranks would refuse other requests"
+        )
     if size > 1 and (launched != str(size) or not {"RANK", "MASTER_ADDR"} <= os.environ.keys()):
         raise ConfigError(
             f"tp={config.tp} and pp={config.pp} need {size} processes, and there "

@@ -42,9 +42,8 @@ class LocalEngine:
         self._thread.start()
         try:
             tokenizer = Tokenizer(checkpoint)  # while the worker loads
-            info = self._started.result()
-            self.frontend = Frontend(tokenizer, info, self._inbox.put)
-            self.intake = Intake(checkpoint, tokenizer, info)
+            self.intake = Intake(checkpoint, tokenizer, self._started.result())
+            self.frontend = Frontend(tokenizer, self.intake, self._inbox.put)
             self._courier = Courier(self._preparations.remove)
         except KeyboardInterrupt:
             self._built.set_result(False)
@@ -63,9 +62,14 @@ class LocalEngine:
         """On the caller's thread, which is also where a grammar is compiled."""
         ticket = self.intake.ticket(request, streamed)
         if ticket.preparation is not None:
-            self._prepare(*(parcel := self._courier.parcel(ticket.job, ticket.preparation)))
-            self._courier.delivered(parcel[1])
+            ticket.job.sampling.preparation = self.deliver(ticket.preparation)
         return ticket
+
+    def deliver(self, preparation: Preparation) -> int:
+        number, parcel = self._courier.parcel(preparation)
+        self._prepare(number, parcel)
+        self._courier.delivered(parcel)
+        return number
 
     def close(self, failing: bool = False) -> None:
         self._hurried |= failing or hasattr(sys, "last_value")  # or exiting on an exception
@@ -111,7 +115,7 @@ class LocalEngine:
 
     def _serve(self, checkpoint: Checkpoint) -> None:
         worker = Worker(checkpoint)
-        scheduler = Scheduler(worker.info, checkpoint.config.prefix_cache)
+        scheduler = Scheduler(worker.info, checkpoint.config)
         self._preparations = worker.preparations
         self._started.set_result(worker.info)
         run_loop(scheduler, self, worker)

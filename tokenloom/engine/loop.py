@@ -3,9 +3,10 @@
 from typing import Any, Protocol
 
 from tokenloom.engine.frames import Cancel, Command, Job, Step, StepResult, Updates
+from tokenloom.engine.scheduling.control import Control
 from tokenloom.engine.scheduling.scheduler import Scheduler
 
-_PARKED_POLL_SECONDS = 0.002
+_POLL_SECONDS = 0.005  # while sequences are held or parked, and nothing runs
 
 
 class Door(Protocol):
@@ -25,24 +26,28 @@ class Executor(Protocol):
     def collect(self) -> StepResult:
         """Wait for the oldest step in flight."""
 
+    def call(self, name: str, *arguments: Any) -> list[Any]:
+        """Each rank's answer, after the steps launched so far. Raises if any refuses."""
+
 
 def run_loop(scheduler: Scheduler, door: Door, executor: Executor) -> None:
+    control = Control(scheduler, executor.call)
     timeout: float | None = None
     while (commands := door.receive(timeout)) is not None:
-        answers: list[Any] = []
         for command in commands:
             if isinstance(command, Job):
                 scheduler.add(command)
             elif isinstance(command, Cancel):
                 scheduler.cancel(command.key)
             else:
-                answers.append(scheduler.answer(command))
+                control.take(command)
+        control.advance()
         while step := scheduler.schedule():
             executor.launch(step)
         if scheduler.busy:
             scheduler.complete(executor.collect())
             timeout = 0
         else:
-            timeout = _PARKED_POLL_SECONDS if scheduler.has_sequences else None
-        if updates := scheduler.outbox.take(answers):
+            timeout = _POLL_SECONDS if scheduler.has_sequences or control.pending else None
+        if updates := scheduler.outbox.take():
             door.send(updates)

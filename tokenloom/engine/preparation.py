@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.engine.frames import Job
-
 
 @dataclass(frozen=True)
 class Callback:
@@ -38,8 +36,8 @@ class Courier:
         self._remove, self._numbers = remove, itertools.count()
         self._vocabulary_delivered = False
 
-    def parcel(self, job: Job, preparation: Preparation) -> tuple[int, Preparation]:
-        job.sampling.preparation = number = next(self._numbers)
+    def parcel(self, preparation: Preparation) -> tuple[int, Preparation]:
+        number = next(self._numbers)
         weakref.finalize(preparation, self._remove, number).atexit = False
         # Always a copy, since a worker in this process would keep the original alive.
         vocabulary = None if self._vocabulary_delivered else preparation.vocabulary  # megabytes

@@ -71,6 +71,8 @@ class Request:
     echo: bool = False
     pad_id: int | None = None
 
+    priority: int = 0
+    timeout: float | None = None
     keep_cache: bool = False
     warmup: bool = False
     cache_salt: str | None = None

@@ -85,6 +85,7 @@ class Aux:
     pauses: int = 0
     paused_tokens: int = 0
     prefix_tokens: int = 0
+    weights_version: int = 0
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

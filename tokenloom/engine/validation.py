@@ -258,6 +258,8 @@ _CHECKS: dict[str, Check] = {
     "pooling": _one_of("last", "mean"),
     "echo": boolean,
     "pad_id": integer(-(1 << 31), (1 << 31) - 1),
+    "priority": _int64,
+    "timeout": _number(0, 30 * 86400),
     "keep_cache": boolean,
     "warmup": boolean,
     "cache_salt": _tag,

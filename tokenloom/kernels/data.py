@@ -10,6 +10,9 @@ from torch import Tensor
 
 # In place of a token: its logits were not finite, or all were minus infinity.
 FAILED_DRAW, EMPTY_DRAW = -1, -2
+MOST_BEAMS, MOST_ENDS = 128, 1024  # of one search
+BEAM_FIELDS = 4
+DEAD_BEAM = -1e30  # in place of minus infinity, where candidates are ranked
 
 
 class Activation(enum.IntEnum):
@@ -95,6 +98,17 @@ class AttentionLimits:
     windowed: bool
     # The other ranks' of a tensor group. All must pad a step alike, or their collectives differ.
     peer_heads: tuple[Heads, ...] = ()
+
+
+class Searches(NamedTuple):
+    """A step's beam searches, as int64 [searches, widest] but where it says otherwise."""
+
+    members: Tensor  # each beam's index among the beams' rows; padded with valid ones
+    rows: Tensor  # among all rows
+    slots: Tensor
+    widths: Tensor  # [searches]
+    ends: Tensor  # [searches, most end tokens], padded with -1
+    diversity: Tensor  # float32 [searches]
 
 
 class Shape(NamedTuple):

@@ -15,6 +15,7 @@ from tokenloom.kernels.data import (
     History,
     LayerCache,
     Norm,
+    Searches,
     Shape,
     Tokens,
 )
@@ -89,6 +90,23 @@ class Kernels(Protocol):
 
     def keep_allowed(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         """In place. `masks` is int32 [rows, vocabulary / 32], a bit a token, the lowest first."""
+
+    def choose_beams(
+        self,
+        values: Tensor,
+        ids: Tensor,
+        searches: Searches,
+        standing: Tensor,
+        tokens: Tensor,
+        sources: Tensor,
+    ) -> Tensor:
+        """From each beam's best log-probabilities, sorted, and their ids.
+
+        It sets the beams' `tokens` and `sources` by row, and their `standing`, float32 [slots, (sum
+        of log-probabilities, rank)]. A parent's best child keeps its place, so that little KV moves
+        and none that is read is written. It gives float32 [searches, 2, widest, (sum, parent,
+        token, place)]: the best candidates of all, then the best that are not end tokens.
+        """
 
     def take_over(
         self, slots: Tensor, sources: Tensor, history: History, kv: Tensor, table: Tensor

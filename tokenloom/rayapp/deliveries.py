@@ -6,8 +6,7 @@ from typing import Any
 import ray
 
 from tokenloom.engine.errors import RequestError
-from tokenloom.engine.intake import Ticket
-from tokenloom.engine.preparation import Courier
+from tokenloom.engine.preparation import Courier, Preparation
 
 
 class Deliveries:
@@ -18,9 +17,8 @@ class Deliveries:
         # By way of the loop: the garbage collector may be the caller, from inside Ray's own code.
         self._courier = Courier(lambda number: loop.call_soon_threadsafe(self._remove, number))
 
-    def __call__(self, ticket: Ticket) -> None:
-        assert ticket.preparation is not None
-        number, preparation = self._courier.parcel(ticket.job, ticket.preparation)
+    def __call__(self, original: Preparation) -> int:
+        number, preparation = self._courier.parcel(original)
         try:
             shared = ray.put(preparation)
             ray.get([worker.add_preparation.remote(number, shared) for worker in self._workers])
@@ -33,6 +31,7 @@ class Deliveries:
                 "invalid_value", field, f"the workers refused it: {reason}"
             ) from None
         self._courier.delivered(preparation)
+        return number
 
     def _remove(self, number: int) -> None:
         for worker in self._workers:

@@ -2,6 +2,7 @@
 
 import gc
 
+from tokenloom.engine.config import Config
 from tokenloom.engine.frames import CODEC, Command, Updates, WorkerInfo
 from tokenloom.engine.loop import run_loop
 from tokenloom.engine.ranks.executor import RankError, Ranks
@@ -12,11 +13,9 @@ from tokenloom.rayapp.actor_threads import run_for_life
 
 
 class SchedulerActor:
-    def start(
-        self, info: WorkerInfo, prefix_cache: bool, workers: list[Address], path: str
-    ) -> None:
+    def start(self, info: WorkerInfo, config: Config, workers: list[Address], path: str) -> None:
         ranks, listener = Ranks(workers, info), Listener.at_path(path)
-        scheduler = Scheduler(info, prefix_cache)
+        scheduler = Scheduler(info, config)
         gc.freeze()  # a full collection of all that was imported would stall every stream
 
         def loop() -> None:

@@ -5,14 +5,12 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tokenloom.engine.cache.kv import Holding, KVCache
+from tokenloom.engine.cache.kv import Holding, KVCache, Tables
 from tokenloom.engine.frames import CacheUse, Ints
 
 KEPT_SHARE = 0.25  # of the cache's blocks
 KEPT_SECONDS = 600
 MOST_KEPT = 65536  # requests
-
-Tables = list[list[int]]  # blocks, by layer group
 
 
 @dataclass(slots=True)
@@ -61,6 +59,12 @@ class Pins:
     def yield_one(self) -> bool:
         """Release the oldest, if any is kept."""
         return bool(self._kept) and self.release(next(iter(self._kept)))
+
+    def clear(self, prefixes_too: bool) -> None:
+        while self.yield_one():
+            pass
+        while prefixes_too and self._prefixes:
+            self._kv.let_go(self._prefixes.pop())
 
     def expire(self) -> None:
         while self._kept and next(iter(self._kept.values())).until <= time.monotonic():

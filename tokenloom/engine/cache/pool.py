@@ -1,27 +1,35 @@
 """One layer group's KV blocks: who holds them, and which can be found again."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Iterable
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_eviction: Callable[[bytes, int], None] | None = None) -> None:
         self._holders = [0] * size
         self._hashes: list[bytes | None] = [None] * size
         self._by_hash: dict[bytes, int] = {}
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # free but findable, oldest first
+        self._on_eviction = on_eviction
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    @property
+    def findable(self) -> int:
+        return len(self._by_hash)
+
     def allocate(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
-        else:
-            block, _ = self._idle.popitem(last=False)
-            self.forget(block)
-        self._holders[block] = 1
+        if not self._blank:
+            block = next(iter(self._idle))
+            digest = self._hashes[block]
+            assert digest is not None
+            self.erase(digest)
+            if self._on_eviction:
+                self._on_eviction(digest, block)
+        self._holders[block := self._blank.pop()] = 1
         return block
 
     def find(self, digest: bytes) -> int | None:
@@ -30,10 +38,7 @@ class BlockPool:
     def holders(self, block: int) -> int:
         return self._holders[block]
 
-    def count_idle(self, blocks: list[int]) -> int:
-        return sum(not self._holders[block] for block in blocks)
-
-    def share(self, blocks: list[int]) -> None:
+    def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             if not self._holders[block]:
                 del self._idle[block]
@@ -52,11 +57,18 @@ class BlockPool:
                 self._idle[block] = None
 
     def publish(self, block: int, digest: bytes) -> None:
-        if self._by_hash.setdefault(digest, block) == block:
+        if self._hashes[block] is None and self._by_hash.setdefault(digest, block) == block:
             self._hashes[block] = digest
 
-    def forget(self, block: int) -> None:
-        """Make a block that is not idle unfindable."""
-        if (digest := self._hashes[block]) is not None:
-            del self._by_hash[digest]
+    def erase(self, digest: bytes) -> None:
+        """Make it unfindable, if it is here."""
+        if (block := self._by_hash.pop(digest, None)) is not None:
             self._hashes[block] = None
+            if block in self._idle:
+                del self._idle[block]
+                self._blank.append(block)
+
+    def erase_all(self, but: Iterable[int] = ()) -> None:
+        kept = set(but)
+        for digest in [digest for digest, block in self._by_hash.items() if block not in kept]:
+            self.erase(digest)

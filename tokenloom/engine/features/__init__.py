@@ -1,5 +1,6 @@
 """The worker's features, in the order in which they act."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,6 +50,7 @@ class Features:
     prompt_collectors: list[PromptCollector] = field(default_factory=list)
     stages: list[LogitsStage] = field(default_factory=list)
     collectors: list[OutputCollector] = field(default_factory=list)
+    calls: dict[str, Callable[..., None]] = field(default_factory=dict)  # that change them, by name
 
 
 def build_features(tools: Toolkit, preparations: Preparations) -> Features:
@@ -57,14 +59,15 @@ def build_features(tools: Toolkit, preparations: Preparations) -> Features:
         providers.append(PromptTable(tools, preparations))
     beams, host_tokens = Beams(tools), HostTokens()
     if not tools.world.samples:
-        return Features(providers, [beams])
+        return Features(providers, [beams], calls={"set_processors": lambda *_: None})
+    callbacks = Callbacks(tools, preparations, host_tokens)
     return Features(
         providers,
         choosers=[beams],
         prompt_collectors=[PromptScores(tools)],
         stages=[
             beams,
-            Callbacks(tools, preparations, host_tokens),
+            callbacks,
             Guided(tools, preparations, host_tokens),
             AllowedTokens(tools),
             LogitBias(),
@@ -82,4 +85,5 @@ def build_features(tools: Toolkit, preparations: Preparations) -> Features:
             vectors.Vectors("hidden_states", vectors.hidden_states(tools.model.normalize)),
             vectors.Vectors("all_probs", vectors.probabilities),
         ],
+        calls={"set_processors": callbacks.set_processors},
     )

@@ -40,8 +40,10 @@ class Callbacks(BySlot[_User]):
         config = tools.config
         self._group, self._preparations, self._tokens = tools.group, preparations, tokens
         self._named = {name: load(path) for name, path in (config.logits_processors or {}).items()}
-        self.batched = config.batched_logits_processor and load(config.batched_logits_processor)
-        self.replicate = config.replicate_logits_processor
+        self._batched: Any = config.batched_logits_processor and load(
+            config.batched_logits_processor
+        )
+        self._replicate = config.replicate_logits_processor
 
     def state(self, join: Join) -> _User | None:
         prepared, given = self._preparations.of(join), join.sampling
@@ -50,18 +52,26 @@ class Callbacks(BySlot[_User]):
         call = given.preparation or 0, 0 if given.beams else join.sample
         return _User(prepared.given.callback, call, join.sample)
 
+    def set_processors(self, step: int, preparation: int | None, replicate: bool | None) -> None:
+        if preparation is not None and (callback := self._preparations[preparation].given.callback):
+            self._batched = self._function(callback.processor)
+        self._replicate = self._replicate if replicate is None else replicate
+
+    def _function(self, processor: Any) -> Any:
+        return self._named[processor] if isinstance(processor, str) else processor
+
     def apply(self, logits: Logits) -> None:
         if not (rows := self.rows(logits)):
             return
         self._tokens.of(rows.slots)
-        if self.replicate or self._group.rank == 0:
+        if self._replicate or self._group.rank == 0:
             rows.prepared = rows.prepared or _calls(rows)
             for call in rows.prepared:
                 if (own := call.callback.processor) is not None:
-                    self._run(self._named[own] if isinstance(own, str) else own, [call], logits)
-            if batch := [call for call in rows.prepared if call.callback.batched]:
-                self._run(self.batched, batch, logits, batched=True)
-        if not self.replicate and self._group.size > 1:
+                    self._run(self._function(own), [call], logits)
+            if self._batched and (batch := [c for c in rows.prepared if c.callback.batched]):
+                self._run(self._batched, batch, logits, batched=True)
+        if not self._replicate and self._group.size > 1:
             edited = logits.values[rows.on_device]
             self._group.broadcast(edited, 0).wait()
             logits.values[rows.on_device] = edited

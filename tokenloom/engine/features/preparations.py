@@ -40,6 +40,9 @@ class Preparations:
     def remove(self, number: int) -> None:
         self._held.pop(number, None)
 
+    def __getitem__(self, number: int) -> Prepared:
+        return self._held[number]
+
     def of(self, join: Join) -> Prepared | None:
         number = join.sampling.preparation
         return None if number is None else self._held[number]

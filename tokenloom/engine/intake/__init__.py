@@ -3,10 +3,12 @@
 import secrets
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.description import described
 from tokenloom.engine.errors import ConfigError, RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.frames import CacheUse, Job, Sampling, WorkerInfo
 from tokenloom.engine.intake import room
@@ -39,7 +41,11 @@ class Intake:
     """Holds nothing of any request, so any thread may call it."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, info: WorkerInfo) -> None:
-        self._config, self.info = checkpoint.config, info
+        self._config, self._spec, self.info = checkpoint.config, checkpoint.spec, info
+        queued = self._config.max_queued
+        self.most_live = None if queued is None else info.max_batch_size + queued  # sequences
+        self.has_batched_processor = bool(self._config.batched_logits_processor)
+        self.replicates_processors = self._config.replicate_logits_processor
         ends = checkpoint.generation["eos_token_id"]
         ends = tokenizer.end_id if ends is None else ends
         ends = ends if isinstance(ends, list) else [ends]
@@ -55,6 +61,8 @@ class Intake:
         check_conflicts(request)
         if request.keep_cache and not self._config.prefix_cache:
             raise RequestError("unsupported", "keep_cache", "keep_cache needs the prefix_cache on")
+        if abs(request.priority) > (most := self._config.max_priority):
+            raise invalid("priority", request.priority, f"from {-most} to {most}, by max_priority")
         request_id, prompt = request.request_id or secrets.token_hex(16), self.prompts.of(request)
         stops = self._stops(request)
         sampling = self._samplings.of(request, prompt, stops)
@@ -77,12 +85,28 @@ class Intake:
             min_length=len(prompt.tokens) + request.min_tokens,
             cache_use=cache_use(request, request_id, prompt, sampling, info),
             counted=not request.warmup,
+            request_id=request_id,
+            priority=request.priority,
+            timeout=request.timeout,
         )
         return Ticket(request, request_id, job, prompt.layout, preparation, prompt.start, answer)
 
-    def prefix_tickets(self) -> list[Ticket]:
-        """Their jobs compute the system prefixes and pin them. Run them before any other."""
-        info, tickets = self.info, []
+    def described(self) -> dict[str, Any]:
+        return described(self._config, self._spec, self.info) | {
+            "max_beam_width": self._samplings.max_beam_width,
+            "batched_logits_processor": self.has_batched_processor,
+            "replicate_logits_processor": self.replicates_processors,
+        }
+
+    def check_processor(self, field: str, name: str) -> None:
+        if name not in (named := self._config.logits_processors or {}):
+            raise RequestError(
+                "invalid_value", field, unknown_name("logits processor", name, named)
+            )
+
+    def prefix_jobs(self) -> list[Job]:
+        """They compute the system prefixes and pin them. The scheduler runs them as its own."""
+        info, jobs = self.info, []
         if self._pinned >= info.blocks:
             raise ConfigError(
                 f"the prefixes take {self._pinned} blocks, and the KV cache has only {info.blocks}"
@@ -95,9 +119,9 @@ class Intake:
                 )
             use = CacheUse({}, pin=name, forever=True)
             job = Job(-1, tokens, 1, len(tokens) + 1, Sampling(), [], "", False, time.monotonic())
-            job.cache_use, job.counted = use, False
-            tickets.append(Ticket(Request(max_tokens=0), secrets.token_hex(16), job))
-        return tickets
+            job.cache_use, job.counted, job.priority = use, False, -self._config.max_priority
+            jobs.append(job)
+        return jobs
 
     def _stops(self, request: Request) -> list[list[int]]:
         """The request's own come first: a match beyond them is an end token."""
@@ -128,12 +152,9 @@ class Intake:
         processor, batched = request.logits_processor, request.batched_logits_processor
         if processor is None and not batched:
             return None
-        if isinstance(processor, str) and processor not in (
-            named := self._config.logits_processors or {}
-        ):
-            message = unknown_name("logits processor", processor, named)
-            raise RequestError("invalid_value", "logits_processor", message)
-        if batched and not self._config.batched_logits_processor:
+        if isinstance(processor, str):
+            self.check_processor("logits_processor", processor)
+        if batched and not self.has_batched_processor:
             message = "the server has no batched_logits_processor to join"
             raise RequestError("unsupported", "batched_logits_processor", message)
         return Callback(processor, batched, request_id, request.client_id)

@@ -31,6 +31,8 @@ def max_length(
     width, shared = request.beam_width, min((length - 1) // size, blocks)
     # Beams share only the prompt's full blocks. The last token needs no KV.
     longest = (shared + (blocks - shared) // width) * size + 1
+    if width == 1 and 0 < info.most_blocks_held <= info.blocks - pinned:
+        longest = context
     wanted = min(context, length + (request.max_tokens or 1))
     if wanted > longest:
         each = f" for each of {width} beams" if width > 1 else ""

@@ -16,6 +16,7 @@ from tokenloom.parallel.shards import aligned_share, head_share
 
 HEAD = "lm_head.weight"
 Attend = Callable[[Tensor, LayerCache], Tensor]
+Probe = Callable[[str, Tensor], None]  # gets the residual stream, and what has just added to it
 
 
 class Decoder:
@@ -41,9 +42,10 @@ class Decoder:
                 f"{names.positions}.weight", spec.max_positions, shape[1]
             )
         self._rotary = _rotary_table(spec.rope, length, weights.device) if spec.rope else None
-        self._layers = [
-            Layer(spec, names.layer.format(index), kernels, weights, group) for index in layers
-        ]
+        self._layers = {
+            index: Layer(spec, names.layer.format(index), kernels, weights, group)
+            for index in layers
+        }
         if layers.stop == len(spec.windows):
             self._norm = _norm(spec, weights, names.final_norm, spec.hidden_size)
             self._head = table(embedding if spec.tied else HEAD)
@@ -52,15 +54,20 @@ class Decoder:
         self.heads = self.group_heads[group.rank]
 
     def forward(
-        self, hidden: Tensor, tokens: Tokens, caches: list[LayerCache], attend: Attend
+        self, hidden: Tensor, tokens: Tokens, caches: list[LayerCache], attend: Attend, probe: Probe
     ) -> None:
         """Take `hidden`, [tokens, hidden size], through the layers. The first stage fills it."""
         if self._embedding is not None:
             self._embedding.embed(tokens.ids, hidden)
         if self._positions is not None:
             hidden += self._positions.index_select(0, tokens.positions)
-        for layer, kv in zip(self._layers, caches, strict=True):
-            layer.forward(hidden, tokens, kv, self._rotary, attend)
+        if self._embedding is not None:
+            probe("embedding", hidden)
+        for (index, layer), kv in zip(self._layers.items(), caches, strict=True):
+            layer.attention(hidden, tokens, kv, self._rotary, attend)
+            probe(f"layers.{index}.attention", hidden)
+            layer.mlp(hidden)
+            probe(f"layers.{index}.mlp", hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head.logits(hidden, self._norm)
@@ -101,7 +108,7 @@ class Layer:
             inner, spec.mlp_bias,
         )  # fmt: skip
 
-    def forward(
+    def attention(
         self,
         hidden: Tensor,
         tokens: Tokens,
@@ -114,6 +121,8 @@ class Layer:
             qkv, self._heads, tokens, cache, rotary, self._qk_norms
         )
         self._attention_out.add_to(hidden, attend(query, cache))
+
+    def mlp(self, hidden: Tensor) -> None:
         self._mlp_out.add_to(hidden, self._mlp_in(hidden, self._mlp_norm, self._activation))
 
 

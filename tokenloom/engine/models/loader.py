@@ -34,6 +34,13 @@ class StoredWeights:
             self._stored[embedding] = self._stored.pop(head)
         return head not in self._stored
 
+    def tie(self, embedding: str, head: str, keep_head: bool) -> None:
+        """Make it store the head apart, or not, as the running model does."""
+        if self.ties(embedding, head) and keep_head and embedding in self._stored:
+            self._stored[head] = self._stored[embedding]
+        if not keep_head:
+            self._stored.pop(head, None)
+
     def check(self, weights: Weights, elsewhere: set[str]) -> None:
         """Every parameter must be stored, and all that is stored must be used by some rank."""
         wanted = {piece.name: piece for piece, _ in weights.pieces}

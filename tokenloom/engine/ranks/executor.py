@@ -4,8 +4,10 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from tokenloom.engine.frames import CODEC, Heartbeat, Step, StepResult, WorkerInfo
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.frames import CODEC, Answer, Heartbeat, Query, Step, StepResult, WorkerInfo
 from tokenloom.engine.ranks.service import HEARTBEAT_SECONDS
 from tokenloom.parallel.channel import Channel
 from tokenloom.parallel.sockets import Address
@@ -29,6 +31,7 @@ class Ranks:
         ]
         self._ranks = {channel.fileno(): rank for rank, channel in enumerate(self._channels)}
         self._results: deque[StepResult] = deque()
+        self._answers: dict[int, Answer] = {}  # by rank
         self._poll = select.poll()
         for descriptor in self._ranks:
             self._poll.register(descriptor, select.POLLIN)
@@ -50,6 +53,18 @@ class Ranks:
                 )
             self._check_silence(self._info.silence_timeout)
         return self._results.popleft()
+
+    def call(self, name: str, *arguments: Any) -> list[Any]:
+        """It may take as long as it likes, while the ranks show signs of life."""
+        self.send(Query(name, arguments), range(len(self._channels)))
+        while len(self._answers) < len(self._channels):
+            self._read(HEARTBEAT_SECONDS)
+            self._check_silence(self._info.silence_timeout)
+        answers = [self._answers.pop(rank) for rank in range(len(self._channels))]
+        for answer in answers:
+            if answer.error is not None:
+                raise RequestError(*answer.error)
+        return [answer.value for answer in answers]
 
     def watch(self, door: Channel, timeout: float | None) -> bool:
         """Wait for the door, with an eye on the ranks. True if it can be read."""
@@ -94,6 +109,8 @@ class Ranks:
             for message in messages:
                 if isinstance(message, StepResult):
                     self._results.append(message)
+                elif isinstance(message, Answer):
+                    self._answers[rank] = message
                 elif self._on_message and not isinstance(message, Heartbeat):
                     self._on_message(rank, message)
         return other

@@ -1,11 +1,14 @@
 """Feeds a follower's front end with rank 0's updates, though its script may run ahead or behind."""
 
+from collections import defaultdict, deque
 from dataclasses import replace
 from hashlib import sha256
 
-from tokenloom.engine.frames import Job, Mirrored, Parting, Updates
+from tokenloom.engine.frames import Answer, Job, Mirrored, Parting, Query, Updates
 from tokenloom.engine.frontend import Frontend
 
+# Any rank may ask these alone. Of the other calls only rank 0's count, and all get its answers.
+READS = ("stats", "request_stats")
 _DIVERGED = (
     "this rank's request differs from rank 0's: under torchrun, all ranks must make the same "
     "requests in the same order"
@@ -24,6 +27,8 @@ class Mirror:
         self._known = 0  # keys below this have been submitted here
         self._told = -1  # the last key of a job that rank 0 has made
         self._early: list[Updates] = []
+        self._asked: dict[str, deque[int]] = defaultdict(deque)  # by name, as is the next
+        self._answered: dict[str, deque[Answer]] = defaultdict(deque)
         self._last_job, self._parted = -1, False
 
     def submit(self, jobs: list[Job]) -> None:
@@ -35,6 +40,10 @@ class Mirror:
         for updates in early:
             self.hear(updates)
 
+    def ask(self, query: Query) -> None:
+        self._asked[query.name].append(query.number)
+        self._pair(query.name)
+
     def hear(self, message: Mirrored | Parting | Updates) -> None:
         if isinstance(message, Mirrored):
             self._match(message.key, message.fingerprint)
@@ -43,13 +52,24 @@ class Mirror:
             self._parted = True
             self._check_parting()
         elif self._frontend.failure is None:
-            self._frontend.dispatch(_select(message, range(self._known)))
+            reads = [answer for answer in message.answers if answer.name in READS]
+            self._frontend.dispatch(replace(_select(message, range(self._known)), answers=reads))
+            for answer in message.answers:
+                if answer.name not in READS and self._frontend.failure is None:
+                    self._answered[answer.name].append(answer)
+                    self._pair(answer.name)
             later = _select(message, range(self._known, 1 << 62))
             if later.keys or later.extras or later.reports:
                 self._early.append(replace(later, answers=[], failure=None))
 
+    def _pair(self, name: str) -> None:
+        if self._asked[name] and self._answered[name]:
+            answer = replace(self._answered[name].popleft(), number=self._asked[name].popleft())
+            self._frontend.dispatch(Updates([], [], [], [], [answer]))
+        self._check_parting()
+
     def _check_parting(self) -> None:
-        if self._parted and self._last_job > self._told:
+        if self._parted and (self._last_job > self._told or any(self._asked.values())):
             self._frontend.fail(_DIVERGED)
 
     def _match(self, key: int, own: bytes) -> None:

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tokenloom.engine.frames import Heartbeat, Step
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.frames import Answer, Heartbeat, Query, Step
 from tokenloom.parallel.channel import Channel
 
 if TYPE_CHECKING:
@@ -51,8 +52,17 @@ def serve_steps(
             for message in scheduler.read():
                 if isinstance(message, Step):
                     worker.launch(message)
+                elif isinstance(message, Query):
+                    scheduler.send(_answer(worker, message))
                 elif on_message is not None:
                     on_message(message)
     finally:
         ended.set()
         scheduler.close()
+
+
+def _answer(worker: "Worker", query: Query) -> Answer:
+    try:
+        return Answer(query.number, query.name, *worker.call(query.name, *query.arguments))
+    except RequestError as error:
+        return Answer(query.number, query.name, None, error.args)

@@ -11,7 +11,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -33,7 +33,7 @@ from tokenloom.engine.local import LocalEngine
 from tokenloom.engine.loop import run_loop
 from tokenloom.engine.preparation import Preparation
 from tokenloom.engine.ranks.executor import RankError, Ranks
-from tokenloom.engine.ranks.mirror import Mirror, fingerprint
+from tokenloom.engine.ranks.mirror import READS, Mirror, fingerprint
 from tokenloom.engine.ranks.service import serve_steps
 from tokenloom.engine.scheduling.scheduler import Scheduler
 from tokenloom.engine.worker.worker import Worker, release_memory
@@ -109,20 +109,28 @@ class Leader(_RankEngine):
         for job in commands or ():
             if isinstance(job, Job):
                 self._ranks.send(Mirrored(job.key, fingerprint(job)), self._followers)
-        return commands or []
+        asked, self._asked = self._asked, []
+        return (commands or []) + asked
 
     def send(self, updates: Updates) -> None:
-        super().send(updates)
-        updates.answers = []
-        self._ranks.send(updates, self._followers)
+        answers = updates.answers
+        super().send(replace(updates, answers=[answer for answer in answers if answer.number >= 0]))
+        shared = [answer for answer in answers if answer.name not in READS]
+        self._ranks.send(replace(updates, answers=shared), self._followers)
+        for answer in answers:
+            if answer.number < 0:
+                rank, number = self._askers.pop(answer.number)
+                self._ranks.send(Updates([], [], [], [], [replace(answer, number=number)]), [rank])
 
     def _serve(self, checkpoint: Checkpoint) -> None:
         rank = self._rank = _Rank(checkpoint, SimpleQueue())
         self._followers = range(1, len(rank.addresses))
         self._open = {0, *self._followers}  # the ranks whose scripts have not closed yet
         self._prepared = dict.fromkeys(self._followers, 0)  # how many requests each has prepared
+        self._asked: list[Command] = []  # by followers, under negative numbers
+        self._askers: dict[int, tuple[int, int]] = {}  # their ranks, and their own numbers
         self._ranks = Ranks(rank.addresses, rank.info, self._answer)
-        self._scheduler = Scheduler(rank.info, checkpoint.config.prefix_cache)
+        self._scheduler = Scheduler(rank.info, checkpoint.config)
         self._preparations = rank.preparations
         self._started.set_result(rank.info)
         try:
@@ -154,7 +162,9 @@ class Leader(_RankEngine):
         elif message.name == _PREPARED:
             self._prepared[rank] += 1
         else:
-            self._ranks.send(Updates([], [], [], [], [self._scheduler.answer(message)]), [rank])
+            number = min(self._askers, default=0) - 1
+            self._askers[number] = rank, message.number
+            self._asked.append(replace(message, number=number))
 
 
 class Follower(_RankEngine):
@@ -183,9 +193,11 @@ class Follower(_RankEngine):
                     mirror.hear(message)
                     continue
                 mirror.submit([job for job in message if isinstance(job, Job)])
-            for query in message:
-                if isinstance(query, Query):
-                    leader.send(query)
+                for query in (command for command in message if isinstance(command, Query)):
+                    if query.name in (*READS, _PREPARED):
+                        leader.send(query)
+                    else:
+                        mirror.ask(query)
         with suppress(OSError):
             leader.send(Parting())
         while not self._hurried and self._inbox.get() is not _GONE:

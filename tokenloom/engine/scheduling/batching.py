@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from tokenloom.engine.frames import Ints
+from tokenloom.engine.scheduling.chunking import Chunking
 from tokenloom.engine.scheduling.slots import Slots, SlotTable
 
 _SMALLEST_CHUNK = 32  # prompt tokens
@@ -15,8 +16,14 @@ _ROUNDS = 4  # through the pipeline, over which the prompt tokens at hand are sp
 
 
 class Batcher(Protocol):
-    def share(self, table: SlotTable, step: int, waiting_tokens: int) -> tuple[Ints, int]:
-        """Tokens for each of `table.order`, and what is left for newcomers."""
+    def budget(self, table: SlotTable, limit: int, waiting_tokens: int) -> int:
+        """The tokens that the next step should have at most."""
+
+    def decodes(self, table: SlotTable) -> int:
+        """About how many of them go to sequences that owe one."""
+
+    def turn(self, table: SlotTable, step: int) -> Ints:
+        """What each of `table.order` may compute in it."""
 
     def launched(self, counts: Ints) -> None: ...
 
@@ -24,11 +31,14 @@ class Batcher(Protocol):
 class WholeBatch:
     """For one stage: everything runs in every step."""
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+    def budget(self, table: SlotTable, limit: int, waiting_tokens: int) -> int:
+        return limit
 
-    def share(self, table: SlotTable, step: int, waiting_tokens: int) -> tuple[Ints, int]:
-        return _share_budget(table.owed(table.order), self._budget)
+    def decodes(self, table: SlotTable) -> int:
+        return int(np.count_nonzero(table.owed(table.order) == 1))
+
+    def turn(self, table: SlotTable, step: int) -> Ints:
+        return table.owed(table.order)
 
     def launched(self, counts: Ints) -> None:
         pass
@@ -40,22 +50,26 @@ class MicroBatches:
     So the decoding sequences take turns in equal groups, and prompt work changes only gradually.
     """
 
-    def __init__(self, budget: int, stages: int) -> None:
-        self._budget, self._stages = budget, stages
+    def __init__(self, stages: int) -> None:
+        self._stages = stages
         self._recent = deque([0], maxlen=stages)  # the last steps' prompt tokens
 
-    def share(self, table: SlotTable, step: int, waiting_tokens: int) -> tuple[Ints, int]:
-        slots = table.order
-        owed = table.owed(slots)
+    def budget(self, table: SlotTable, limit: int, waiting_tokens: int) -> int:
+        owed, decodes = table.owed(table.order), self.decodes(table)
+        spread = -(-(int(owed[owed > 1].sum()) + waiting_tokens) // (_ROUNDS * self._stages))
+        chunk = min(spread, int(max(self._recent) * _GROWTH))
+        return min(limit, max(decodes + max(chunk, _SMALLEST_CHUNK), _SMALLEST_STEP))
+
+    def decodes(self, table: SlotTable) -> int:
+        return -(-int(np.count_nonzero(table.owed(table.order) == 1)) // self._stages)
+
+    def turn(self, table: SlotTable, step: int) -> Ints:
+        owed = table.owed(table.order)
         decoding = np.flatnonzero(owed == 1)
-        backlog = int(owed.sum()) - len(decoding) + waiting_tokens
-        turn = decoding[self._turn(table, slots[decoding], step, bool(backlog))]
+        turn = decoding[self._turn(table, table.order[decoding], step, bool((owed > 1).any()))]
         owed[decoding] = 0
         owed[turn] = 1
-        spread = -(-backlog // (_ROUNDS * self._stages))
-        chunk = min(spread, int(max(self._recent) * _GROWTH))
-        chunk = max(chunk, _SMALLEST_STEP - len(turn), _SMALLEST_CHUNK)
-        return _share_budget(owed, min(self._budget, len(turn) + chunk))
+        return owed
 
     def launched(self, counts: Ints) -> None:
         self._recent.append(int(counts[counts > 1].sum()))
@@ -71,10 +85,14 @@ class MicroBatches:
         return table.with_teams(slots, ready[np.argsort(last[ready], kind="stable")[:share]])
 
 
-def _share_budget(owed: Ints, budget: int) -> tuple[Ints, int]:
-    """Single tokens go first, so that no stream waits; then each prompt takes all that it can."""
-    if (total := int(owed.sum())) <= budget:
-        return owed, budget - total
-    long = np.where(owed > 1, owed, 0)
-    left = budget - np.count_nonzero(owed == 1) - (np.cumsum(long) - long)
-    return np.where(owed > 1, np.clip(left, 0, long), owed).astype(np.int32), 0
+def share_budget(table: SlotTable, owed: Ints, budget: int, chunking: Chunking) -> Ints:
+    """Single tokens go first, so that no stream waits; then the prompts, by priority."""
+    if owed.sum() <= budget:
+        return owed
+    prompts = np.flatnonzero(owed > 1)
+    priorities, left = table.priority[table.order[prompts]], budget - np.count_nonzero(owed == 1)
+    for priority in np.unique(priorities):
+        peers = prompts[priorities == priority]
+        owed[peers] = counts = chunking.split(owed[peers], max(int(left), 0))
+        left -= counts.sum()
+    return owed

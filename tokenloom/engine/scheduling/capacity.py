@@ -1,28 +1,22 @@
-"""Who may hold KV, and who gives it up."""
+"""The policies: who may hold KV, and who gives it up."""
 
-from collections.abc import Collection
-from typing import Protocol
-
-from tokenloom.engine.scheduling.sequence import Sequence
+from dataclasses import dataclass
 
 
-class CapacityPolicy(Protocol):
-    def admits(self, spare_blocks: int, others: int) -> bool:
-        """`spare_blocks` would be free once the newcomer has KV for the tokens it has now."""
+@dataclass(frozen=True)
+class Policy:
+    # Admit only what fits to its last token, so that nothing is ever paused. Otherwise only the next
+    # step is reserved, and the least urgent are paused, for more urgent newcomers too.
+    reserves_all: bool
+    lock_step: bool = False  # admit only when nothing runs, and decode once all prompts are in
 
-    def victim(self, running: Collection[Sequence]) -> Sequence:
-        """The one to pause, when a running sequence needs a block and none is free."""
+    def headroom(self, running: int, total_blocks: int) -> int:
+        """Blocks to leave free, or a newcomer would be paused before its first few tokens."""
+        return 0 if self.reserves_all else min(running, total_blocks // 100)
 
 
-class MaxUtilization:
-    """Reserves only the next step, and pauses the newest when blocks run short."""
-
-    def __init__(self, total_blocks: int) -> None:
-        self._headroom = total_blocks // 100
-
-    def admits(self, spare_blocks: int, others: int) -> bool:
-        # Without some headroom, a newcomer would be paused before its first few tokens.
-        return spare_blocks >= min(others, self._headroom)
-
-    def victim(self, running: Collection[Sequence]) -> Sequence:
-        return max(running, key=lambda sequence: sequence.key)
+POLICIES = {
+    "max_utilization": Policy(reserves_all=False),
+    "no_evict": Policy(reserves_all=True),
+    "static": Policy(reserves_all=True, lock_step=True),
+}

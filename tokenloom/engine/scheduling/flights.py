@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
+from tokenloom.engine.scheduling.ledger import Record
 from tokenloom.engine.scheduling.sequence import Sequence
 from tokenloom.engine.scheduling.slots import Slots
 
@@ -12,7 +13,7 @@ class Flight:
     slots: Slots
     drawing: Slots  # the sequences that get a token
     departures: list[Sequence]  # those whose last step this is
-    counted: bool  # in the statistics
+    record: Record | None  # None if nothing in it counts in the statistics
 
 
 class Flights(deque[Flight]):
@@ -23,6 +24,13 @@ class Flights(deque[Flight]):
     @property
     def next_number(self) -> int:
         return self.landed + len(self)
+
+    @property
+    def have_departures(self) -> bool:
+        return any(flight.departures for flight in self)
+
+    def is_unlaunched(self, number: int) -> bool:
+        return number >= self.next_number
 
     def land(self) -> Flight:
         self.landed += 1

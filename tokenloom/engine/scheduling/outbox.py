@@ -1,7 +1,5 @@
 """Gathers what the front end must hear into one frame a step."""
 
-from typing import Any
-
 from tokenloom.engine.frames import Ints, Report, Updates
 from tokenloom.engine.scheduling.sequence import Sequence
 
@@ -23,12 +21,13 @@ class Outbox:
             pauses=sequence.pauses,
             paused_tokens=sequence.paused_tokens,
             error=sequence.error,
+            weights_version=sequence.weights_version,
         )
         self.updates.reports.append(report)
 
-    def take(self, answers: list[Any]) -> Updates | None:
+    def take(self) -> Updates | None:
         updates = self.updates
-        if not (updates.keys or updates.extras or updates.reports or answers):
+        if not (updates.keys or updates.extras or updates.reports or updates.answers):
             return None
-        self.updates, updates.answers = Updates([], [], [], [], []), answers
+        self.updates = Updates([], [], [], [], [])
         return updates

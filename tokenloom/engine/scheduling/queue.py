@@ -1,7 +1,7 @@
-"""The sequences that hold no KV: waiting, paused, or parked behind a gate."""
+"""The sequences that want a slot: waiting, paused, or parked behind a gate."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from tokenloom.engine.frames import Job
@@ -16,11 +16,13 @@ class AdmissionGate(Protocol):
 
 
 class WaitingQueue:
-    """Oldest first. A parked sequence holds up nobody, and keeps its place."""
+    """By priority, then oldest first. A parked sequence holds up nobody, and keeps its place."""
 
-    def __init__(self, gates: Iterable[AdmissionGate]) -> None:
-        self._gates = list(gates)
-        self._heap: list[int] = []  # keys; those of removed sequences are skipped when they surface
+    def __init__(
+        self, gates: Iterable[AdmissionGate], on_parking: Callable[[Sequence, bool], None]
+    ) -> None:
+        self._gates, self._on_parking = list(gates), on_parking
+        self._heap: list[tuple[int, int]] = []  # ranks; those removed are skipped when they surface
         self._queued: dict[int, Sequence] = {}
         self._parked: dict[int, Sequence] = {}
         self.tokens = 0  # of all of them
@@ -32,26 +34,28 @@ class WaitingQueue:
         self.tokens += len(sequence.tokens)
         self._enqueue(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
-        self.tokens -= len(sequence.tokens)
-        del (self._queued if sequence.key in self._queued else self._parked)[sequence.key]
+    def discard(self, sequence: Sequence) -> None:
+        if self._queued.pop(sequence.key, None) or self._parked.pop(sequence.key, None):
+            self.tokens -= len(sequence.tokens)
 
     def wake(self) -> None:
         for sequence in [parked for parked in self._parked.values() if self._ready(parked)]:
+            self._on_parking(sequence, False)
             self._enqueue(self._parked.pop(sequence.key))
 
     def first(self) -> Sequence | None:
         while self._heap:
-            if sequence := self._queued.get(self._heap[0]):
+            if sequence := self._queued.get(self._heap[0][1]):
                 if self._ready(sequence):
                     return sequence
                 self._parked[sequence.key] = self._queued.pop(sequence.key)
+                self._on_parking(sequence, True)
             heapq.heappop(self._heap)
         return None
 
     def _enqueue(self, sequence: Sequence) -> None:
         self._queued[sequence.key] = sequence
-        heapq.heappush(self._heap, sequence.key)
+        heapq.heappush(self._heap, sequence.rank)
 
     def _ready(self, sequence: Sequence) -> bool:
-        return all(gate.ready(sequence.job) for gate in self._gates)
+        return not self._gates or all(gate.ready(sequence.job) for gate in self._gates)

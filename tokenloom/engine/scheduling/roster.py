@@ -7,7 +7,10 @@ from tokenloom.engine.cache.kv import Holding, KVCache
 from tokenloom.engine.cache.pins import Pins
 from tokenloom.engine.frames import Job, WorkerInfo
 from tokenloom.engine.results import State
+from tokenloom.engine.scheduling.deadlines import Deadlines
 from tokenloom.engine.scheduling.flights import Flights
+from tokenloom.engine.scheduling.ledger import Ledger
+from tokenloom.engine.scheduling.limits import LiveLimits
 from tokenloom.engine.scheduling.outbox import Outbox
 from tokenloom.engine.scheduling.queue import AdmissionGate, WaitingQueue
 from tokenloom.engine.scheduling.sequence import Sequence
@@ -17,26 +20,54 @@ from tokenloom.engine.scheduling.teams import team_for
 
 
 class Roster:
-    def __init__(self, info: WorkerInfo, kv: KVCache, gates: Iterable[AdmissionGate]) -> None:
-        self.kv, self.pins = kv, Pins(kv)
-        self.table = SlotTable(info.max_batch_size, info.max_model_len + 1, info.vocab_size)
-        self.queue, self.flights = WaitingQueue(gates), Flights()
-        self.states, self.outbox = States(), Outbox()
+    def __init__(
+        self, info: WorkerInfo, kv: KVCache, limits: LiveLimits, gates: Iterable[AdmissionGate]
+    ) -> None:
+        self.kv, self.pins, self.limits = kv, Pins(kv), limits
         self.sequences: dict[int, Sequence] = {}
+        self.resting: dict[int, Sequence] = {}  # paused, and still holding blocks
+        self.table = SlotTable(info.max_batch_size, info.max_model_len + 1, info.vocab_size)
+        self._deadlines = Deadlines(self.sequences)
+        self.queue, self.flights = WaitingQueue(gates, self._deadlines.set_waiting), Flights()
+        self.states, self.outbox, self.ledger = States(), Outbox(), Ledger(info)
         self.leaves: list[int] = []  # slots freed since the last step
 
-    def add(self, job: Job) -> None:
-        team, use = team_for(job), job.cache_use
+    def add(self, job: Job) -> list[Sequence]:
+        team, use, added = team_for(job), job.cache_use, []
         for key in range(job.key, job.key + job.samples):
             hashes = BlockHashes(job.salt, self.kv.block_size, use.tags if use else None)
             holding = Holding(hashes, private=bool(use and use.private))
             parent = self.sequences.get(job.key)
             sequence = Sequence(key, job, holding, parent, team, job.prompt, sent=len(job.prompt))
-            if team:
-                team.members.append(sequence)
+            added.append(sequence)
             self.sequences[key] = sequence
             self.states.enter(sequence)
             self.queue.push(sequence)
+            self._deadlines.watch(sequence)
+        if team:
+            team.members = added
+        return added
+
+    def expire(self) -> None:
+        self.pins.expire()
+        for sequence, message in self._deadlines.overdue():
+            self.stop(sequence, "timeout", ("timeout", message))
+
+    def hold(self, sequence: Sequence, held: bool) -> None:
+        """A held sequence is paused, and stays out of the queue."""
+        if sequence.held == held or sequence.finish_reason is not None:
+            return
+        sequence.held = held
+        self._deadlines.set_waiting(sequence, held)
+        if sequence.slot is not None:
+            if held:
+                self.retire(sequence)
+        elif not held:
+            self.queue.push(sequence)
+        else:
+            self.queue.discard(sequence)
+            if sequence.state is State.WAITING:
+                self.states.move(sequence, State.PAUSED)
 
     def stop(self, sequence: Sequence, reason: str, error: tuple[str, str] | None = None) -> None:
         """End it, and its team."""
@@ -45,7 +76,9 @@ class Roster:
         for member in sequence.with_team:
             member.finish_reason, member.error = reason, error
             if member.slot is None:
-                self.queue.remove(member)
+                self.queue.discard(member)
+                self.resting.pop(member.key, None)
+                self.kv.shrink(member.holding, 0)
                 self._settle(member)
                 self._end(member)
         self.retire(sequence)
@@ -73,16 +106,43 @@ class Roster:
         count = int(self.table.computed[slot])
         # The device has rearranged the later blocks of a team.
         findable = (job.prompt if sequence.team else sequence.tokens)[:count]
-        self.kv.release(sequence.holding, None if sequence.error else findable)
+        self.kv.unseat(sequence.holding, None if sequence.finish_reason == "error" else findable)
         if sequence.finish_reason is None:
-            sequence.pauses += 1
-            sequence.paused_tokens += count
-            self.states.move(sequence, State.PAUSED)
-            self.queue.push(sequence)
+            self._pause(sequence, min(count, len(sequence.tokens) - 1))
             return
-        if job.cache_use and job.cache_use.pin and sequence.finish_reason in ("stop", "length"):
-            self.pins.pin(job.cache_use, sequence.holding, findable)
+        self.kv.shrink(sequence.holding, 0)
+        if sequence.finish_reason in ("stop", "length"):
+            if job.cache_use and job.cache_use.pin is not None:
+                self.pins.pin(job.cache_use, sequence.holding, findable)
+            if job.counted:
+                self.limits.observe(len(job.prompt), max(sequence.output_length, 1))
         self._end(sequence)
+
+    def reclaim(self, sparing: Sequence | None = None) -> bool:
+        """Take the last block of the paused sequence that will run last. False if none has any."""
+        others = [sequence for sequence in self.resting.values() if sequence is not sparing]
+        if victim := max(others, key=lambda sequence: (sequence.held, sequence.rank), default=None):
+            self.give_up(victim, (self.kv.blocks_for(victim.kept) - 1) * self.kv.block_size)
+        return victim is not None
+
+    def give_up(self, sequence: Sequence, keep: int) -> None:
+        """Of a paused sequence, the KV past so many tokens."""
+        keep = self.kv.shrink(sequence.holding, keep)
+        sequence.paused_tokens += sequence.kept - keep
+        sequence.kept = keep
+        if not keep:
+            del self.resting[sequence.key]
+
+    def _pause(self, sequence: Sequence, computed: int) -> None:
+        """It gives up its blocks only as others come to need them."""
+        sequence.pauses += 1
+        sequence.kept, self.resting[sequence.key] = computed, sequence
+        # What a dropped step gathered of a prompt is lost, so that must be computed again.
+        self.give_up(sequence, 0 if sequence.team or sequence.reusable is not None else computed)
+        self.states.move(sequence, State.PAUSED)
+        self.ledger.paused(sequence)
+        if not sequence.held:
+            self.queue.push(sequence)
 
     def _settle(self, sequence: Sequence) -> None:
         if sequence.team:
@@ -93,4 +153,6 @@ class Roster:
         whole = sequence.finish_reason in ("stop", "length")
         self.states.move(sequence, State.FINISHED if whole else State.STOPPED)
         del self.sequences[sequence.key]
-        self.outbox.report(sequence, sequence.tokens[sequence.sent :], sequence.steps)
+        self.ledger.ended(sequence)
+        if sequence.key >= 0:  # the scheduler's own have negative keys
+            self.outbox.report(sequence, sequence.tokens[sequence.sent :], sequence.steps)

@@ -4,19 +4,24 @@ There is no prefill phase and no decode phase: a sequence is owed the tokens tha
 have once the steps in flight end, beyond those with KV. Each step hands out one budget of tokens.
 """
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from tokenloom.engine.cache.kv import KVCache
+from tokenloom.engine.config import Config
 from tokenloom.engine.errors import ALL_BANNED, NOT_FINITE
-from tokenloom.engine.frames import Ints, Job, Join, Query, Step, StepResult, WorkerInfo
+from tokenloom.engine.frames import Ints, Job, Join, Step, StepResult, WorkerInfo
 from tokenloom.engine.results import State
 from tokenloom.engine.scheduling.admission import Admission
-from tokenloom.engine.scheduling.batching import Batcher, MicroBatches, WholeBatch
-from tokenloom.engine.scheduling.capacity import CapacityPolicy, MaxUtilization
+from tokenloom.engine.scheduling.batching import Batcher, MicroBatches, WholeBatch, share_budget
+from tokenloom.engine.scheduling.capacity import POLICIES
+from tokenloom.engine.scheduling.chunking import Chunking, EqualShares, FirstComeFirstServed
 from tokenloom.engine.scheduling.flights import Flight
+from tokenloom.engine.scheduling.ledger import Record
+from tokenloom.engine.scheduling.limits import LiveLimits
 from tokenloom.engine.scheduling.queue import AdmissionGate
 from tokenloom.engine.scheduling.roster import Roster
 from tokenloom.engine.scheduling.slots import Slots
@@ -27,20 +32,18 @@ _FAILED_DRAWS = {-1: NOT_FINITE, -2: ALL_BANNED}
 
 class Scheduler:
     def __init__(
-        self, info: WorkerInfo, prefix_cache: bool, gates: Iterable[AdmissionGate] = ()
+        self, info: WorkerInfo, config: Config, gates: Iterable[AdmissionGate] = ()
     ) -> None:
-        self._info = info
-        self._kv = KVCache(len(info.windows), info.blocks, info.block_size, prefix_cache)
-        self._roster = roster = Roster(info, self._kv, gates)
+        self.info, self._policy = info, POLICIES[config.policy]
+        self._kv = KVCache(info, config.prefix_cache)
+        self.roster = roster = Roster(info, self._kv, LiveLimits(info, config.auto_tune), gates)
         self._table, self._flights, self.outbox = roster.table, roster.flights, roster.outbox
-        self._policy: CapacityPolicy = MaxUtilization(info.blocks)
-        self._admission = Admission(roster, self._policy)
-        self._batcher: Batcher = (
-            WholeBatch(info.max_num_tokens)
-            if info.stages == 1
-            else MicroBatches(info.max_num_tokens, info.stages)
+        self._chunking: Chunking = (
+            EqualShares(info.block_size) if config.chunking == "equal" else FirstComeFirstServed()
         )
-        self._iteration = 0
+        self._batcher: Batcher = WholeBatch() if info.stages == 1 else MicroBatches(info.stages)
+        self.admission = Admission(info, roster, self._policy, self._chunking)
+        self._windowed = any(info.windows)
 
     @property
     def busy(self) -> bool:
@@ -48,39 +51,32 @@ class Scheduler:
 
     @property
     def has_sequences(self) -> bool:
-        return bool(self._roster.sequences)
+        return bool(self.roster.sequences)
 
     def add(self, job: Job) -> None:
-        self._roster.add(job)
+        self.roster.add(job)
 
     def cancel(self, key: int) -> None:
-        if sequence := self._roster.sequences.get(key):
-            self._roster.stop(sequence, "cancelled")
-
-    def answer(self, query: Query) -> Any:
-        self._roster.pins.expire()
-        calls: dict[str, Any] = {"stats": self.stats, "release_cache": self._roster.pins.release}
-        return calls[query.name](*query.arguments)
+        if sequence := self.roster.sequences.get(key):
+            self.roster.stop(sequence, "cancelled")
 
     def schedule(self) -> Step | None:
         """The next step, if there is work and room in flight for it."""
-        if len(self._flights) >= self._info.steps_in_flight:
+        if len(self._flights) >= self.info.steps_in_flight:
             return None
-        table, slots = self._table, self._table.order
-        self._roster.pins.expire()
-        number, waiting = self._flights.next_number, self._admission.tokens_at_hand
-        counts, spare = self._batcher.share(table, number, waiting)
-        if not (blocks_suffice := self._reserve(slots, counts)):
+        table, roster, batcher = self._table, self.roster, self._batcher
+        roster.expire()
+        if self._windowed:
+            self._trim()
+        limit = roster.limits.live.max_num_tokens
+        budget = batcher.budget(table, limit, self.admission.tokens_at_hand)
+        joins = self.admission.admit(budget - batcher.decodes(table)) if roster.queue else []
+        slots, owed = table.order, batcher.turn(table, self._flights.next_number)
+        if self._policy.lock_step and (owed > 1).any():
+            owed *= table.computed[slots] < table.context[slots]
+        counts = share_budget(table, owed, budget, self._chunking)
+        if not self._reserve(slots, counts):
             counts = table.whole_teams(slots, counts)
-        for index in (counts > 1).nonzero()[0].tolist():
-            slot = slots[index]
-            known = table.tokens[slot, : table.computed[slot] + counts[index]]
-            self._kv.announce(table.running[slot].holding, known)
-        joins: list[Join] = []
-        if blocks_suffice and self._roster.queue:
-            joins, new_counts = self._admission.admit(spare)
-            slots = np.append(slots, np.array([join.slot for join in joins], np.intp))
-            counts = np.append(counts, np.array(new_counts, np.int32))
         if np.count_nonzero(counts) < len(counts):
             slots, counts = slots[counts > 0], counts[counts > 0]
         return self._launch(slots, counts, joins) if len(slots) or joins else None
@@ -88,7 +84,6 @@ class Scheduler:
     def complete(self, result: StepResult) -> None:
         """Take the result of the oldest step in flight."""
         flight, table, updates = self._flights.land(), self._table, self.outbox.updates
-        self._iteration += flight.counted
         table.steps[flight.slots] += table.active[flight.slots]
         if result.extras or result.of_prompts or result.faults:
             self._pass_on(result)
@@ -104,73 +99,91 @@ class Scheduler:
             table.sent[streamed] += 1
             updates.keys += table.keys[streamed].tolist()
             updates.tokens += tokens[plain].tolist()
+        counted = slots[table.counted[slots]] if table.uncounted else slots
         for slot in slots[notable].tolist():
             self._review(slot)
         for sequence in flight.departures:
-            self._roster.release(sequence)
+            self.roster.release(sequence)
+        if flight.record:
+            self.roster.ledger.landed(flight.record, counted)
 
-    def stats(self) -> dict[str, Any]:
-        counts, info = self._roster.states.counts, self._info
-        return {
-            "iteration": self._iteration,
-            "waiting": counts[State.WAITING],
-            "running": counts[State.RUNNING],
-            "paused": counts[State.PAUSED],
-            "kv": self._kv.stats(self._roster.pins.tables),
-            "memory": dict(info.memory),
-            "limits": {
-                "max_model_len": info.max_model_len,
-                "max_batch_size": info.max_batch_size,
-                "max_num_tokens": info.max_num_tokens,
-            },
-            "start_seconds": dict(info.start_seconds),
-        }
+    def _trim(self) -> None:
+        """A token that is in flight may yet be dropped, so it does not move the window."""
+        table, slots = self._table, self._table.order
+        lengths = np.minimum(table.computed[slots], table.known[slots] - 1)
+        for index in (lengths >= table.trim_at[slots]).nonzero()[0].tolist():
+            slot = slots[index]
+            holding, tokens = table.running[slot].holding, table.tokens[slot, : lengths[index]]
+            table.trim_at[slot] = self._kv.trim(holding, tokens)
+            table.note_blocks(slot, self._kv)
 
     def _reserve(self, slots: Slots, counts: Ints) -> bool:
         """Give each the blocks for its tokens, or set its count to 0. False if any went short."""
-        table, suffice = self._table, True
+        table, roster, suffice = self._table, self.roster, True
         lengths = table.computed[slots] + counts
         for index in (lengths > table.room[slots]).nonzero()[0].tolist():
-            while counts[index] and not self._grow(int(slots[index]), int(lengths[index])):
-                suffice = False
-                if any(flight.departures for flight in self._flights):
-                    counts[index] = 0  # blocks are about to come free
+            slot, length = int(slots[index]), int(lengths[index])
+            while counts[index] and not self._kv.grow(table.running[slot].holding, slot, length):
+                if roster.reclaim():
                     continue
-                victim = self._policy.victim(table.running.values())
-                alone = len(table.running) <= len(victim.with_team)
-                if not (alone and self._roster.pins.yield_one()):
-                    self._roster.retire(victim)
+                suffice, victim = False, table.least_urgent()
+                # Blocks are about to come free, or the victim is only now joining.
+                if self._flights.have_departures or self._flights.is_unlaunched(
+                    table.last_step[victim.slot]
+                ):
+                    counts[index] = 0
+                elif len(table.running) > len(victim.with_team) or not roster.pins.yield_one():
+                    roster.retire(victim)
                     counts *= table.active[slots]
+            if counts[index]:
+                table.note_blocks(slot, self._kv)
         return suffice
 
-    def _grow(self, slot: int, length: int) -> bool:
-        holding = self._table.running[slot].holding
-        grown = self._kv.grow(holding, slot, length)
-        self._table.room[slot] = self._kv.room(holding)
-        return grown
-
     def _launch(self, slots: Slots, counts: Ints, joins: list[Join]) -> Step:
-        table, roster = self._table, self._roster
+        table, roster = self._table, self.roster
         table.computed[slots] = computed = table.computed[slots] + counts
+        in_context = computed <= table.context[slots]
+        for slot in slots[in_context].tolist():
+            self._kv.publish(
+                table.running[slot].holding, table.tokens[slot, : table.computed[slot]]
+            )
+        record = self._record(slots, counts, in_context)
         draws = computed == table.drawn[slots]
         drawing = slots[draws]
         table.drawn[drawing] += 1
         table.last_step[slots] = self._flights.next_number
-        self._flights.append(Flight(slots, drawing, [], table.any_counted(slots)))
+        self._flights.append(Flight(slots, drawing, [], record))
         self._batcher.launched(counts)
-        self._kv.publish()
-        leaves, roster.leaves = roster.leaves, []
-        blocks, copies = self._kv.take_changes()
-        return Step(
-            leaves, joins, blocks, copies, slots.astype(np.int32), counts, draws.astype(np.int32)
+        if joins:
+            roster.ledger.seated([join.slot for join in joins])
+        step = Step(
+            roster.leaves, joins, [], [], slots.astype(np.int32), counts, draws.astype(np.int32)
         )
+        roster.leaves = []
+        self._kv.add_changes(step)
+        return step
+
+    def _record(self, slots: Slots, counts: Ints, in_context: Any) -> Record | None:
+        table, roster, empty_rows = self._table, self.roster, 0
+        if table.uncounted:
+            counted = table.counted[slots]
+            slots, counts, in_context = slots[counted], counts[counted], in_context[counted]
+        if not len(slots):
+            return None
+        if self._policy.lock_step and not in_context.any():
+            unfinished = table.drawn[table.order] < table.limit[table.order]
+            empty_rows = self.admission.batch_rows - int(np.count_nonzero(unfinished))
+        return Record(
+            self._flights.next_number, time.monotonic(), table.ids[slots], counts, in_context,
+            roster.states.counts[State.WAITING], empty_rows, roster.ledger.take_events(),
+        )  # fmt: skip
 
     def _pass_on(self, result: StepResult) -> None:
         """What the features gathered goes to the front end, or to the sequence's team."""
         running, extras = self._table.running, self.outbox.updates.extras
         for slot, code, message in result.faults:
             if slot in running:
-                self._roster.stop(running[slot], "error", (code, message))
+                self.roster.stop(running[slot], "error", (code, message))
         extras += [(running[s].key, *rest) for s, *rest in result.of_prompts if s in running]  # type: ignore[misc]
         heard: dict[Team, list[tuple[int, str, Any]]] = {}
         for slot, name, value in result.extras:
@@ -184,7 +197,7 @@ class Scheduler:
             first = team.members[0]
             first.first_token_time_us = first.first_token_time_us or first.age_us
             if team.hear(news):
-                self._roster.stop(first, "stop")
+                self.roster.stop(first, "stop")
 
     def _review(self, slot: int) -> None:
         """Look at a sequence whose new token is its first, or may be its last."""
@@ -196,14 +209,14 @@ class Scheduler:
         output = table.tokens[slot, len(job.prompt) : known]
         if output[-1] < 0:
             table.known[slot] -= 1
-            self._roster.stop(sequence, "error", _FAILED_DRAWS[output[-1]])
+            self.roster.stop(sequence, "error", _FAILED_DRAWS[output[-1]])
             return
         sequence.first_token_time_us = sequence.first_token_time_us or sequence.age_us
         sequence.matched_stop = _matched_stop(output, job.stops) if known > job.min_length else None
         if sequence.matched_stop is not None:
-            self._roster.stop(sequence, "stop")
+            self.roster.stop(sequence, "stop")
         elif known >= job.max_length:
-            self._roster.stop(sequence, "length")
+            self.roster.stop(sequence, "length")
         elif job.streamed:
             self.outbox.report(sequence, output[-1:], int(table.steps[slot]))
             table.sent[slot] = known

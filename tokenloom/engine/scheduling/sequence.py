@@ -31,10 +31,34 @@ class Sequence:
     cached_tokens: int = 0
     pauses: int = 0
     paused_tokens: int = 0
+    kept: int = 0  # tokens whose KV it still holds while it is paused
+    held: bool = False  # by `pause_request`
+    waits_until: float | None = None  # while it is held or parked
+    weights_version: int = 0
 
     @property
     def sample(self) -> int:
         return self.key - self.job.key
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Lower is more urgent."""
+        return self.job.priority, self.key
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether its request has run, and is to go on."""
+        return (self.parent or self).wait_time_us is not None and not self.held
+
+    @property
+    def reusable(self) -> int | None:
+        """The most tokens that it may skip, while it has yet to score its prompt."""
+        use = self.job.cache_use
+        return use.reusable if use and not self.sample and not self.output_length else None
 
     @property
     def with_team(self) -> "list[Sequence]":

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.engine.cache.kv import KVCache
 from tokenloom.engine.frames import Ints
 from tokenloom.engine.scheduling.sequence import Sequence
 
@@ -16,6 +17,11 @@ class SlotTable:
         self.drawn = np.zeros(size, np.int32)  # those, and the ones in flight
         self.computed = np.zeros(size, np.int32)  # tokens with KV, once the steps in flight end
         self.room = np.zeros(size, np.int32)  # tokens that its blocks hold
+        self.held = np.zeros(size, np.int32)  # blocks, without those behind a window
+        self.trim_at = np.zeros(size, np.int32)  # the length at which a block falls behind one
+        self.context = np.zeros(size, np.int32)  # the tokens that it came with
+        self.priority = np.zeros(size, np.int32)
+        self.ids = np.zeros(size, np.object_)  # of its request
         self.limit = np.zeros(size, np.int32)
         self.sent = np.zeros(size, np.int32)
         self.steps = np.zeros(size, np.int32)
@@ -30,7 +36,7 @@ class SlotTable:
         # How many sequences could end at each token. The extra entries catch failed draws.
         self.watchers = np.zeros(vocab_size + 2, np.int32)
         self.watchers[-2:] = 1
-        self._in_teams = self._uncounted = 0  # of the active ones
+        self._in_teams = self.uncounted = 0  # of the active ones
         self.running: dict[int, Sequence] = {}  # the active ones, in order of admission
         self._free = list(reversed(range(size)))
         self._order: Slots | None = None
@@ -38,6 +44,14 @@ class SlotTable:
     @property
     def free(self) -> int:
         return len(self._free)
+
+    @property
+    def taken(self) -> int:
+        return len(self.known) - len(self._free)
+
+    @property
+    def empty(self) -> bool:
+        return not self.taken
 
     @property
     def order(self) -> Slots:
@@ -65,13 +79,24 @@ class SlotTable:
             return chosen
         return np.flatnonzero(np.isin(self.team[slots], self.team[slots[chosen]]))
 
-    def any_counted(self, slots: Slots) -> bool:
-        return bool(len(slots) and (not self._uncounted or self.counted[slots].any()))
+    def least_urgent(self) -> Sequence:
+        return max(self.running.values(), key=lambda sequence: sequence.rank)
+
+    def may_yield_to(self, priority: int) -> bool:
+        """Quick, and false only if none that runs would."""
+        return bool(self._in_teams or (self.running and self.priority[self.order].max() > priority))
+
+    def note_blocks(self, slot: int, kv: KVCache) -> None:
+        tables = self.running[slot].holding.tables
+        self.room[slot], self.held[slot] = len(tables[0]) * kv.block_size, kv.held(tables)
 
     def seat(self, sequence: Sequence, computed: int, step: int) -> int:
         slot = sequence.slot = self._free.pop()
         self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
-        self.known[slot] = self.drawn[slot] = len(sequence.tokens)
+        self.known[slot] = self.drawn[slot] = self.context[slot] = len(sequence.tokens)
+        self.priority[slot], self.ids[slot] = sequence.job.priority, sequence.job.request_id
+        # The members of a team read each other's blocks.
+        self.trim_at[slot] = sequence.job.max_length + 1 if sequence.team else 0
         self.computed[slot], self.limit[slot] = computed, sequence.job.max_length
         self.sent[slot], self.steps[slot] = sequence.sent, sequence.steps
         self.keys[slot], self.streamed[slot] = sequence.key, sequence.job.streamed
@@ -97,6 +122,6 @@ class SlotTable:
 
     def _watch(self, sequence: Sequence, change: int) -> None:
         self._in_teams += change * bool(sequence.team)
-        self._uncounted += change * (not sequence.job.counted)
+        self.uncounted += change * (not sequence.job.counted)
         for stop in sequence.job.stops:
             self.watchers[stop[-1]] += change

@@ -46,6 +46,14 @@ class Memory:
             raise ConfigError(f"a KV cache of {gib(wanted)} does not fit in {gib(room)}")
         return wanted // block_bytes
 
+    def host_blocks(self, config: Config, block_bytes: int) -> int:
+        wanted, room = config.host_cache_bytes or 0, psutil.virtual_memory().available
+        if 0 < wanted < block_bytes:
+            raise ConfigError(f"host_cache_bytes {wanted} is less than one block, {block_bytes}")
+        if wanted > room:
+            raise ConfigError(f"host_cache_bytes is {gib(wanted)}, and {gib(room)} is available")
+        return wanted // block_bytes
+
     def _free(self) -> int:
         return torch.cuda.mem_get_info(self._device)[0]
 

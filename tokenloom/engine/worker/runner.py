@@ -13,12 +13,14 @@ from tokenloom.engine.features.preparations import Preparations
 from tokenloom.engine.features.protocols import Feature, Gathered, Logits
 from tokenloom.engine.features.toolkit import Toolkit
 from tokenloom.engine.frames import Step, StepResult
-from tokenloom.engine.models.decoder import Decoder
+from tokenloom.engine.models.decoder import Decoder, Probe
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.worker.graphs import Graphs
+from tokenloom.engine.worker.host_tier import HostTier
 from tokenloom.engine.worker.inputs import Inputs
 from tokenloom.engine.worker.kv_store import KVStore
 from tokenloom.engine.worker.limits import Limits
+from tokenloom.engine.worker.probes import Probes
 from tokenloom.engine.worker.sampler import Sampler
 from tokenloom.engine.worker.stages import Stages
 from tokenloom.kernels.data import AttentionLimits, Batch, Shape
@@ -75,6 +77,8 @@ class Runner:
         self.hidden = torch.zeros(
             limits.max_num_tokens, spec.hidden_size, dtype=limits.dtype, device=limits.device
         )
+        self.host_tier: HostTier | None = None
+        self.probes = Probes(limits.device, len(model.windows), meeting.world.tensor_rank == 0)
         self._stream = torch.cuda.current_stream() if limits.device.type == "cuda" else None
         self._inputs = inputs = Inputs(kernels, limits)
         self.stages = Stages(meeting.groups, kernels, inputs.history, self.kv)
@@ -83,7 +87,7 @@ class Runner:
             config, meeting.world, meeting.groups.tensor, kernels, model, spec.vocab_size,
             inputs.history, self.hidden, inputs.shifts, self._sampler.top_p,
         )  # fmt: skip
-        self._features = features = build_features(tools, self.preparations)
+        self.features = features = build_features(tools, self.preparations)
         self._drawing: list[Feature] = [self._sampler, *features.stages, *features.collectors]
         others = *features.providers, *features.prompt_collectors, *features.choosers
         self._pieces = list(dict.fromkeys([*self._drawing, *others]))
@@ -94,6 +98,8 @@ class Runner:
         self.apply_changes(step)
         if len(step.slots):
             self._run(step, launched)
+        if self.probes.on:
+            self.probes.end()
         launched.ended = self._stream.record_event() if self._stream else None
         return launched
 
@@ -108,6 +114,9 @@ class Runner:
                 feature.join(step.joins)
         if step.blocks:
             self.kv.assign(step.blocks)
+        if self.host_tier:
+            self.host_tier.store(step.stores)
+            self.host_tier.load(step.loads)
         if step.copies:
             self.kv.copy(step.copies)
 
@@ -116,13 +125,17 @@ class Runner:
         return batch, self.attention.plan(batch)
 
     def _run(self, step: Step, launched: Launched) -> None:
-        features, stages, inputs = self._features, self.stages, self._inputs
+        features, stages, inputs = self.features, self.stages, self._inputs
         batch, shape = self.plan(step)
         for provider in features.providers:
             if provider.users:
                 provider.provide(batch)
         stages.receive_hidden(self.hidden, inputs.token_count)
-        self.forward(shape)
+        if probe := self.probes if self.probes.on else None:
+            probe.begin(inputs.token_count)
+            self._forward(shape, probe)
+        else:
+            self.forward(shape)
         stages.send_hidden(self.hidden, inputs.token_count)
         launched.of_prompts = [
             (c.name, c.read(batch)) for c in features.prompt_collectors if c.users
@@ -133,20 +146,25 @@ class Runner:
         if not stages.is_last:
             stages.expect_tokens(inputs.draw_slots, branching)
             return
-        if any(feature.users for feature in self._drawing):
-            tokens, sources = self._draw(self._logits(rows, int(batch.lengths.max())), launched)
+        if probe or any(feature.users for feature in self._drawing):
+            logits = self._logits(rows, int(batch.lengths.max()))
+            if probe:
+                probe("logits", logits.values)
+            tokens, sources = self._draw(logits, launched)
+            if probe:
+                probe("sampling", None)
         else:
             tokens, sources = self.plain_draw(rows), None
         stages.share_tokens(inputs.draws(rows).slots if branching else None, tokens, sources)
         launched.tokens = download(tokens)
 
-    def _forward(self, shape: Shape) -> None:
+    def _forward(self, shape: Shape, probe: Probe = lambda *_: None) -> None:
         tokens = self._inputs.gather(shape.tokens)
         attend = partial(self.attention, tokens=tokens, shape=shape)
-        self.model.forward(self.hidden[: shape.tokens], tokens, self.kv.layers, attend)
+        self.model.forward(self.hidden[: shape.tokens], tokens, self.kv.layers, attend, probe)
 
     def _draw(self, logits: Logits, launched: Launched) -> tuple[Tensor, Tensor | None]:
-        features = self._features
+        features = self.features
         observed = [(c.name, c.observe(logits)) for c in features.collectors if c.users]
         for stage in features.stages:
             if stage.users:

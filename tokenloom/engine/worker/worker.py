@@ -4,11 +4,12 @@ import gc
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 
@@ -18,8 +19,10 @@ from tokenloom.engine.frames import Step, StepResult, WorkerInfo
 from tokenloom.engine.models.decoder import HEAD, Decoder
 from tokenloom.engine.models.loader import StoredWeights
 from tokenloom.engine.worker import warmup
+from tokenloom.engine.worker.host_tier import HostTier
 from tokenloom.engine.worker.limits import Limits, settle_limits
 from tokenloom.engine.worker.memory import Memory
+from tokenloom.engine.worker.reloading import Reloader
 from tokenloom.engine.worker.runner import Launched, Runner
 from tokenloom.kernels import kernels_for
 from tokenloom.parallel.layers import Weights
@@ -77,6 +80,20 @@ class Worker:
         launched = self._launched.get()
         return launched.result() if launched else None
 
+    @torch.inference_mode()
+    def call(self, name: str, *arguments: Any) -> list[Any]:
+        """On the thread that launches the steps. The list has this rank's answer alone."""
+        probes, reloader = self.runner.probes, self._reloader
+        calls: dict[str, Callable[..., Any]] = {
+            "open_weights": reloader.open,
+            "load_weights": reloader.load,
+            "capture": probes.capture,
+            "set_profiling": probes.set_profiling,
+            "profile": probes.profile,
+            **self.runner.features.calls,
+        }
+        return [calls[name](*arguments)]
+
     def close(self) -> None:
         """Needed only by a rank whose process lives on."""
         self._launched.put(None)
@@ -100,6 +117,9 @@ class Worker:
         runner = self.runner
         with self._phase("size the KV cache"):
             step_seconds = _CPU_STEP_SECONDS
+            host_blocks = min(gather(memory.host_blocks(config, runner.kv.block_bytes)))
+            if host_blocks:
+                runner.host_tier = HostTier(runner.kv, host_blocks)
             if gpu:
                 gather(None)
                 torch.cuda.empty_cache()
@@ -129,6 +149,7 @@ class Worker:
             start_seconds=self._seconds,
             hidden_size=spec.hidden_size,
             stages=stages,
+            host_blocks=host_blocks,
             step_timeout=config.step_timeout or max(step_seconds, _SILENCE_SECONDS),
             silence_timeout=config.step_timeout or _SILENCE_SECONDS,
         )
@@ -151,8 +172,9 @@ class Worker:
         weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears)
         layers = spec.layers_by_stage(self.world.pp)[self.world.stage]
         model = Decoder(spec, kernels, weights, groups.tensor, layers, limits.max_model_len)
-        used = gather([piece.name for piece, _ in weights.pieces])
-        stored.check(weights, {name for names in used for name in names})
+        by_rank = gather([piece.name for piece, _ in weights.pieces])
+        stored.check(weights, used := {name for names in by_rank for name in names})
+        self._reloader = Reloader(checkpoint, weights, used)
         self.runner = Runner(checkpoint.config, model, spec, kernels, limits, self._meeting)
         gather(None)  # here and later: no rank enters a collective that another will not reach
         if limits.device.type != "cuda":

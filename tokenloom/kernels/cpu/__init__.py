@@ -24,6 +24,7 @@ class TorchKernels:
     embed = staticmethod(tokens.embed)
     normalize = staticmethod(linear.normalize)
     keep_allowed = staticmethod(masks.keep_allowed)
+    choose_beams = staticmethod(beams.choose_beams)
     take_over = staticmethod(branches.take_over)
     linear = staticmethod(linear.linear)
     penalize = staticmethod(penalties.penalize)

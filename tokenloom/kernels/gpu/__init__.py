@@ -7,6 +7,7 @@ import torch
 from tokenloom.kernels.data import AttentionLimits
 from tokenloom.kernels.gpu import (
     attention,
+    beams,
     branches,
     draw,
     elementwise,
@@ -34,6 +35,7 @@ class TritonKernels:
         self.embed = partial(tokens.embed, gpu)
         self.normalize = partial(elementwise.normalize, gpu)
         self.keep_allowed = partial(masks.keep_allowed, gpu)
+        self.choose_beams = partial(beams.choose_beams, gpu)
         self.take_over = partial(branches.take_over, gpu)
         self.linear = partial(linear.linear, gpu)
         self.rope_and_store = partial(rope.rope_and_store, gpu)

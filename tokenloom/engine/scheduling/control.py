@@ -1,0 +1,160 @@
+"""The scheduler's side of the calls that look inside the engine or change it."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.frames import Answer, Job, Query
+from tokenloom.engine.results import State
+from tokenloom.engine.scheduling.scheduler import Scheduler
+from tokenloom.engine.scheduling.sequence import Sequence
+
+CallWorkers = Callable[..., list[Any]]
+Waiting = Generator[None, None, Any]  # a call that lets steps run before it answers
+
+
+class Control:
+    """Each public method but `take` and `advance` answers the query of its name."""
+
+    def __init__(self, scheduler: Scheduler, call_workers: CallWorkers) -> None:
+        self._info, self._roster = scheduler.info, scheduler.roster
+        self._admission, self._call_workers = scheduler.admission, call_workers
+        self._waiting: deque[tuple[Query, Waiting]] = deque()  # they run one after the other
+        self._prefixes: list[Job] = []
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._waiting)
+
+    def take(self, query: Query) -> None:
+        self._roster.expire()
+        try:
+            value = getattr(self, query.name)(*query.arguments)
+        except RequestError as error:
+            self._answer(query, None, error)
+        else:
+            if isinstance(value, Generator):
+                self._waiting.append((query, value))
+            else:
+                self._answer(query, value)
+
+    def advance(self) -> None:
+        while self._waiting:
+            query, waiting = self._waiting[0]
+            try:
+                return next(waiting)
+            except StopIteration as done:
+                self._answer(query, done.value)
+            except RequestError as error:
+                self._answer(query, None, error)
+            self._waiting.popleft()
+
+    def stats(self) -> dict[str, Any]:
+        roster, counts = self._roster, self._roster.states.counts
+        return {
+            "iteration": roster.ledger.iteration,
+            "waiting": counts[State.WAITING],
+            "running": counts[State.RUNNING],
+            "paused": counts[State.PAUSED],
+            "kv": roster.kv.stats(roster.pins.tables),
+            "memory": dict(self._info.memory),
+            "limits": roster.limits.stats(),
+            "start_seconds": dict(self._info.start_seconds),
+            "weights_version": self._admission.weights_version,
+            "totals": roster.ledger.totals(),
+        }
+
+    def iteration_stats(self) -> list[dict[str, Any]]:
+        return self._roster.ledger.drain()
+
+    def reset_stats(self) -> None:
+        self._roster.ledger.drain()
+        self._roster.kv.reset_counts()
+
+    def request_stats(self) -> list[dict[str, Any]]:
+        return [self._described(s) for s in self._roster.sequences.values() if s.job.counted]
+
+    def set_limits(self, batch: int | None, tokens: int | None) -> dict[str, Any]:
+        self._roster.limits.set(batch, tokens)
+        return self._roster.limits.stats()
+
+    def hold(self, keys: list[int], held: bool) -> bool:
+        sequences = [found for key in keys if (found := self._roster.sequences.get(key))]
+        for sequence in sequences:
+            self._roster.hold(sequence, held)
+        return bool(sequences)
+
+    def release_cache(self, request_id: str) -> bool:
+        return self._roster.pins.release(request_id)
+
+    def reset_prefix_cache(self) -> None:
+        self._roster.pins.clear(prefixes_too=False)
+        self._roster.kv.forget(but=list(self._roster.pins.tables))
+
+    def pin_prefixes(self, jobs: list[Job]) -> Waiting:
+        self._prefixes = jobs
+        yield from self._while_closed(self._compute_prefixes())
+
+    def update_weights(self, path: str) -> Waiting:
+        self._call_workers("open_weights", path)
+        yield from self._while_closed(self._replace_weights())
+        return self._admission.weights_version
+
+    def on_workers(self, name: str, *arguments: Any) -> list[Any]:
+        """Each rank's answer. The calls take effect with the next step, whose number they get."""
+        return self._call_workers(name, self._roster.flights.next_number, *arguments)
+
+    def _while_closed(self, work: Iterator[None]) -> Iterator[None]:
+        self._admission.closed = True
+        try:
+            yield from work
+        finally:
+            self._admission.closed = False
+
+    def _replace_weights(self) -> Iterator[None]:
+        roster = self._roster
+        while roster.flights or any(sequence.has_begun for sequence in roster.sequences.values()):
+            yield
+        self._call_workers("load_weights")
+        self._admission.weights_version += 1
+        for held in list(roster.resting.values()):
+            roster.give_up(held, 0)
+        roster.pins.clear(prefixes_too=True)
+        roster.kv.forget(but=[])
+        yield from self._compute_prefixes()
+
+    def _compute_prefixes(self) -> Iterator[None]:
+        for job in self._prefixes:
+            (sequence,) = self._roster.add(job)
+            while job.key in self._roster.sequences:
+                yield
+            if sequence.error is not None:
+                code, message = sequence.error
+                raise RequestError(code, "prefixes", f"a prefix could not be computed: {message}")
+
+    def _described(self, sequence: Sequence) -> dict[str, Any]:
+        table, kv, slot = self._roster.table, self._roster.kv, sequence.slot
+        prompt = len(sequence.job.prompt)
+        computed = sequence.kept if slot is None else int(table.computed[slot])
+        known = len(sequence.tokens) if slot is None else int(table.known[slot])
+        stage = "generation" if known > prompt else "context"
+        return {
+            "request_id": sequence.job.request_id,
+            "index": sequence.sample,
+            "state": sequence.state.value,
+            "stage": "queued" if sequence.wait_time_us is None else stage,
+            "priority": sequence.job.priority,
+            "prompt_tokens": prompt,
+            "prefill_position": min(computed, prompt),
+            "output_tokens": known - prompt,
+            "scheduled": slot in table.running,
+            "paused": sequence.state is State.PAUSED,
+            "held": sequence.held,
+            "blocks": kv.held(sequence.holding.tables),
+            "hit_rate": sequence.cached_tokens // kv.block_size / kv.blocks_for(prompt),
+        }
+
+    def _answer(self, query: Query, value: Any, error: RequestError | None = None) -> None:
+        answer = Answer(query.number, query.name, value, error.args if error else None)
+        self._roster.outbox.updates.answers.append(answer)
