@@ -182,8 +182,14 @@ async def test_the_openapi_document_holds_to_the_routes_and_to_real_replies():
     openais = {"return_token_ids": True, "stream_options": {"include_usage": True}, "user": "me"}
     generating = {
         "/generate": [rich | {"logprobs": 1}],
-        "/v1/chat/completions": [rich | openais | {"logprobs": True, "top_logprobs": 1}],
-        "/v1/completions": [openais | {"prompt": ["a", [5]], "logprobs": 1, "stop": "Ok"}],
+        "/v1/chat/completions": [
+            rich | openais | {"logprobs": True, "top_logprobs": 1},
+            rich | {"prompt_logprobs": 1},
+        ],
+        "/v1/completions": [
+            openais | {"prompt": ["a", [5]], "logprobs": 1, "stop": "Ok"},
+            {"prompt": "ab", "echo": True, "logprobs": 1, "prompt_logprobs": 1, "keep_cache": True},
+        ],
     }
     async with serving(tiny, tiny.says(REPLY), step=20) as server:
         document = (await server.http.get("/openapi.json")).json()

@@ -93,7 +93,7 @@ def test_a_chat_equals_the_engines_whole_and_streamed(client, llm):
         ("completions", {"prompt": "Hi", "model": "other"}, 404, "model"),
         ("completions", {"prompt": ["a", [259]], "stream": True}, 400, "prompt"),
         ("completions", {"prompt": "Hi", "logit_bias": {"259": 1}}, 400, "logit_bias"),
-        ("completions", {"prompt": "Hi", "echo": True}, 400, "echo"),
+        ("chat/completions", {"messages": HELLO, "echo": True}, 400, "echo"),
         ("completions", {"prompt": "Hi", "stream": "yes"}, 400, "stream"),
         ("completions", {"prompt": "Hi", "self": 1}, 400, "self"),
         (

@@ -15,14 +15,14 @@ from tests.support.checkpoints import TEMPLATE, byte_tokenizer
 from tokenloom import Config, Request
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import NOT_FINITE
-from tokenloom.engine.frames import CODEC, Cancel, Job, Report, Updates, WorkerInfo
+from tokenloom.engine.frames import CODEC, Cancel, Job, PromptPart, Report, Updates, WorkerInfo
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.engine.text.vocabulary import build_vocabulary
 from tokenloom.rayapp.client import SocketEngine
 from tokenloom.rayapp.http.routes import build_http_app
 
-END, VOCAB, CONTEXT = 1, 272, 2048
+END, VOCAB, CONTEXT, WIDTH = 1, 272, 2048, 8
 GRAMMARS = []  # by the number of their preparation
 HI = [{"role": "user", "content": "Hi"}]
 MINUTES = {
@@ -78,7 +78,7 @@ class Model:
             config = Config(folder, **settings)
             checkpoint = Checkpoint(config, Path(folder), None, {"eos_token_id": ends})
             self.tokenizer = Tokenizer(checkpoint)
-        info = WorkerInfo("cpu", "float32", VOCAB, CONTEXT, 8, 64, 16, 1024, [0], 1, {}, {})
+        info = WorkerInfo("cpu", "float32", VOCAB, CONTEXT, 8, 64, 16, 1024, [0], 1, {}, {}, WIDTH)
         self.intake = Intake(checkpoint, self.tokenizer, info)
 
     def ids(self, text):
@@ -153,6 +153,9 @@ class Scheduler:
                     self.live[key] = asyncio.create_task(self._play(command, key))
             elif isinstance(command, Cancel):
                 asyncio.get_running_loop().call_soon(self._cancel, command.key)
+            elif command.name == "release_cache":
+                pins = [job.cache_use.pin for job in self.jobs if job.cache_use]
+                self._send(stats=[command.arguments[0] in pins])
             else:
                 self._send(stats=[{"running": len(self.live)}])
 
@@ -163,6 +166,11 @@ class Scheduler:
 
     async def _play(self, job, key):
         tokens, reason, stop = [], "length", None
+        if (scoring := job.sampling.scoring) and key == job.key:
+            own = job.prompt[scoring.start :].tolist()
+            scores = [(-2.0, [END], [-1.0])] * (len(own) - 1)
+            part = PromptPart(0, len(own), scores, None, np.ones(WIDTH, np.float32))
+            self._send(extras=[(key, "prompt", part)])
         for token in self._script(job)[: job.max_length - len(job.prompt)]:
             if token is None:
                 await asyncio.Event().wait()
@@ -172,6 +180,8 @@ class Scheduler:
             tokens.append(token)
             if job.sampling.logprobs is not None:
                 self._send(extras=[(key, "logprobs", (-0.5, [token], [-0.5]))])
+            if "hidden_states" in job.sampling.returns:
+                self._send(extras=[(key, "hidden_states", np.ones(WIDTH, np.float32))])
             if [token] in job.stops:
                 reason, stop = "stop", job.stops.index([token])
                 break

@@ -24,6 +24,8 @@ _SLOW_FIELDS = frozenset(
     }
 )  # fmt: skip
 
+SizeCheck = Callable[[int], None] | None  # raises if an answer of so many bytes is too large
+
 
 class SocketEngine(asyncio.Protocol):
     def __init__(
@@ -44,8 +46,10 @@ class SocketEngine(asyncio.Protocol):
         return self._frontend.failure
 
     @asynccontextmanager
-    async def run(self, request: Request, streamed: bool) -> AsyncIterator[AsyncIterator[Result]]:
-        arguments = request, streamed, time.monotonic()
+    async def run(
+        self, request: Request, streamed: bool, check_size: SizeCheck = None
+    ) -> AsyncIterator[AsyncIterator[Result]]:
+        arguments = request, streamed, time.monotonic(), check_size
         if _is_short(request):
             ticket = self._ticket(*arguments)
         else:
@@ -66,9 +70,10 @@ class SocketEngine(asyncio.Protocol):
 
     @asynccontextmanager
     async def run_all(
-        self, requests: Sequence[Request], streamed: bool
+        self, requests: Sequence[Request], streamed: bool, check_size: SizeCheck = None
     ) -> AsyncIterator[AsyncIterator[tuple[int, Result]]]:
-        tickets = await asyncio.to_thread(self._tickets, requests, streamed, time.monotonic())
+        arguments = requests, streamed, time.monotonic(), check_size
+        tickets = await asyncio.to_thread(self._tickets, *arguments)
         news: asyncio.Queue[Generation] = asyncio.Queue()
         queued: set[Generation] = set()
 
@@ -91,20 +96,28 @@ class SocketEngine(asyncio.Protocol):
             for generation in live:
                 self._frontend.abandon(generation)
 
-    def _ticket(self, request: Request, streamed: bool, arrival: float) -> Ticket:
+    def _ticket(
+        self, request: Request, streamed: bool, arrival: float, check_size: SizeCheck
+    ) -> Ticket:
         ticket = self.intake.ticket(request, streamed, arrival)
+        if ticket.answer_bytes and check_size:
+            check_size(ticket.answer_bytes)
         if ticket.preparation is not None:
             self._deliver(ticket)
         return ticket
 
-    def _tickets(self, requests: Sequence[Request], streamed: bool, arrival: float) -> list[Ticket]:
+    def _tickets(
+        self, requests: Sequence[Request], streamed: bool, arrival: float, check_size: SizeCheck
+    ) -> list[Ticket]:
         tickets = []
         for position, request in enumerate(requests):
             try:
-                tickets.append(self._ticket(request, streamed, arrival))
+                tickets.append(self._ticket(request, streamed, arrival, None))
             except RequestError as error:
                 message = f"prompt[{position}]: {error.message}"
                 raise RequestError(error.code, error.field, message) from None
+        if check_size:
+            check_size(sum(ticket.answer_bytes for ticket in tickets))
         return tickets
 
     def cancel(self, request_id: str) -> bool:

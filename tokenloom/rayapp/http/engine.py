@@ -1,6 +1,6 @@
 """All that the HTTP app needs of an engine."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -26,16 +26,23 @@ class EngineClient(Protocol):
     def intake(self) -> Intake: ...
 
     def run(
-        self, request: Request, streamed: bool
+        self, request: Request, streamed: bool, check_size: Callable[[int], None] | None = None
     ) -> AbstractAsyncContextManager[AsyncIterator[Result]]:
         """Entering admits the request or raises, and leaving ends it.
 
-        The results are deltas if streamed, and otherwise one whole result.
+        The results are deltas if streamed, and otherwise one whole result. `check_size` may
+        refuse it by the bytes that its answer's arrays could take.
         """
 
     def run_all(
-        self, requests: Sequence[Request], streamed: bool
+        self,
+        requests: Sequence[Request],
+        streamed: bool,
+        check_size: Callable[[int], None] | None = None,
     ) -> AbstractAsyncContextManager[AsyncIterator[tuple[int, Result]]]:
         """As `run`, for all of them or none. Each result comes with its request's position."""
 
     async def stats(self) -> dict[str, Any]: ...
+
+    async def ask(self, name: str, *arguments: Any) -> Any:
+        """The scheduler's answer to one of its calls."""

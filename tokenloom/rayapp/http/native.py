@@ -11,10 +11,10 @@ from tokenloom.engine.errors import RequestError
 from tokenloom.engine.request import as_request
 from tokenloom.engine.results import Result, plain
 from tokenloom.engine.validation import boolean
-from tokenloom.rayapp.http import wire
+from tokenloom.rayapp.http import bulk, wire
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.parsing import check_model
-from tokenloom.rayapp.http.responses import DONE, error_response, open_stream, write
+from tokenloom.rayapp.http.responses import DONE, LargeResponse, error_response, open_stream, write
 
 _INLINE_TOKENS = 64  # a result with more, or with an array, is encoded on a thread
 
@@ -33,18 +33,22 @@ class NativeResponse(Response):
         self._request = as_request(body, {"client_id": headers.get("x-request-id") or None})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response: Response
+        check_size = None if self._msgpack else bulk.check_json_size
         try:
-            async with self._engine.run(self._request, self._stream) as results:
+            async with self._engine.run(self._request, self._stream, check_size) as results:
                 if self._stream:
                     await open_stream(send, wire.MSGPACK if self._msgpack else wire.EVENTS)
                     async for delta in results:
                         body = await self._encoded(delta)
-                        await write(send, body if self._msgpack else b"data: %b\n\n" % body)
+                        if not self._msgpack:
+                            body = b"".join((b"data: ", body, b"\n\n"))
+                        await write(send, body)
                     await write(send, b"" if self._msgpack else DONE, more=False)
                     return
                 result = await anext(results)
             kind = wire.MSGPACK if self._msgpack else wire.JSON
-            response = Response(await self._encoded(result), media_type=kind)
+            response = LargeResponse(await self._encoded(result), kind)
         except RequestError as error:
             response = error_response(error)
         await response(scope, receive, send)
@@ -58,9 +62,9 @@ class NativeResponse(Response):
 def encode_result(result: Result, as_msgpack: bool, in_slices: bool) -> bytes:
     # Token ids as keys become text, as in JSON: msgpack's readers refuse others by default.
     body = plain(result, lambda array: array, str)
-    if as_msgpack:
-        return wire.to_msgpack(body)
-    return (wire.to_json_in_slices if in_slices else wire.to_json)(body).encode()
+    if in_slices:
+        return (bulk.msgpack_in_slices if as_msgpack else bulk.json_in_slices)(body)
+    return wire.to_msgpack(body) if as_msgpack else wire.to_json(body).encode()
 
 
 def _is_small(result: Result) -> bool:

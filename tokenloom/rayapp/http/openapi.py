@@ -6,7 +6,8 @@ from typing import Any
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Output, Result
 from tokenloom.engine.text.structured import KINDS
-from tokenloom.rayapp.http.parsing import NO_EFFECT, ONLY_IF_IDLE
+from tokenloom.rayapp.http.embeddings import ENCODINGS, MAX_INPUTS, REQUEST_FIELDS
+from tokenloom.rayapp.http.parsing import NO_EFFECT, ONLY_IF_IDLE, ONLY_NATIVE
 from tokenloom.rayapp.http.schemas import field_schemas, list_of, or_null, record, ref, schema_of
 from tokenloom.rayapp.http.tokenizing import PROMPT_FIELDS
 from tokenloom.rayapp.http.wire import DTYPES, EVENTS, JSON, MSGPACK, Json
@@ -44,6 +45,12 @@ def _paths() -> Json:
             {JSON: "ChatCompletion", EVENTS: "ChatChunk"},
             {"messages": _HELLO, "max_completion_tokens": 16},
         ),
+        "/v1/embeddings": _post(
+            "Embed one input or several",
+            {JSON: "EmbeddingRequest"},
+            {JSON: "Embeddings"},
+            {"input": ["A moth", "A lamp"]},
+        ),
         "/generate": _post(
             "Run a Request, and get its whole Result",
             dict.fromkeys((JSON, MSGPACK), "Request"),
@@ -64,6 +71,12 @@ def _paths() -> Json:
         "/v1/models/{name}": _get("Describe a model", "Model") | {"parameters": [name]},
         "/health": _get("200 while the engine is alive", "Health"),
         "/stats": _get("The engine's present state", "Stats"),
+        "/admin/release_cache": _post(
+            "Unpin what keep_cache held, and tell whether there was any",
+            {JSON: "ReleaseRequest"},
+            {JSON: "Released"},
+            {"request_id": "mine"},
+        ),
     }
 
 
@@ -126,7 +139,9 @@ def _request_fields() -> Json:
 def _bodies() -> Json:
     fields, model = _request_fields(), {"model": _TEXT}
     native = fields | model | {"stream": _FLAG}
-    idle = {name: {"enum": [*values, None]} for name, values in ONLY_IF_IDLE.items()}
+    idle = {
+        name: {"enum": [*values, None]} for name, values in (ONLY_IF_IDLE | ONLY_NATIVE).items()
+    }
     formats = {"type": {"enum": ["text", "json_object", "json_schema"]}}
     openai: dict[str, Any] = {
         **native,
@@ -140,11 +155,21 @@ def _bodies() -> Json:
     one_prompt = {"anyOf": [_TEXT, _IDS]}
     prompts = {"anyOf": [_TEXT, _IDS, list_of(one_prompt)]}
     chat = {"logprobs": _FLAG, "top_logprobs": _INTEGER, "max_completion_tokens": _INTEGER}
+    chat["echo"] = {"enum": [False, None]}
+    inputs = {"anyOf": [_TEXT, _IDS, list_of(one_prompt) | {"maxItems": MAX_INPUTS}]}
+    embedding = {name: fields[name] for name in REQUEST_FIELDS} | {
+        "encoding_format": {"enum": list(ENCODINGS)},
+        "dimensions": _INTEGER,
+        "normalize": _FLAG,
+        "user": openai["user"],
+    }
     tokenize = {name: fields[name] for name in PROMPT_FIELDS} | {"prompt": _TEXT}
     return {
         "Request": _body({}, native),
         "CompletionRequest": _body({"prompt": prompts}, openai),
         "ChatRequest": _body({"messages": fields["messages"]}, openai | chat),
+        "EmbeddingRequest": _body({"input": inputs}, embedding | model),
+        "ReleaseRequest": _body({"request_id": _TEXT}, model),
         "TokenizeRequest": _body({}, tokenize | model | {"return_token_strs": _FLAG}),
         "DetokenizeRequest": _body({"tokens": _IDS}, model),
     }
@@ -175,14 +200,15 @@ def _replies() -> Json:
         "Models": record({"object": {"const": "list"}, "data": list_of(ref("Model"))}),
         "Health": record({"status": {"const": "ok"}}),
         "Stats": _OBJECT,
+        "Released": _FLAG,
     }
 
 
 def _openai_replies() -> Json:
     by_token = {
         "tokens": list_of(_TEXT),
-        "token_logprobs": list_of(_NUMBER),
-        "top_logprobs": schema_of(list[dict[str, float]]),
+        "token_logprobs": list_of(or_null(_NUMBER)),
+        "top_logprobs": schema_of(list[dict[str, float] | None]),
         "text_offset": _IDS,
     }
     entry = {"token": _TEXT, "logprob": _NUMBER, "bytes": _IDS}
@@ -195,7 +221,20 @@ def _openai_replies() -> Json:
     said = {"role": {"const": "assistant"}, "content": or_null(_TEXT)}
     message = record(said, {"reasoning": _TEXT, "tool_calls": list_of(call)})
     delta = record({}, said | {"reasoning": _TEXT, "tool_calls": list_of(piece)})
+    vector = {
+        "anyOf": [list_of(_NUMBER), _TEXT | {"description": "Little-endian float32, base64."}]
+    }
+    embedding = record({"object": {"const": "embedding"}, "index": _INTEGER, "embedding": vector})
+    usage = record({"prompt_tokens": _INTEGER, "total_tokens": _INTEGER})
     return {
+        "Embeddings": record(
+            {
+                "object": {"const": "list"},
+                "data": list_of(embedding),
+                "model": _TEXT,
+                "usage": usage,
+            }
+        ),
         "Completion": _openai_reply("text_completion", {"text": _TEXT}, by_token),
         "ChatCompletion": _openai_reply("chat.completion", {"message": message}, entries),
         "ChatChunk": _openai_reply("chat.completion.chunk", {"delta": delta}, entries),
@@ -204,6 +243,9 @@ def _openai_replies() -> Json:
 
 def _openai_reply(kind: str, content: Json, logprobs: Json) -> Json:
     output = field_schemas(Output)
+    scored = record({"logprob": _NUMBER, "rank": or_null(_INTEGER), "decoded_token": _TEXT})
+    by_id = {"type": "object", "additionalProperties": scored}
+    of_prompt = {"prompt_token_ids": _IDS, "prompt_logprobs": list_of(or_null(by_id))}
     choice = record(
         {
             "index": _INTEGER,
@@ -211,11 +253,15 @@ def _openai_reply(kind: str, content: Json, logprobs: Json) -> Json:
             "logprobs": or_null(record(logprobs)),
             "finish_reason": {"enum": ["stop", "length", "tool_calls", None]},
         },
-        {"stop_reason": output["stop_reason"], "token_ids": _IDS, "prompt_token_ids": _IDS},
+        {
+            "stop_reason": output["stop_reason"],
+            "token_ids": _IDS,
+            "score": _NUMBER,
+            "request_id": _TEXT,
+            **of_prompt,
+        },
     )
     usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), _INTEGER)
     usage["prompt_tokens_details"] = record({"cached_tokens": _INTEGER})
     head = {"id": _TEXT, "object": {"const": kind}, "created": _INTEGER, "model": _TEXT}
-    return record(
-        head | {"choices": list_of(choice)}, {"usage": record(usage), "prompt_token_ids": _IDS}
-    )
+    return record(head | {"choices": list_of(choice)}, {"usage": record(usage), **of_prompt})

@@ -7,6 +7,7 @@ from tokenloom.engine.errors import RequestError, invalid, quoted
 from tokenloom.engine.request import Request, as_request
 from tokenloom.engine.text.json_value import checked_object
 from tokenloom.engine.validation import MAX_LOGPROBS, MAX_SAMPLES, boolean, integer
+from tokenloom.rayapp.http.bulk import check_json_size
 from tokenloom.rayapp.http.wire import from_json
 
 MAX_CHOICES = 2048  # of a list of prompts: its length times n
@@ -28,6 +29,8 @@ ONLY_IF_IDLE: dict[str, tuple[Any, ...]] = {
     "verbosity": (),
     "web_search_options": (),
 }
+# The engine's fields whose answers have no place in OpenAI's replies, likewise.
+ONLY_NATIVE: dict[str, tuple[Any, ...]] = {"returns": ([],), "pad_id": (), "pooling": ()}
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,23 @@ class Call:
     prompts: list[Any] | None = None  # if there are several; `request` then has the first
     has_response_format: bool = False
 
+    @property
+    def has_logprobs(self) -> bool:
+        return self.request.logprobs is not None or self.request.prompt_logprobs is not None
+
+    def check_size(self, answer_bytes: int) -> None:
+        """Each choice of a completion repeats what was asked of its prompt."""
+        check_json_size(answer_bytes * (1 if self.request.messages else int(self.request.n)))
+
     def requests(self) -> list[Request]:
         fields = vars(self.request)
         return [Request(**fields | {"prompt": prompt}) for prompt in self.prompts or ()]
 
     def in_its_words(self, error: RequestError) -> RequestError:
-        """The engine knows `response_format` by another name."""
+        """The engine knows `response_format` by another name, and blames sizes on `returns`."""
+        if error.code == "answer_too_large":
+            culprit = "prompt_logprobs" if self.request.prompt_logprobs else "logprobs"
+            return RequestError(error.code, culprit, error.message)
         field = error.field or ""
         if not (self.has_response_format and field.startswith("structured_outputs")):
             return error
@@ -83,6 +97,11 @@ def _drop_idle_fields(body: dict[str, Any]) -> None:
     for name, idle in {**ONLY_IF_IDLE, "best_of": (body.get("n", 1),)}.items():
         if name in body and (value := body.pop(name)) not in idle:
             raise RequestError("unsupported", name, f"{name} {quoted(value)} is not supported")
+    for name, idle in ONLY_NATIVE.items():
+        if name in body and (value := body.pop(name)) not in idle:
+            other = " or /v1/embeddings" if name == "pooling" else ""
+            message = f"this route's reply has no place for {name} {quoted(value)}; use /generate"
+            raise RequestError("unsupported", name, message + other)
 
 
 def _adapt_completion(body: dict[str, Any]) -> list[Any] | None:
@@ -133,6 +152,12 @@ def _adapt_response_format(body: dict[str, Any]) -> bool:
 
 def _adapt_chat(body: dict[str, Any]) -> None:
     required(body, "messages")
+    if boolean("echo", body.pop("echo", False)):
+        message = (
+            "echo true would put the rendered chat into the assistant's message; use "
+            "prompt_logprobs to score it, or echo on /v1/completions or /generate"
+        )
+        raise RequestError("unsupported", "echo", message)
     if (limit := body.pop("max_completion_tokens", None)) is not None:
         limit = integer(1, (1 << 63) - 1)("max_completion_tokens", limit)
         if body.setdefault("max_tokens", limit) != limit:

@@ -19,7 +19,8 @@ class Reply(ABC):
     chunk_object: str
 
     def __init__(self, call: Call, engine: EngineClient) -> None:
-        self._call, self._token_bytes = call, engine.tokenizer.token_bytes
+        self._call, self._tokenizer = call, engine.tokenizer
+        self._spelled: dict[int, bytes] = {}
         self.head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if call.stream else self.whole_object,
@@ -38,23 +39,57 @@ class Reply(ABC):
         return {**self.head, "choices": [], "usage": _usage(aux)}
 
     def _body(self, result: Result, outputs: list[Output]) -> Json:
-        body = {**self.head, "choices": [self.choice(output) for output in outputs]}
+        body = {**self.head, "choices": [self.choice(output, result) for output in outputs]}
         if self._call.return_token_ids and result.prompt_token_ids:
             body["prompt_token_ids"] = result.prompt_token_ids
         return body
 
-    def choice(self, output: Output) -> Json:
+    def choice(self, output: Output, result: Result) -> Json:
         choice = {
             "index": output.index,
             **self._content(output),
-            "logprobs": None if output.logprobs is None else self._logprobs(output),
+            "logprobs": None if output.logprobs is None else self._logprobs(output, result),
             "finish_reason": output.finish_reason,
         }
         if output.stop_reason is not None:
             choice["stop_reason"] = output.stop_reason
         if self._call.return_token_ids:
             choice["token_ids"] = output.token_ids
+        if output.score is not None:
+            choice["score"] = output.score
+        if self._call.request.keep_cache:  # the name to release it by
+            choice["request_id"] = result.request_id
         return choice
+
+    def _token_bytes(self, token: int) -> bytes:
+        if (raw := self._spelled.get(token)) is None:
+            raw = self._spelled[token] = self._tokenizer.token_bytes(token)
+        return raw
+
+    def _prompt_logprobs(self, result: Result) -> list[Json | None]:
+        """In vLLM's shape. The rank of a token that is not among the likeliest is unknown."""
+        entries: list[Json | None] = []
+        for token, logprob, top in zip(
+            result.prompt_token_ids,
+            result.prompt_logprobs or [],
+            result.prompt_top_logprobs or [],
+            strict=True,
+        ):
+            if top is None:
+                entries.append(None)
+                continue
+            ranks = {id_: rank for rank, id_ in enumerate(top, 1)}
+            entries.append(
+                {
+                    str(id_): {
+                        "logprob": value,
+                        "rank": ranks.get(id_),
+                        "decoded_token": self._name(id_),
+                    }
+                    for id_, value in ({token: logprob} | top).items()
+                }
+            )
+        return entries
 
     def _name(self, token: int) -> str:
         raw = self._token_bytes(token)
@@ -67,7 +102,7 @@ class Reply(ABC):
     def _content(self, output: Output) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, output: Output) -> Json: ...
+    def _logprobs(self, output: Output, result: Result) -> Json: ...
 
 
 class CompletionReply(Reply):
@@ -76,27 +111,65 @@ class CompletionReply(Reply):
     def __init__(self, call: Call, engine: EngineClient) -> None:
         super().__init__(call, engine)
         self._offsets: dict[int, int] = {}  # by choice
+        self._of_prompts: dict[str, list[Json | None]] = {}  # by request id
+        self._told_of_prompt: set[int] = set()
+
+    def choice(self, output: Output, result: Result) -> Json:
+        choice = super().choice(output, result)
+        if result.prompt_logprobs is not None and result.request_id not in self._of_prompts:
+            self._of_prompts[result.request_id] = self._prompt_logprobs(result)
+        if self._of_prompts and output.index not in self._told_of_prompt:
+            self._told_of_prompt.add(output.index)
+            choice["prompt_logprobs"] = self._of_prompts[result.request_id]
+        return choice
 
     def _content(self, output: Output) -> Json:
         return {"text": output.text}
 
-    def _logprobs(self, output: Output) -> Json:
-        offsets, request, prompts = [], self._call.request, self._call.prompts
-        prompt = prompts[output.index // request.n] if prompts else request.prompt
-        self._offsets.setdefault(output.index, len(prompt) if isinstance(prompt, str) else 0)
-        for token in output.token_ids:
-            offsets.append(self._offsets[output.index])
-            characters = sum(byte & 0xC0 != 0x80 for byte in self._token_bytes(token))
-            self._offsets[output.index] += characters
+    def _logprobs(self, output: Output, result: Result) -> Json:
         return {
             "tokens": [self._name(token) for token in output.token_ids],
             "token_logprobs": output.logprobs,
             "top_logprobs": [
-                {self._name(id_): value for id_, value in (top | {token: logprob}).items()}
+                None
+                if top is None
+                else {self._name(id_): value for id_, value in (top | {token: logprob}).items()}
                 for token, logprob, top in _by_token(output)
             ],
-            "text_offset": offsets,
+            "text_offset": self._text_offsets(output, result.aux.input_tokens),
         }
+
+    def _text_offsets(self, output: Output, prompt_length: int) -> list[int]:
+        offsets: list[int] = []
+        if (at := self._offsets.get(output.index)) is None:
+            request, prompts = self._call.request, self._call.prompts
+            prompt = prompts[output.index // request.n] if prompts else request.prompt
+            text = prompt if isinstance(prompt, str) else ""
+            if request.echo:
+                ids = output.token_ids[:prompt_length]
+                if not isinstance(prompt, str) or request.truncate_prompt_tokens:
+                    text = self._tokenizer.decode(ids, request.skip_special_tokens)
+                offsets = self._offsets_in(text, ids)
+            at = len(text)
+        for token in output.token_ids[len(offsets) :]:
+            offsets.append(at)
+            at += _characters(self._token_bytes(token))
+        self._offsets[output.index] = at
+        return offsets
+
+    def _offsets_in(self, text: str, ids: list[int]) -> list[int]:
+        """The text lacks what the tokenizer added: a start token, or a space before a word."""
+        offsets, at = [], 0
+        for token in ids:
+            offsets.append(at)
+            raw, name = self._token_bytes(token), self._name(token)
+            if not text.startswith(name, at):
+                if self._tokenizer.added_id(name) == token:
+                    raw = b""
+                elif not text.startswith(" ", at):
+                    raw = raw.removeprefix(b" ")
+            at = min(at + _characters(raw), len(text))
+        return offsets
 
 
 class PromptListReply:
@@ -113,14 +186,18 @@ class PromptListReply:
         return [{**self._reply.head, "choices": [c]} for c in self._choices(position, delta)]
 
     def usage_chunk(self, counts: Iterable[Aux]) -> Json:
-        rows = [(aux.input_tokens, aux.cached_tokens, aux.output_tokens) for aux in counts]
+        rows = [
+            (a.prefix_tokens + a.input_tokens, a.cached_tokens, a.output_tokens) for a in counts
+        ]
         given, cached, made = map(sum, zip(*rows, strict=True))
         total = Aux(input_tokens=given, cached_tokens=cached, output_tokens=made)
         return self._reply.usage_chunk(total)
 
     def _choices(self, position: int, result: Result) -> list[Json]:
         first = position * self._call.request.n
-        choices = [self._reply.choice(replace(o, index=first + o.index)) for o in result.outputs]
+        choices = [
+            self._reply.choice(replace(o, index=first + o.index), result) for o in result.outputs
+        ]
         if self._call.return_token_ids and result.prompt_token_ids:
             return [{**choice, "prompt_token_ids": result.prompt_token_ids} for choice in choices]
         return choices
@@ -132,6 +209,13 @@ class ChatReply(Reply):
     def __init__(self, call: Call, engine: EngineClient) -> None:
         super().__init__(call, engine)
         self._begun: set[int] = set()
+        self._told_of_prompt = False
+
+    def _body(self, result: Result, outputs: list[Output]) -> Json:
+        body = super()._body(result, outputs)
+        if result.prompt_logprobs is not None and not self._told_of_prompt:
+            self._told_of_prompt, body["prompt_logprobs"] = True, self._prompt_logprobs(result)
+        return body
 
     def _content(self, output: Output) -> Json:
         role = {} if output.index in self._begun else {"role": "assistant"}
@@ -154,7 +238,7 @@ class ChatReply(Reply):
         function = {"name": call.name, "arguments": call.arguments}
         return {**place, "id": call.id, "type": "function", "function": function}
 
-    def _logprobs(self, output: Output) -> Json:
+    def _logprobs(self, output: Output, result: Result) -> Json:
         return {
             "content": [
                 {
@@ -179,10 +263,17 @@ def _by_token(output: Output) -> list[tuple[int, Any, Any]]:
     )
 
 
+def _characters(raw: bytes) -> int:
+    """That begin in these bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in raw)
+
+
 def _usage(aux: Aux) -> Json:
+    """A system prefix counts as prompt, since `cached_tokens` has it too."""
+    prompt = aux.prefix_tokens + aux.input_tokens
     return {
-        "prompt_tokens": aux.input_tokens,
+        "prompt_tokens": prompt,
         "completion_tokens": aux.output_tokens,
-        "total_tokens": aux.input_tokens + aux.output_tokens,
+        "total_tokens": prompt + aux.output_tokens,
         "prompt_tokens_details": {"cached_tokens": aux.cached_tokens},
     }

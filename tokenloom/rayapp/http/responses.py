@@ -1,7 +1,7 @@
 """Writes OpenAI's replies, event streams and errors to the connection."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from starlette.responses import Response
@@ -9,12 +9,15 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.results import Aux, Result
+from tokenloom.rayapp.http.bulk import events_in_slices, json_in_slices
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.parsing import Call
 from tokenloom.rayapp.http.replies import PromptListReply, Reply
-from tokenloom.rayapp.http.wire import EVENTS, JSON, Json, event, to_json, to_json_in_slices
+from tokenloom.rayapp.http.wire import EVENTS, JSON, Json, event, to_json
 
 DONE = b"data: [DONE]\n\n"
+_WRITE_BYTES = 1 << 20  # the server and its proxy copy a message on the event loop
+_INLINE_TOKENS = 64  # a delta with more, and their log-probabilities, is encoded on a thread
 _STATUS = {
     "model_not_found": 404,
     "duplicate_request_id": 409,
@@ -44,7 +47,23 @@ async def open_stream(send: Send, media_type: str = EVENTS) -> None:
 
 
 async def write(send: Send, body: bytes, more: bool = True) -> None:
-    await send({"type": "http.response.body", "body": body, "more_body": more})
+    """A long body goes in parts, and other streams have their turn between them."""
+    at = 0
+    while len(body) - at > _WRITE_BYTES:
+        await write(send, body[at : (at := at + _WRITE_BYTES)])
+        await asyncio.sleep(0)
+    await send({"type": "http.response.body", "body": body[at:], "more_body": more})
+
+
+class LargeResponse(Response):
+    """For a body that may be long."""
+
+    def __init__(self, body: bytes, media_type: str) -> None:
+        super().__init__(body, media_type=media_type)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await write(send, bytes(self.body), more=False)
 
 
 class GenerationResponse(Response):
@@ -55,28 +74,33 @@ class GenerationResponse(Response):
         self._engine, self._call, self._reply = engine, call, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = self._call
         try:
-            async with self._engine.run(self._call.request, self._call.stream) as results:
+            async with self._engine.run(call.request, call.stream, call.check_size) as results:
                 if self._call.stream:
                     await self._stream(results, send)
                     return
                 result = await anext(results)
             if failure := _failure(result):
                 raise failure
-            if self._call.request.logprobs is None:
+            if call.has_logprobs:  # naming every alternative takes long enough to stall streams
+                response: Response = await _off_the_loop(self._reply.whole, result)
+            else:
                 response = json_response(self._reply.whole(result))
-            else:  # naming every alternative of a long output takes long enough to stall streams
-                response = json_response(await asyncio.to_thread(self._reply.whole, result))
         except RequestError as error:
             response = error_response(self._call.in_its_words(error))
         await response(scope, receive, send)
 
     async def _stream(self, deltas: AsyncIterator[Result], send: Send) -> None:
         await open_stream(send)
+        has_logprobs = self._call.has_logprobs
         async for delta in deltas:
             if failure := _failure(delta):
                 ending = event(_error_body(failure, 500))
                 break
+            if has_logprobs and _is_long(self._call, delta):
+                await write(send, await _events_off_the_loop(self._reply.chunks, delta))
+                continue
             body = b"".join(map(event, self._reply.chunks(delta)))
             await send({"type": "http.response.body", "body": body, "more_body": True})
         else:
@@ -93,18 +117,16 @@ class PromptListResponse(Response):
         self._engine, self._call, self._reply = engine, call, PromptListReply(call, engine)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        whole: dict[int, Result] = {}
+        call = self._call
         try:
-            async with self._engine.run_all(self._call.requests(), self._call.stream) as results:
+            async with self._engine.run_all(
+                call.requests(), call.stream, call.check_size
+            ) as results:
                 if self._call.stream:
                     await self._stream(results, send)
                     return
-                async for position, result in results:
-                    if failure := _failure(result):
-                        raise failure
-                    whole[position] = result
-            body = await asyncio.to_thread(lambda: to_json_in_slices(self._reply.whole(whole)))
-            response = Response(body, media_type=JSON)
+                whole = await whole_results(results)
+            response = await _off_the_loop(self._reply.whole, whole)
         except RequestError as error:
             response = error_response(self._call.in_its_words(error))
         await response(scope, receive, send)
@@ -117,11 +139,41 @@ class PromptListResponse(Response):
                 ending = event(_error_body(failure, 500))
                 break
             counts[position] = delta.aux
-            await write(send, b"".join(map(event, self._reply.chunks(position, delta))))
+            if self._call.has_logprobs and _is_long(self._call, delta):
+                body = await _events_off_the_loop(self._reply.chunks, position, delta)
+            else:
+                body = b"".join(map(event, self._reply.chunks(position, delta)))
+            await write(send, body)
         else:
             usage = self._reply.usage_chunk(counts.values())
             ending = (event(usage) if self._call.include_usage else b"") + DONE
         await write(send, ending, more=False)
+
+
+async def whole_results(results: AsyncIterator[tuple[int, Result]]) -> dict[int, Result]:
+    """By position. The first failure is raised."""
+    whole = {}
+    async for position, result in results:
+        if failure := _failure(result):
+            raise failure
+        whole[position] = result
+    return whole
+
+
+async def _off_the_loop(body: Callable[..., Json], *arguments: Any) -> Response:
+    return LargeResponse(await asyncio.to_thread(lambda: json_in_slices(body(*arguments))), JSON)
+
+
+async def _events_off_the_loop(chunks: Callable[..., list[Json]], *arguments: Any) -> bytes:
+    return await asyncio.to_thread(lambda: events_in_slices(chunks(*arguments)))
+
+
+def _is_long(call: Call, delta: Result) -> bool:
+    tokens = sum(len(output.token_ids) for output in delta.outputs)
+    # Each choice's first chunk tells of the prompt, and other samples may begin after the first.
+    if call.request.prompt_logprobs is not None and (delta.prompt_logprobs or call.request.n > 1):
+        tokens += delta.aux.input_tokens
+    return tokens > _INLINE_TOKENS
 
 
 def _failure(result: Result) -> RequestError | None:

@@ -8,7 +8,8 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 
 from tokenloom.engine.errors import RequestError, quoted
-from tokenloom.rayapp.http import tokenizing
+from tokenloom.rayapp.http import admin, tokenizing
+from tokenloom.rayapp.http.embeddings import embed
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.native import NativeResponse
 from tokenloom.rayapp.http.openapi import openapi_document
@@ -52,6 +53,10 @@ def build_http_app(engine: EngineClient) -> FastAPI:
     async def chat_completions(http: Request) -> Response:
         return await generate(http, chat=True)
 
+    @app.post("/v1/embeddings")
+    async def embeddings(http: Request) -> Response:
+        return await embed(engine, await _body(http), http.headers.get("x-request-id") or None)
+
     @app.post("/generate")
     async def native(http: Request) -> Response:
         return NativeResponse(engine, await _body(http), http.headers)
@@ -87,6 +92,10 @@ def build_http_app(engine: EngineClient) -> FastAPI:
     @app.get("/stats")
     async def stats() -> Response:
         return json_response(await engine.stats())
+
+    @app.post("/admin/release_cache")
+    async def release_cache(http: Request) -> Response:
+        return json_response(await admin.release_cache(engine, await _body(http)))
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi() -> Response:

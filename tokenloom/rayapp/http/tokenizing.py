@@ -3,9 +3,10 @@
 from tokenloom.engine.request import as_request
 from tokenloom.engine.text.json_value import checked_object
 from tokenloom.engine.validation import boolean
+from tokenloom.rayapp.http.bulk import json_in_slices
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.parsing import check_model, required
-from tokenloom.rayapp.http.wire import Json, from_json, to_json, to_json_in_slices
+from tokenloom.rayapp.http.wire import Json, from_json, to_json
 
 # The fields of a request that decide its prompt's text.
 PROMPT_FIELDS = (
@@ -14,11 +15,11 @@ PROMPT_FIELDS = (
 )  # fmt: skip
 
 
-def tokenize(engine: EngineClient, raw: bytes) -> str:
+def tokenize(engine: EngineClient, raw: bytes) -> bytes:
     body = _body(engine, raw, (*PROMPT_FIELDS, "return_token_strs"))
     spelled = boolean("return_token_strs", body.pop("return_token_strs", False))
     tokens = engine.intake.prompts.tokenize(as_request(body, {}))
-    return to_json_in_slices(
+    return json_in_slices(
         {
             "count": len(tokens),
             "max_model_len": engine.intake.info.max_model_len,

@@ -16,7 +16,6 @@ DTYPES = (
     "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64",
 )  # fmt: skip
 _MSGPACK_NAMES = (MSGPACK, "application/x-msgpack", "application/vnd.msgpack")
-_SLICE = 4096  # items encoded in one hold of the GIL
 
 Json = dict[str, Any]
 # ASCII only: some clients split lines at Unicode's separators too.
@@ -66,19 +65,6 @@ def from_msgpack(raw: bytes) -> Json:
 def to_msgpack(body: Any) -> bytes:
     packed: bytes = msgpack.packb(body, default=_array_map, buf_size=1024)
     return packed
-
-
-def to_json_in_slices(value: Any) -> str:
-    """As `to_json`, for a thread: one call of that keeps the GIL, and so stops the event loop."""
-    if isinstance(value, dict):
-        entries = (f"{to_json(str(key))}:{to_json_in_slices(item)}" for key, item in value.items())
-        return f"{{{','.join(entries)}}}"
-    if not (isinstance(value, list) or np.ndim(value)) or not len(value):
-        return to_json(value)
-    if isinstance(value[0], dict | list | np.ndarray):
-        return f"[{','.join(map(to_json_in_slices, value))}]"
-    slices = (to_json(value[at : at + _SLICE])[1:-1] for at in range(0, len(value), _SLICE))
-    return f"[{','.join(slices)}]"
 
 
 def event(body: Json) -> bytes:

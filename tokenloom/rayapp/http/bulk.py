@@ -1,0 +1,95 @@
+"""Large bodies. One call of an encoder keeps the GIL, so these, made for a thread, make many."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from tokenloom.engine.intake import room
+from tokenloom.rayapp.http.wire import MSGPACK, to_json, to_msgpack
+
+MAX_JSON_ARRAY_BYTES = 64 << 20  # as float32; their text is about five times that
+_SLICE = 4096  # items encoded in one hold of the GIL
+_COPY = 1 << 20  # bytes copied in one
+_CONTAINERS = (dict, list, np.ndarray)
+
+
+def check_json_size(answer_bytes: int) -> None:
+    way_out = f"; or get it from /generate as msgpack, with Accept: {MSGPACK}"
+    room.check_answer(answer_bytes, MAX_JSON_ARRAY_BYTES, way_out)
+
+
+def json_in_slices(value: Any) -> bytes:
+    return b"".join(_json_parts(value))  # a long join of bytes releases the GIL
+
+
+def events_in_slices(bodies: list[Any]) -> bytes:
+    return b"".join(part for body in bodies for part in (b"data: ", *_json_parts(body), b"\n\n"))
+
+
+def msgpack_in_slices(value: Any) -> bytes:
+    return b"".join(_msgpack_parts(value, msgpack.Packer()))
+
+
+def _json_parts(value: Any) -> Iterator[bytes]:
+    if _is_light(value):
+        yield to_json(value).encode()
+    elif isinstance(value, dict):
+        for at, (key, item) in enumerate(value.items()):
+            yield f"{',' if at else '{'}{to_json(str(key))}:".encode()
+            yield from _json_parts(item)
+        yield b"}"
+    else:
+        nested = _is_nested(value)
+        for at in range(0, len(value), 1 if nested else _SLICE):
+            yield b"," if at else b"["
+            if nested:
+                yield from _json_parts(value[at])
+            else:
+                yield to_json(value[at : at + _SLICE])[1:-1].encode()
+        yield b"]"
+
+
+def _msgpack_parts(value: Any, packer: msgpack.Packer) -> Iterator[bytes]:
+    if _is_light(value):
+        yield to_msgpack(value)
+    elif isinstance(value, np.ndarray):
+        data = np.ascontiguousarray(value, value.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
+        yield packer.pack_map_header(3)
+        yield from map(packer.pack, ("dtype", value.dtype.name, "shape", value.shape, "data"))
+        yield b"\xc6" + len(data).to_bytes(
+            4, "big"
+        )  # bin 32, whose header the packer keeps private
+        yield from (data[at : at + _COPY].tobytes() for at in range(0, len(data), _COPY))
+    elif isinstance(value, dict):
+        yield packer.pack_map_header(len(value))
+        for key, item in value.items():
+            yield packer.pack(key)
+            yield from _msgpack_parts(item, packer)
+    elif _is_nested(value):
+        yield packer.pack_array_header(len(value))
+        for item in value:
+            yield from _msgpack_parts(item, packer)
+    else:
+        yield to_msgpack(value)
+
+
+def _is_nested(items: Any) -> bool:
+    if isinstance(items, np.ndarray):
+        return items.ndim > 1
+    return any(isinstance(item, _CONTAINERS) for item in items)
+
+
+def _is_light(value: Any) -> bool:
+    """Whether it holds at most a slice of items, at all depths together."""
+    left, unseen = _SLICE, [value] if isinstance(value, _CONTAINERS) else []
+    while unseen:
+        part = unseen.pop()
+        left -= part.size if isinstance(part, np.ndarray) else len(part)
+        if left < 0:
+            return False
+        if not isinstance(part, np.ndarray):
+            items = part.values() if isinstance(part, dict) else part
+            unseen += [item for item in items if isinstance(item, _CONTAINERS)]
+    return True

@@ -1,0 +1,94 @@
+"""`/v1/embeddings`: a request with `pooling` for each input, and OpenAI's list of vectors."""
+
+import asyncio
+import base64
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from starlette.responses import Response
+
+from tokenloom.engine.errors import RequestError, invalid
+from tokenloom.engine.request import Request
+from tokenloom.engine.results import Result
+from tokenloom.engine.text.json_value import checked_object
+from tokenloom.engine.validation import boolean, checked_fields, integer
+from tokenloom.rayapp.http.bulk import MAX_JSON_ARRAY_BYTES, json_in_slices
+from tokenloom.rayapp.http.engine import EngineClient
+from tokenloom.rayapp.http.parsing import check_model, required
+from tokenloom.rayapp.http.responses import LargeResponse, whole_results
+from tokenloom.rayapp.http.wire import JSON, from_json
+
+MAX_INPUTS = 2048  # as OpenAI's
+ENCODINGS = ("float", "base64")
+REQUEST_FIELDS = ("pooling", "truncate_prompt_tokens", "add_special_tokens")
+_OWN_FIELDS = ("input", "encoding_format", "dimensions", "normalize", "user")
+
+
+@dataclass(frozen=True)
+class _Call:
+    requests: list[Request]
+    dimensions: int
+    normalize: bool
+    as_base64: bool
+
+
+async def embed(engine: EngineClient, raw: bytes, client_id: str | None) -> Response:
+    call = await asyncio.to_thread(_parse, engine, raw, client_id)
+    try:
+        async with engine.run_all(call.requests, streamed=False) as results:
+            whole = await whole_results(results)
+    except RequestError as error:
+        field = "input" if error.field == "prompt" else error.field
+        message = re.sub(r"^prompt(\[\d+\]): (prompt )?", r"input\1: ", error.message)
+        raise RequestError(error.code, field, message) from None
+    return LargeResponse(await asyncio.to_thread(_reply, call, whole, engine.model_name), JSON)
+
+
+def _parse(engine: EngineClient, raw: bytes, client_id: str | None) -> _Call:
+    body, width = from_json(raw), engine.intake.info.hidden_size
+    check_model(body, engine.model_name)
+    body = checked_object("body", body, (*_OWN_FIELDS, *REQUEST_FIELDS))
+    if (encoding := body.get("encoding_format", "float")) not in ENCODINGS:
+        raise invalid("encoding_format", encoding, "'float' or 'base64'")
+    dimensions = integer(1, width)("dimensions", body.get("dimensions", width))
+    normalize = boolean("normalize", body.get("normalize", True))
+    given = {name: body[name] for name in REQUEST_FIELDS if name in body}
+    fields = vars(checked_fields(Request(**{"pooling": "last", "client_id": client_id} | given)))
+    most = min(MAX_INPUTS, MAX_JSON_ARRAY_BYTES // (4 * dimensions))
+    requests = [Request(one, **fields) for one in _inputs(required(body, "input"), most)]
+    return _Call(requests, dimensions, normalize, encoding == "base64")
+
+
+def _inputs(given: Any, most: int) -> list[Any]:
+    several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    inputs: list[Any] = given if several else [given]
+    if len(inputs) > most:
+        message = f"input has {len(inputs)} entries, and the limit is {most}; send it in parts"
+        raise RequestError("invalid_value", "input", message)
+    for position, one in enumerate(inputs):
+        if not (isinstance(one, str | list) and one):
+            name = f"input[{position}]" if several else "input"
+            message = invalid(name, one, "text or token ids, and not empty").message
+            raise RequestError("invalid_value", "input", message)
+    return inputs
+
+
+def _reply(call: _Call, results: dict[int, Result], model_name: str) -> bytes:
+    data = [
+        {"object": "embedding", "index": at, "embedding": _vector(call, results[at])}
+        for at in sorted(results)
+    ]
+    tokens = sum(result.aux.input_tokens for result in results.values())
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return json_in_slices({"object": "list", "data": data, "model": model_name, "usage": usage})
+
+
+def _vector(call: _Call, result: Result) -> np.ndarray | str:
+    assert result.embedding is not None
+    vector = result.embedding[: call.dimensions].astype(np.float64)
+    if call.normalize:
+        vector /= np.linalg.norm(vector) or 1
+    floats = vector.astype("<f4")
+    return base64.b64encode(floats.tobytes()).decode() if call.as_base64 else floats
