@@ -1,7 +1,10 @@
+import numpy as np
 import openai
 import pytest
+import torch
 
-from tests.support.servers import eventually, is_idle
+from tests.support.oracle import reference
+from tests.support.servers import eventually, fetch, is_idle
 from tokenloom import ConfigError, Request, RequestError, State
 
 pytestmark = pytest.mark.ray
@@ -66,3 +69,66 @@ def test_every_delta_has_an_output_when_a_stop_string_ends_the_stream(handle, ll
     deltas = list(handle.options(stream=True).stream.remote("Hi", seed=2, stop=stop))
     reasons = [delta.outputs[0].finish_reason for delta in deltas]
     assert reasons == [None] * (len(deltas) - 1) + ["stop"]
+
+
+def test_a_closure_edits_the_logits_on_the_worker(handle):
+    stride = 3
+
+    def count_up(request_id, logits, token_ids, client_id):
+        logits[0, token_ids[0][-1] + stride] += 1000
+
+    result = handle.generate.remote([70], max_tokens=3, logits_processor=count_up).result()
+    assert result.outputs[0].token_ids == [73, 76, 79]
+
+
+def test_a_callable_that_the_worker_cannot_unpickle_is_refused_alone(handle):
+    def arrive(hops):
+        if hops:
+            raise ImportError("no module named 'only_here'")
+        return Traveller(1)
+
+    class Traveller:
+        """Reaches the replica, and fails on the next hop."""
+
+        def __init__(self, hops):
+            self.hops = hops
+
+        def __call__(self, *arguments):
+            raise AssertionError("it was never to run")
+
+        def __reduce__(self):
+            return arrive, (self.hops,)
+
+    with pytest.raises(RequestError, match="only_here") as caught:
+        handle.generate.remote("Hi", max_tokens=1, logits_processor=Traveller(0)).result()
+    assert caught.value.field == "logits_processor"
+    assert handle.generate.remote("Hi", max_tokens=1).result().state is State.FINISHED
+
+
+@torch.no_grad()
+def test_a_torch_table_goes_in_and_arrays_come_out(handle, tiny):
+    oracle, ids = reference(tiny("llama")), torch.tensor([70, 80, 90])
+    result = handle.generate.remote(
+        [70, 259, 260], prompt_table=oracle.get_input_embeddings()(ids[1:]), max_tokens=1,
+        returns=["context_logits", "logits", "hidden_states"],
+    ).result()  # fmt: skip
+    logits, states = oracle(ids[None]).logits[0], oracle.model(ids[None])[0][0]
+    for got, expected in [
+        (result.context_logits, logits),
+        (result.outputs[0].logits, logits[-1:]),
+        (result.outputs[0].hidden_states, states[-1:]),
+    ]:
+        np.testing.assert_allclose(got, expected.numpy(), atol=1e-4, strict=True)
+
+
+def test_a_kept_cache_is_released_by_handle_or_over_http(handle, cluster):
+    for release in (
+        lambda: handle.release_cache.remote("kept").result(),
+        lambda: fetch(f"{cluster}/admin/release_cache", {"request_id": "kept"})[1],
+    ):
+        handle.generate.remote(
+            "tea " * 40, max_tokens=1, keep_cache=True, request_id="kept"
+        ).result()
+        assert handle.stats.remote().result()["kv"]["pinned_blocks"] > 0
+        assert release() is True and release() is False
+        assert handle.stats.remote().result()["kv"]["pinned_blocks"] == 0

@@ -171,7 +171,8 @@ class Scheduler:
             scores = [(-2.0, [END], [-1.0])] * (len(own) - 1)
             part = PromptPart(0, len(own), scores, None, np.ones(WIDTH, np.float32))
             self._send(extras=[(key, "prompt", part)])
-        for token in self._script(job)[: job.max_length - len(job.prompt)]:
+        room = job.max_length - len(job.prompt)
+        for token in self._script(job)[:room]:
             if token is None:
                 await asyncio.Event().wait()
             if token == -1:
@@ -185,7 +186,7 @@ class Scheduler:
             if [token] in job.stops:
                 reason, stop = "stop", job.stops.index([token])
                 break
-            if job.streamed and len(tokens) == self._step:
+            if job.streamed and len(tokens) == self._step and room > 1:
                 self._report(key, tokens, None)
                 tokens = []
                 for _ in range(3):  # so that the reader takes each step apart
