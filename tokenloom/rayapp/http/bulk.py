@@ -1,5 +1,6 @@
 """Large bodies. One call of an encoder keeps the GIL, so these, made for a thread, make many."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from tokenloom.rayapp.http.wire import MSGPACK, to_json, to_msgpack
 MAX_JSON_ARRAY_BYTES = 64 << 20  # as float32; their text is about five times that
 _SLICE = 4096  # items encoded in one hold of the GIL
 _COPY = 1 << 20  # bytes copied in one
+_WORK_SECONDS, _REST_SECONDS = 0.002, 0.0002
 _CONTAINERS = (dict, list, np.ndarray)
 
 
@@ -21,15 +23,28 @@ def check_json_size(answer_bytes: int) -> None:
 
 
 def json_in_slices(value: Any) -> bytes:
-    return b"".join(_json_parts(value))  # a long join of bytes releases the GIL
+    return _joined(_json_parts(value))
 
 
 def events_in_slices(bodies: list[Any]) -> bytes:
-    return b"".join(part for body in bodies for part in (b"data: ", *_json_parts(body), b"\n\n"))
+    return _joined(part for body in bodies for part in (b"data: ", json_in_slices(body), b"\n\n"))
 
 
 def msgpack_in_slices(value: Any) -> bytes:
-    return b"".join(_msgpack_parts(value, msgpack.Packer()))
+    return _joined(_msgpack_parts(value, msgpack.Packer()))
+
+
+def _joined(parts: Iterator[bytes]) -> bytes:
+    """It rests now and then. numpy drops the GIL too briefly for the loop to get it, yet each drop
+    restarts the timer that would have forced a turn.
+    """
+    made, rested = [], time.monotonic()
+    for part in parts:
+        made.append(part)
+        if time.monotonic() - rested > _WORK_SECONDS:
+            time.sleep(_REST_SECONDS)
+            rested = time.monotonic()
+    return b"".join(made)  # a long join of bytes releases the GIL
 
 
 def _json_parts(value: Any) -> Iterator[bytes]:
