@@ -14,6 +14,7 @@ from tokenloom.engine.intake import Intake, Ticket
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
+from tokenloom.rayapp.http.wakeups import Wakeups
 
 _INLINE_SIZE = 2048  # characters or ids: a longer prompt is prepared on a thread
 _SLOW_FIELDS = frozenset(
@@ -40,6 +41,7 @@ class SocketEngine(asyncio.Protocol):
         self._frontend = Frontend(tokenizer, intake.info, self._send)
         self._deliver = deliver
         self._buffer = bytearray()
+        self._wakeups = Wakeups()
 
     @property
     def failure(self) -> RequestError | None:
@@ -61,8 +63,14 @@ class SocketEngine(asyncio.Protocol):
     async def run_ticket(
         self, ticket: Ticket, streamed: bool
     ) -> AsyncIterator[AsyncIterator[Result]]:
-        news = asyncio.Event()
-        (generation,) = self._frontend.start([ticket], lambda _: news.set())
+        news, first = asyncio.Event(), True
+
+        def hear(generation: Generation) -> None:
+            nonlocal first
+            self._wakeups.add(news, urgent=first or generation.done)
+            first = False
+
+        (generation,) = self._frontend.start([ticket], hear)
         try:
             yield _results(generation, news, streamed)
         finally:
@@ -137,9 +145,11 @@ class SocketEngine(asyncio.Protocol):
         self._buffer += data
         for updates in CODEC.take_frames(self._buffer):
             self._frontend.dispatch(updates)
+        self._wakeups.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._frontend.fail("the replica's scheduler or worker has stopped")
+        self._wakeups.flush()
 
     def _send(self, commands: list[Command]) -> None:
         if not self._transport.is_closing():
