@@ -14,6 +14,7 @@ from tokenloom.engine.intake import Intake, Ticket
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
+from tokenloom.rayapp.http.wakeups import Wakeups
 
 _INLINE_SIZE = 2048  # characters or ids: a longer prompt is prepared on a thread
 _SLOW_FIELDS = frozenset(
@@ -23,6 +24,8 @@ _SLOW_FIELDS = frozenset(
         "bad_words",
     }
 )  # fmt: skip
+
+SizeCheck = Callable[[int], None] | None  # raises if an answer of so many bytes is too large
 
 
 class SocketEngine(asyncio.Protocol):
@@ -38,14 +41,17 @@ class SocketEngine(asyncio.Protocol):
         self._frontend = Frontend(tokenizer, intake.info, self._send)
         self._deliver = deliver
         self._buffer = bytearray()
+        self._wakeups = Wakeups()
 
     @property
     def failure(self) -> RequestError | None:
         return self._frontend.failure
 
     @asynccontextmanager
-    async def run(self, request: Request, streamed: bool) -> AsyncIterator[AsyncIterator[Result]]:
-        arguments = request, streamed, time.monotonic()
+    async def run(
+        self, request: Request, streamed: bool, check_size: SizeCheck = None
+    ) -> AsyncIterator[AsyncIterator[Result]]:
+        arguments = request, streamed, time.monotonic(), check_size
         if _is_short(request):
             ticket = self._ticket(*arguments)
         else:
@@ -57,8 +63,14 @@ class SocketEngine(asyncio.Protocol):
     async def run_ticket(
         self, ticket: Ticket, streamed: bool
     ) -> AsyncIterator[AsyncIterator[Result]]:
-        news = asyncio.Event()
-        (generation,) = self._frontend.start([ticket], lambda _: news.set())
+        news, first = asyncio.Event(), True
+
+        def hear(generation: Generation) -> None:
+            nonlocal first
+            self._wakeups.add(news, urgent=first or generation.done)
+            first = False
+
+        (generation,) = self._frontend.start([ticket], hear)
         try:
             yield _results(generation, news, streamed)
         finally:
@@ -66,9 +78,10 @@ class SocketEngine(asyncio.Protocol):
 
     @asynccontextmanager
     async def run_all(
-        self, requests: Sequence[Request], streamed: bool
+        self, requests: Sequence[Request], streamed: bool, check_size: SizeCheck = None
     ) -> AsyncIterator[AsyncIterator[tuple[int, Result]]]:
-        tickets = await asyncio.to_thread(self._tickets, requests, streamed, time.monotonic())
+        arguments = requests, streamed, time.monotonic(), check_size
+        tickets = await asyncio.to_thread(self._tickets, *arguments)
         news: asyncio.Queue[Generation] = asyncio.Queue()
         queued: set[Generation] = set()
 
@@ -91,20 +104,28 @@ class SocketEngine(asyncio.Protocol):
             for generation in live:
                 self._frontend.abandon(generation)
 
-    def _ticket(self, request: Request, streamed: bool, arrival: float) -> Ticket:
+    def _ticket(
+        self, request: Request, streamed: bool, arrival: float, check_size: SizeCheck
+    ) -> Ticket:
         ticket = self.intake.ticket(request, streamed, arrival)
+        if ticket.answer_bytes and check_size:
+            check_size(ticket.answer_bytes)
         if ticket.preparation is not None:
             self._deliver(ticket)
         return ticket
 
-    def _tickets(self, requests: Sequence[Request], streamed: bool, arrival: float) -> list[Ticket]:
+    def _tickets(
+        self, requests: Sequence[Request], streamed: bool, arrival: float, check_size: SizeCheck
+    ) -> list[Ticket]:
         tickets = []
         for position, request in enumerate(requests):
             try:
-                tickets.append(self._ticket(request, streamed, arrival))
+                tickets.append(self._ticket(request, streamed, arrival, None))
             except RequestError as error:
                 message = f"prompt[{position}]: {error.message}"
                 raise RequestError(error.code, error.field, message) from None
+        if check_size:
+            check_size(sum(ticket.answer_bytes for ticket in tickets))
         return tickets
 
     def cancel(self, request_id: str) -> bool:
@@ -124,9 +145,11 @@ class SocketEngine(asyncio.Protocol):
         self._buffer += data
         for updates in CODEC.take_frames(self._buffer):
             self._frontend.dispatch(updates)
+        self._wakeups.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._frontend.fail("the replica's scheduler or worker has stopped")
+        self._wakeups.flush()
 
     def _send(self, commands: list[Command]) -> None:
         if not self._transport.is_closing():
