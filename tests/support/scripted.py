@@ -15,7 +15,16 @@ from tests.support.checkpoints import TEMPLATE, byte_tokenizer
 from tokenloom import Config, Request
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import NOT_FINITE
-from tokenloom.engine.frames import CODEC, Cancel, Job, PromptPart, Report, Updates, WorkerInfo
+from tokenloom.engine.frames import (
+    CODEC,
+    Answer,
+    Cancel,
+    Job,
+    PromptPart,
+    Report,
+    Updates,
+    WorkerInfo,
+)
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.engine.text.vocabulary import build_vocabulary
@@ -128,9 +137,9 @@ class Model:
         return lambda job: [*self.ids(text), END]
 
 
-def _deliver(ticket):
-    ticket.job.sampling.preparation = len(GRAMMARS)
-    GRAMMARS.append(ticket.preparation.grammar)
+def _deliver(preparation):
+    GRAMMARS.append(preparation.grammar)
+    return len(GRAMMARS) - 1
 
 
 class Scheduler:
@@ -155,9 +164,13 @@ class Scheduler:
                 asyncio.get_running_loop().call_soon(self._cancel, command.key)
             elif command.name == "release_cache":
                 pins = [job.cache_use.pin for job in self.jobs if job.cache_use]
-                self._send(stats=[command.arguments[0] in pins])
+                self._send(
+                    answers=[Answer(command.number, command.name, command.arguments[0] in pins)]
+                )
             else:
-                self._send(stats=[{"running": len(self.live)}])
+                self._send(
+                    answers=[Answer(command.number, command.name, {"running": len(self.live)})]
+                )
 
     def _cancel(self, key):
         if key in self.live:
@@ -213,8 +226,8 @@ class Scheduler:
             ]
         )
 
-    def _send(self, extras=(), reports=(), stats=()):
-        self.engine.data_received(CODEC.frame(Updates([], [], extras, reports, stats)))
+    def _send(self, extras=(), reports=(), answers=()):
+        self.engine.data_received(CODEC.frame(Updates([], [], extras, reports, answers)))
 
 
 def outputs(model, script, step=None, **fields):

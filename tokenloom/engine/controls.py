@@ -20,7 +20,7 @@ _UNCHANGED: Any = object()
 
 
 class Controls:
-    """Each blocks until the scheduler has answered, and raises `RequestError` for a bad argument."""
+    """Each waits for its answer, and raises `RequestError` for a bad argument."""
 
     _intake: "Intake"
 
@@ -82,14 +82,14 @@ class Controls:
         self._ask("reset_prefix_cache").result()
 
     def update_weights(self, path: str | os.PathLike[str]) -> int:
-        """Load a folder of the same shapes, once the running requests have ended. Gives the version."""
+        """Load a folder of like shapes, once running requests have ended. Gives the version."""
         path = checked_text("path", os.fspath(path) if isinstance(path, os.PathLike) else path)
         return int(self._ask("update_weights", os.path.abspath(os.path.expanduser(path))).result())
 
     def set_logits_processors(
         self, batched: str | Callable[..., Any] | None = _UNCHANGED, replicate: bool | None = None
     ) -> None:
-        """`batched` is a callable, a name from the `logits_processors` setting, or None for none."""
+        """`batched` is a callable, a name from the `logits_processors` setting, or None."""
         intake, number = self._intake, None
         replicate = None if replicate is None else boolean("replicate", replicate)
         if batched is not _UNCHANGED:

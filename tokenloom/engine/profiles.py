@@ -21,7 +21,7 @@ def joined_profile(stages: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _events(index: int, stage: dict[str, Any]) -> list[dict[str, Any]]:
-    """In Chrome's trace format. A step is put where the host launched it, or after the one before."""
+    """In Chrome's trace format. A step stands at its launch, or after the one before."""
     track = {"pid": index, "tid": 0}
     events = [{"ph": "M", "name": "process_name", "args": {"name": f"stage {index}"}, **track}]
     clock = 0.0

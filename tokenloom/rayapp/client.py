@@ -11,9 +11,11 @@ from tokenloom.engine.frames import CODEC, Command
 from tokenloom.engine.frontend import Frontend
 from tokenloom.engine.generation import Generation
 from tokenloom.engine.intake import Intake, Ticket
+from tokenloom.engine.preparation import Preparation
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
+from tokenloom.rayapp.controls import ReplicaControls
 from tokenloom.rayapp.http.wakeups import Wakeups
 
 _INLINE_SIZE = 2048  # characters or ids: a longer prompt is prepared on a thread
@@ -34,11 +36,12 @@ class SocketEngine(asyncio.Protocol):
         model_name: str,
         tokenizer: Tokenizer,
         intake: Intake,
-        deliver: Callable[[Ticket], None],
+        deliver: Callable[[Preparation], int],
     ) -> None:
         self.model_name = model_name
         self.tokenizer, self.intake = tokenizer, intake
-        self._frontend = Frontend(tokenizer, intake.info, self._send)
+        self._frontend = Frontend(tokenizer, intake, self._send)
+        self.controls = ReplicaControls(intake, self._frontend, deliver)
         self._deliver = deliver
         self._buffer = bytearray()
         self._wakeups = Wakeups()
@@ -56,13 +59,6 @@ class SocketEngine(asyncio.Protocol):
             ticket = self._ticket(*arguments)
         else:
             ticket = await asyncio.to_thread(self._ticket, *arguments)
-        async with self.run_ticket(ticket, streamed) as results:
-            yield results
-
-    @asynccontextmanager
-    async def run_ticket(
-        self, ticket: Ticket, streamed: bool
-    ) -> AsyncIterator[AsyncIterator[Result]]:
         news, first = asyncio.Event(), True
 
         def hear(generation: Generation) -> None:
@@ -111,7 +107,7 @@ class SocketEngine(asyncio.Protocol):
         if ticket.answer_bytes and check_size:
             check_size(ticket.answer_bytes)
         if ticket.preparation is not None:
-            self._deliver(ticket)
+            ticket.job.sampling.preparation = self._deliver(ticket.preparation)
         return ticket
 
     def _tickets(

@@ -3,20 +3,20 @@
 import asyncio
 import gc
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import ray
 from fastapi import FastAPI
 
 from tokenloom.engine.checkpoint import Checkpoint
-from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.controls import CALLS
+from tokenloom.engine.errors import ConfigError, RequestError
 from tokenloom.engine.frames import WorkerInfo
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.request import RequestLike, as_request
 from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
-from tokenloom.engine.validation import checked_id
 from tokenloom.parallel.sockets import Address
 from tokenloom.rayapp.client import SocketEngine
 from tokenloom.rayapp.deliveries import Deliveries
@@ -37,15 +37,15 @@ class Replica:
                 self._start_workers(folder), asyncio.to_thread(Tokenizer, checkpoint)
             )
             path = f"{folder}/scheduler"
-            await self._scheduler.start.remote(info, config.prefix_cache, workers, path)
+            await self._scheduler.start.remote(info, config, workers, path)
             name = config.served_model_name or config.model
             intake = Intake(checkpoint, tokenizer, info)
             self._engine = SocketEngine(name, tokenizer, intake, Deliveries(self._workers))
             await asyncio.get_running_loop().create_unix_connection(lambda: self._engine, path)
-        for ticket in intake.prefix_tickets():
-            async with self._engine.run_ticket(ticket, streamed=False) as results:
-                if error := (await anext(results)).error:
-                    raise ConfigError(f"a prefix could not be computed: {error}")
+        try:
+            await self._engine.ask("pin_prefixes", intake.prefix_jobs())
+        except RequestError as error:
+            raise ConfigError(str(error)) from None
         gc.freeze()
 
     async def _start_workers(self, folder: str) -> tuple[WorkerInfo, list[Address]]:
@@ -76,12 +76,18 @@ class Replica:
     async def cancel(self, request_id: str) -> bool:
         return self._engine.cancel(request_id)
 
-    async def release_cache(self, request_id: str) -> bool:
-        return bool(await self._engine.ask("release_cache", checked_id(request_id)))
-
-    async def stats(self) -> dict[str, Any]:
-        return await self._engine.stats()
-
     async def check_health(self) -> None:
         if self._engine.failure is not None:
             raise RuntimeError(self._engine.failure.message)
+
+
+def _handle_method(name: str) -> Callable[..., Any]:
+    async def method(replica: Replica, /, *arguments: Any, **keywords: Any) -> Any:
+        return await replica._engine.controls.call(name, *arguments, **keywords)
+
+    method.__name__ = name
+    return method
+
+
+for _name in CALLS:
+    setattr(Replica, _name, _handle_method(_name))

@@ -181,7 +181,7 @@ class KVCache:
                 del self._coming[digest]
 
     def shrink(self, holding: Holding, tokens: int) -> int:
-        """Give up the blocks past so many tokens; all, if what is left is of no use. Gives those."""
+        """Keep the blocks of so many tokens, or none if those are of no use. Gives how many."""
         keep = self.blocks_for(tokens)
         if keep and self.fork(holding, tokens) is None:
             keep = tokens = 0

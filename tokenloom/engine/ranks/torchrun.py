@@ -98,6 +98,10 @@ class _RankEngine(LocalEngine):
 
 
 class Leader(_RankEngine):
+    _ranks: Ranks
+    _scheduler: Scheduler
+    _asked: list[Command]  # by followers, under negative numbers
+
     def receive(self, timeout: float | None) -> list[Command] | None:
         self._ranks.glance(self._scheduler.busy)
         commands = super().receive(_GLANCE_SECONDS if timeout is None else timeout)
@@ -127,7 +131,7 @@ class Leader(_RankEngine):
         self._followers = range(1, len(rank.addresses))
         self._open = {0, *self._followers}  # the ranks whose scripts have not closed yet
         self._prepared = dict.fromkeys(self._followers, 0)  # how many requests each has prepared
-        self._asked: list[Command] = []  # by followers, under negative numbers
+        self._asked = []
         self._askers: dict[int, tuple[int, int]] = {}  # their ranks, and their own numbers
         self._ranks = Ranks(rank.addresses, rank.info, self._answer)
         self._scheduler = Scheduler(rank.info, checkpoint.config)

@@ -146,7 +146,7 @@ class Admission:
         return roster.pins.yield_one()
 
     def _preempt(self, sequence: Sequence) -> bool:
-        """Pause one that is less urgent. A team that waits for its members yields to any before it."""
+        """Pause one that is less urgent, or a later team that waits for its members."""
         table, roster = self._table, self._roster
         if roster.flights.have_departures or not table.may_yield_to(sequence.job.priority):
             return False

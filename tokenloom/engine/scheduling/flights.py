@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 from tokenloom.engine.scheduling.ledger import Record
 from tokenloom.engine.scheduling.sequence import Sequence
@@ -29,8 +30,8 @@ class Flights(deque[Flight]):
     def have_departures(self) -> bool:
         return any(flight.departures for flight in self)
 
-    def is_unlaunched(self, number: int) -> bool:
-        return number >= self.next_number
+    def is_unlaunched(self, number: Any) -> bool:
+        return bool(number >= self.next_number)
 
     def land(self) -> Flight:
         self.landed += 1

@@ -35,7 +35,7 @@ class LiveLimits:
         self._settle()
 
     def observe(self, input_length: int, output_length: int) -> None:
-        """Tunes the batch to what the cache holds, and a step to twice what keeps that batch fed."""
+        """Tunes the batch to what the cache holds, and a step to twice what keeps that fed."""
         if not self._auto_tune:
             return
         self._lengths.append((input_length, output_length))

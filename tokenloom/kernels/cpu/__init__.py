@@ -6,6 +6,7 @@ import torch
 
 from tokenloom.kernels.cpu import (
     attention,
+    beams,
     branches,
     draw,
     filters,

@@ -26,6 +26,8 @@ _STATUS = {
     "all_tokens_banned": 500,
     "callback_failed": 500,
     "grammar_failed": 500,
+    "overloaded": 429,
+    "timeout": 408,
     "cancelled": 503,
     "engine_stopped": 503,
 }

@@ -1,0 +1,53 @@
+"""The engine's blocking calls, for a replica's event loop."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from tokenloom.engine.controls import Controls
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.frontend import Frontend
+from tokenloom.engine.intake import Intake
+from tokenloom.engine.preparation import Preparation
+
+_THREADS = 32  # of their own, so that no call waits behind the tokenizing of a burst
+
+
+class ReplicaControls(Controls):
+    def __init__(
+        self, intake: Intake, frontend: Frontend, deliver: Callable[[Preparation], int]
+    ) -> None:
+        self._intake, self._frontend, self._courier = intake, frontend, deliver
+        self._loop = asyncio.get_running_loop()
+        self._threads = ThreadPoolExecutor(_THREADS, "controls")
+
+    async def call(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        method = getattr(self, name)
+        try:
+            inspect.signature(method).bind(*arguments, **keywords)
+        except TypeError as error:
+            raise RequestError(
+                "invalid_value", None, f"{name}: {ascii(str(error))[1:-1][:200]}"
+            ) from None
+        return await self._loop.run_in_executor(
+            self._threads, partial(method, *arguments, **keywords)
+        )
+
+    def _ask(self, name: str, *arguments: Any) -> Future[Any]:
+        return self._on_loop(lambda: self._frontend.ask(name, *arguments))
+
+    def _ask_of(self, request_id: str, name: str, *arguments: Any) -> Future[Any]:
+        frontend = self._frontend
+        return self._on_loop(lambda: frontend.ask(name, frontend.keys(request_id), *arguments))
+
+    def _deliver(self, preparation: Preparation) -> int:
+        return self._courier(preparation)
+
+    def _on_loop(self, ask: Callable[[], Future[Any]]) -> Future[Any]:
+        async def answer() -> Any:
+            return await asyncio.wrap_future(ask())
+
+        return asyncio.run_coroutine_threadsafe(answer(), self._loop)
