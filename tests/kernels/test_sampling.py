@@ -5,7 +5,7 @@ import transformers as hf
 
 from tests.support.triton_kernels import DEVICE, ints, randn, triton_kernels
 from tokenloom.kernels.cpu import TorchKernels
-from tokenloom.kernels.data import EMPTY_DRAW, FAILED_DRAW, Draws, History, Tokens
+from tokenloom.kernels.data import EMPTY_DRAW, FAILED_DRAW, Draws, History, Searches, Tokens
 
 VOCAB = 9001
 
@@ -167,3 +167,44 @@ def test_a_sequence_takes_over_the_tokens_and_kv_of_its_source(kernels, length):
     for found, old in zip(pasts(), before, strict=True):
         assert torch.equal(found, old[[1, 1, 2, 1]])
     assert torch.equal(table[:, 2], tails)  # each still writes to a block of its own
+
+
+def test_beams_go_on_as_a_plain_sort_says_and_no_source_is_overwritten(kernels):
+    widths, ends, rates, depth = [2, 5, 3], [[-1, -1], [0, 1], [2, -1]], [0, 0, 0.3], 7
+    members = [[0, 1, 0, 0, 0], [2, 3, 4, 5, 6], [7, 8, 9, 7, 7]]
+    values = torch.randn(10, depth, device=DEVICE).sort(descending=True).values
+    ids = torch.rand(10, depth, device=DEVICE).argsort()
+    standing = floats([[-0.1 * beam, beam % 3] for beam in range(10)])
+    standing[1, 0] = -torch.inf
+    before, own = standing.tolist(), ints(members).long()
+    tokens, sources = ints([-1] * 10), ints([-1] * 10)
+    searches = Searches(own, 9 - own, own, ints(widths).long(), ints(ends).long(), floats(rates))
+    found = kernels.choose_beams(values, ids, searches, standing, tokens, sources).tolist()
+    for (best, alive), beams, width, stops, rate in zip(
+        found, members, widths, ends, rates, strict=True
+    ):
+        candidates = [
+            (
+                value + before[beam][0] + rate * before[beam][1],
+                value + before[beam][0],
+                parent,
+                token,
+            )
+            for parent, beam in enumerate(beams[:width])
+            for value, token in zip(values[beam].tolist(), ids[beam].tolist(), strict=True)
+        ]
+        ranked = [candidate[1:] for candidate in sorted(candidates, reverse=True)]
+        going_on = [candidate for candidate in ranked if candidate[2] not in stops]
+        for got, expected in (best, ranked), (alive, going_on):
+            np.testing.assert_allclose(
+                [row[:3] for row in got[:width]], expected[:width], atol=1e-5
+            )
+        assert sorted(row[3] for row in alive[:width]) == list(range(width))
+        for rank, (total, parent, token, place) in enumerate(alive[:width]):
+            beam, source = beams[int(place)], beams[int(parent)]
+            assert (tokens[9 - beam], sources[9 - beam], sources[9 - source]) == (
+                token,
+                source,
+                source,
+            )
+            assert standing[beam].tolist() == [total, rank]

@@ -15,6 +15,7 @@ import torch
 from tests.support.mixtures import essence, mixture
 from tests.support.servers import free_port
 from tokenloom import LLM, ConfigError, Request, RequestError
+from tokenloom.engine.results import nested_lists, plain
 
 ENDLESS = {"max_tokens": 150, "ignore_eos": True}
 
@@ -82,6 +83,29 @@ def mixtures(model, worlds, settings, seed, count):
         with LLM(model, tp=tp, pp=pp, **settings) as llm:
             found.append([essence(result) for result in llm.generate(mixture(seed, count))])
     return found
+
+
+def probed(llm):
+    prompt = [9, 8, 7, 6, 5]
+    llm.reset_stats()
+    llm.capture_tensors(["embedding", "layers.0.mlp", "layers.3.mlp", "logits"], steps=2)
+    llm.start_profile()
+    tokens = llm.generate(prompt, max_tokens=4, seed=0, ignore_eos=True).outputs[0].token_ids
+    llm.stop_profile()
+    found = {
+        "ids": prompt + tokens[:1],
+        "captured": plain(llm.capture_tensors(), nested_lists),
+        "iterations": [record["iteration"] for record in llm.iteration_stats()],
+        "profile": llm.profile(),
+    }
+    llm.generate(prompt, max_tokens=2)
+    return found | {"after": [len(llm.capture_tensors()), llm.profile()["steps"]]}
+
+
+def controlled(model, world, settings, retrained):
+    with LLM(model, tp=world[0], pp=world[1], **settings) as llm:
+        found = probed(llm) | {"info": llm.info(), "version": llm.update_weights(retrained)}
+        return found | {"tokens": llm.generate([5], max_tokens=9, seed=0).outputs[0].token_ids}
 
 
 def greedy_steps(llm, prompts):
