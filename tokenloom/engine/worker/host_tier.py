@@ -4,9 +4,11 @@ A block's layers lie far apart on the device, so it passes through a staging buf
 only for the copy into that; the slow one to the host runs beside it.
 """
 
+import math
 import weakref
-from collections.abc import Sequence
-from itertools import cycle
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,56 +18,70 @@ from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.worker.kv_store import KVStore
 from tokenloom.kernels.transfer import upload
 
-_STAGING_BYTES = 512 << 20  # twice: one fills while the other empties
+_STAGING_BYTES = 512 << 20
 Moves = Sequence[Sequence[Sequence[int]]]  # by layer group: (block, host block)
+
+
+@dataclass
+class _Outgoing:
+    buffer: Tensor
+    emptied: torch.cuda.Event | None
+    places: set[tuple[int, int]]  # (layer group, host block) that it is on its way to
 
 
 class HostTier:
     def __init__(self, kv: KVStore, blocks: int) -> None:
         self._kv, like = kv, kv.groups[0]
-        # [blocks, layers, keys and values, kv heads, block size, head dim]
+        # Of a block: [layers, keys and values, kv heads, block size, head dim].
         self._shapes = [(*group.shape[:2], *group.shape[3:]) for group in kv.groups]
         self._host = [torch.empty(blocks, *shape, dtype=like.dtype) for shape in self._shapes]
-        size = (
-            min(max(_STAGING_BYTES // kv.block_bytes, 1), blocks) * kv.block_bytes // like.itemsize
-        )
+        self._at_once = min(max(_STAGING_BYTES // kv.block_bytes, 1), blocks)
+        size = self._at_once * kv.block_bytes // like.itemsize
         self._stream = torch.cuda.Stream() if like.is_cuda else None
-        self._staging = cycle(
-            [(like.new_empty(size), torch.cuda.Event() if like.is_cuda else None) for _ in range(2)]
+        # One fills while the other empties; and loads have their own, so both ways run at once.
+        self._outgoing = deque(
+            _Outgoing(like.new_empty(size), torch.cuda.Event() if like.is_cuda else None, set())
+            for _ in range(2)
         )
-        self._at_once = size * like.itemsize // kv.block_bytes
+        self._incoming = like.new_empty(size)
         for memory in self._host if like.is_cuda else ():
             self._pin(memory)
 
     def store(self, moves: Moves) -> None:
-        for group, blocks, places, staged, emptied in self._batches(moves):
+        for group, blocks, places in self._batches(moves):
+            self._outgoing.rotate()
+            outgoing = self._outgoing[0]
+            if outgoing.emptied:
+                outgoing.emptied.wait()
+            staged = self._staged(outgoing.buffer, group, len(places))
             torch.index_select(self._kv.groups[group].movedim(2, 0), 0, blocks, out=staged)
+            outgoing.places = {(group, place) for place in places}
             if self._stream:
                 self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 for place, block in zip(places, staged, strict=True):
                     self._host[group][place].copy_(block, non_blocking=True)
-                if emptied:
-                    emptied.record()
+                if outgoing.emptied:
+                    outgoing.emptied.record()
 
     def load(self, moves: Moves) -> None:
-        if self._stream and any(moves):
-            torch.cuda.current_stream().wait_stream(self._stream)  # one may be on its way there
-        for group, blocks, places, staged, _ in self._batches(moves):
+        for group, blocks, places in self._batches(moves):
+            for outgoing in self._outgoing:
+                if outgoing.emptied and any((group, at) in outgoing.places for at in places):
+                    outgoing.emptied.wait()
+            staged = self._staged(self._incoming, group, len(places))
             for place, block in zip(places, staged, strict=True):
                 block.copy_(self._host[group][place], non_blocking=True)
             self._kv.groups[group].movedim(2, 0).index_copy_(0, blocks, staged)
 
-    def _batches(self, moves: Moves):  # type: ignore[no-untyped-def]
+    def _batches(self, moves: Moves) -> Iterator[tuple[int, Tensor, list[int]]]:
         for group, own in enumerate(moves):
-            shape = self._shapes[group]
-            for start in range(0, len(own) if shape[0] else 0, self._at_once):
+            for start in range(0, len(own) if self._shapes[group][0] else 0, self._at_once):
                 blocks, places = np.array(own[start : start + self._at_once]).T
-                buffer, emptied = next(self._staging)
-                if emptied:
-                    emptied.wait()
-                staged = buffer[: len(blocks) * int(np.prod(shape))].view(-1, *shape)
-                yield group, upload(blocks, buffer.device), places.tolist(), staged, emptied
+                yield group, upload(blocks, self._incoming.device), places.tolist()
+
+    def _staged(self, buffer: Tensor, group: int, count: int) -> Tensor:
+        return buffer[: count * math.prod(self._shapes[group])].view(count, *self._shapes[group])
 
     def _pin(self, memory: Tensor) -> None:
         """In place: torch's own pinned memory comes in powers of two."""
