@@ -183,6 +183,23 @@ def test_weights_that_do_not_fit_are_refused_and_change_nothing(small, tiny, ret
     assert_greedy_matches(tiny("deep"), small.generate([5], max_tokens=4, **GREEDY))
 
 
+def test_weights_that_are_damaged_or_rewritten_meanwhile_are_refused(small, retrained, tmp_path):
+    folder, gate = shutil.copytree(retrained, tmp_path / "new"), Gate()
+
+    def rewrite(request_id, logits, token_ids, client_id):
+        gate(request_id, logits, token_ids, client_id)
+        if len(token_ids[0]) == 20:
+            (folder / "model.safetensors").write_bytes(b"half")
+
+    running = small.submit([5], max_tokens=30, logits_processor=rewrite, **GREEDY)
+    with pytest.raises(RequestError, match="cut short"):
+        gate.during(small, lambda: small.update_weights(folder))
+    assert_greedy_matches(small.config.model, running.result())
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": [1]}')
+    with pytest.raises(RequestError, match="weight_map"):
+        small.update_weights(folder)
+
+
 def test_the_batched_processor_can_be_set_and_taken_away(small):
     def force(request_ids, logits, token_ids, client_ids):
         logits[0][:, 77] = 1e4

@@ -4,22 +4,10 @@ import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from tests.support.fake_worker import POISON, job, next_token
+from tests.support.fake_worker import POISON, job, undisturbed
 from tests.support.rig import Rig
 from tokenloom import State
 from tokenloom.engine.scheduling.states import States
-
-
-def undisturbed(request, sample):
-    tokens, start = request.prompt.tolist(), len(request.prompt)
-    while len(tokens) < request.max_length:
-        if (token := next_token(tokens, request.key + sample)) < 0:
-            return tokens[start:], "error"
-        tokens.append(token)
-        if any(tokens[start:][-len(stop) :] == stop for stop in request.stops):
-            return tokens[start:], "stop"
-    return tokens[start:], "length"
-
 
 arrival = st.fixed_dictionaries(
     {

@@ -1,5 +1,6 @@
 """Grammars and logits processors: code on the host, between two steps."""
 
+import asyncio
 import gc
 import json
 import re
@@ -84,10 +85,11 @@ def test_the_batched_processor_is_called_once_a_step_for_those_who_join_it(engin
     assert forced == [True, True, True, False] and processors.CALLS == [3] * 4
 
 
-def test_one_that_raises_fails_its_own_request_which_keeps_its_tokens(engine):
+@pytest.mark.parametrize("kind", [KeyError, SystemExit, asyncio.CancelledError])
+def test_one_that_raises_fails_its_own_request_which_keeps_its_tokens(engine, kind):
     def third_time(request_id, logits, token_ids, client_id):
         if len(token_ids[0]) == 3:
-            raise KeyError("moth")
+            raise kind("moth")
 
     fields = {"prompt": [5], "max_tokens": 8, "seed": 0, "ignore_eos": True}
     failed, other = engine.generate([fields | {"logits_processor": third_time}, fields])
@@ -96,7 +98,7 @@ def test_one_that_raises_fails_its_own_request_which_keeps_its_tokens(engine):
         "callback_failed",
         "logits_processor",
     )
-    assert "KeyError('moth')" in failed.error.message
+    assert repr(kind("moth")) in failed.error.message
     assert (
         failed.outputs[0].token_ids == other.outputs[0].token_ids[:2]
         and other.aux.output_tokens == 8

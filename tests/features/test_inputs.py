@@ -135,3 +135,9 @@ def test_a_warmup_runs_in_full_and_leaves_no_trace(engine):
     assert results[0].outputs == expected.outputs and results[0].aux.cached_tokens == 0
     assert engine.stats() == before
     assert engine.generate(new, max_tokens=1).aux.cached_tokens == 0
+
+
+def test_kv_is_kept_when_a_stop_string_ends_the_request(engine):
+    (a,) = engine.generate("a", max_tokens=0).prompt_token_ids[1:]
+    engine.generate([5] * 40, allowed_token_ids=[a], stop="aaa", keep_cache=True, request_id="cut")
+    assert engine.release_cache("cut")

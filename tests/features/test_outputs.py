@@ -62,8 +62,9 @@ def test_a_stream_adds_up_to_the_whole(engine):
 
 
 def test_no_tokens_at_all_scores_a_prompt_that_may_fill_the_context(engine):
-    prompt = random_ids(256, 4)
+    prompt, before = random_ids(256, 4), engine.stats()["totals"]["output_tokens"]
     result = engine.generate(prompt, max_tokens=0, echo=True, logprobs=1)
+    assert engine.stats()["totals"]["output_tokens"] == before
     (output,) = result.outputs
     assert (result.state, output.finish_reason, result.aux.output_tokens) == (
         State.FINISHED,

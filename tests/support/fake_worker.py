@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 
+from tests.support.fake_beams import choose
 from tokenloom.engine.frames import Job, Sampling, StepResult, WorkerInfo
 
 VOCAB = 12
@@ -37,11 +38,22 @@ def job(key, prompt, max_tokens, samples=1, stops=(), salt="", streamed=False, *
     return Job(key, *common, request_id=f"r{key}", **more)
 
 
+def undisturbed(request, sample):
+    tokens, start = request.prompt.tolist(), len(request.prompt)
+    while len(tokens) < request.max_length:
+        if (token := next_token(tokens, request.key + sample)) < 0:
+            return tokens[start:], "error"
+        tokens.append(token)
+        if any(tokens[start:][-len(stop) :] == stop for stop in request.stops):
+            return tokens[start:], "stop"
+    return tokens[start:], "length"
+
+
 class FakeWorker:
     def __init__(self, info):
         self.info, self.steps = info, []
         self.cells = {}  # (group, block, offset) -> fingerprint
-        self.host = {}
+        self.host, self.beams, self.version = {}, {}, 0  # beams: by slot, its join and total
         self.tables, self.tokens, self.lengths, self.seeds = {}, {}, {}, {}
         self.in_flight = deque()  # (slots, blocks, result)
 
@@ -53,10 +65,13 @@ class FakeWorker:
         for slot in step.leaves:
             assert not any(slot in slots for slots, _, _ in self.in_flight)
             del self.tokens[slot]
+            self.beams.pop(slot, None)
         for join in step.joins:
             assert join.slot not in self.tokens and join.slot < self.info.max_batch_size
             self.tokens[join.slot], self.lengths[join.slot] = join.tokens.tolist(), join.computed
             self.seeds[join.slot] = join.sampling.seed + join.sample
+            if join.sampling.beams:
+                self.beams[join.slot] = join, join.standing[1]
         for group, slot, index, block in np.reshape(step.blocks, (-1, 4)).tolist():
             assert 0 <= block < self.info.blocks
             self.tables[group, slot, index] = block
@@ -76,6 +91,9 @@ class FakeWorker:
     def collect(self):
         return self.in_flight.popleft()[2]
 
+    def call(self, name, *_):
+        self.version += name == "load_weights"
+
     def blocks_in_flight(self):
         return set().union(*(blocks for _, blocks, _ in self.in_flight))
 
@@ -88,23 +106,51 @@ class FakeWorker:
         return [(group, self.tables[group, slot, index], offset) for group in groups]
 
     def _run(self, step):
-        slots, used, drawn, writes = step.slots.tolist(), set(), [], {}
+        slots, used, drawn, writes = step.slots.tolist(), set(), {}, {}
         for slot, count in zip(slots, step.counts.tolist(), strict=True):
             tokens, start = self.tokens[slot], self.lengths[slot]
             assert start + count <= len(tokens)
+            mark = self.version
             for place in range(start + count):
+                mark = hash((mark, tokens[place]))
                 for cell in self._cells(slot, place, start):
                     if not self.info.windows[cell[0]]:
                         used.add(cell[:2])
                     if place >= start:
                         assert cell not in writes
-                        writes[cell] = fingerprint(tokens[: place + 1])
+                        writes[cell] = mark
                     else:
-                        assert self.cells[cell] == fingerprint(tokens[: place + 1])
+                        assert self.cells[cell] == mark
             self.lengths[slot] += count
         self.cells.update(writes)
-        for slot in step.slots[step.draws > 0].tolist():
+        drawing, searches = step.slots[step.draws > 0].tolist(), {}
+        for slot in drawing:
             assert self.lengths[slot] == len(self.tokens[slot])
-            drawn.append(next_token(self.tokens[slot], self.seeds[slot]))
-            self.tokens[slot].append(max(drawn[-1], 0))
-        self.in_flight.append((slots, used, StepResult(np.array(drawn, np.int32), [])))
+            if slot in self.beams:
+                join, _ = self.beams[slot]
+                searches.setdefault(join.standing[0], {})[join.sample] = slot
+            else:
+                drawn[slot] = next_token(self.tokens[slot], self.seeds[slot])
+                self.tokens[slot].append(max(drawn[slot], 0))
+        extras = [(own[0], "beams", self._search(own)) for own in searches.values()]
+        tokens = np.array([drawn.get(slot, self.tokens[slot][-1]) for slot in drawing], np.int32)
+        self.in_flight.append((slots, used, StepResult(tokens, extras)))
+
+    def _search(self, slots):
+        beams = {sample: (self.tokens[slot], self.beams[slot][1]) for sample, slot in slots.items()}
+        best, alive = choose(beams, self.beams[slots[0]][0].sampling.beams.ends)
+        tables, cells = {}, {}
+        for total, parent, token, place in alive:
+            slot, source = slots[place], slots[parent]
+            full, tail = divmod(self.lengths[slot], self.info.block_size)
+            self.tokens[slot] = [*beams[parent][0], token]
+            self.beams[slot] = self.beams[slot][0], total
+            for group in range(len(self.info.windows)):
+                for index in range(full):
+                    tables[group, slot, index] = self.tables.get((group, source, index))
+                for offset in range(tail):
+                    own, other = (self.tables[group, of, full] for of in (slot, source))
+                    cells[group, own, offset] = self.cells.get((group, other, offset))
+        self.tables.update(tables)
+        self.cells.update(cells)
+        return best, alive

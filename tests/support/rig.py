@@ -17,10 +17,11 @@ class Rig:
         config = Config("fake", **{name: limits.pop(name, None) for name in _SETTINGS})
         self.worker = FakeWorker(worker_info(**limits))
         self.scheduler = Scheduler(self.worker.info, config, gates)
-        self.control = Control(self.scheduler, None)
+        self.control = Control(self.scheduler, self.worker.call)
         self.tokens, self.endings = defaultdict(list), {}
 
     def turn(self):
+        self.control.advance()
         while step := self.scheduler.schedule():
             self.worker.launch(step)
         self.check_held()
@@ -46,6 +47,6 @@ class Rig:
             self.scheduler.add(one)
         for _ in range(5000):
             self.turn()
-            if not self.scheduler.has_sequences:
+            if not (self.scheduler.has_sequences or self.control.pending):
                 return
         pytest.fail("the scheduler is stuck")

@@ -66,8 +66,10 @@ class Checkpoint:
 def safetensors_in(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if index.exists():
-        names = set(read_json(index).get("weight_map", {}).values())
-        return [folder / name for name in sorted(names)]
+        files = read_json(index).get("weight_map")
+        if not (isinstance(files, dict) and all(isinstance(name, str) for name in files.values())):
+            raise ConfigError(f"{index} must have a weight_map from tensors to files")
+        return [folder / name for name in sorted(set(files.values()))]
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
     if not files:
         raise ConfigError(f"{folder} has no .safetensors files; no other format loads")

@@ -101,6 +101,7 @@ class Job:
     request_id: str = ""
     priority: int = 0
     timeout: float | None = None
+    scores_only: bool = False  # its one token is no output
 
 
 @dataclass(slots=True)
@@ -117,6 +118,7 @@ class CacheUse:
 @dataclass(slots=True)
 class Cancel:
     key: int
+    stopped: bool = False  # it has come to its end, at a stop string
 
 
 @dataclass(slots=True)

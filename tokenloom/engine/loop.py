@@ -38,7 +38,7 @@ def run_loop(scheduler: Scheduler, door: Door, executor: Executor) -> None:
             if isinstance(command, Job):
                 scheduler.add(command)
             elif isinstance(command, Cancel):
-                scheduler.cancel(command.key)
+                scheduler.cancel(command.key, command.stopped)
             else:
                 control.take(command)
         control.advance()

@@ -37,6 +37,13 @@ class LayerGroup:
     def let_go(self, table: list[int]) -> None:
         self.device.release([block for block in table if block >= 0] if self.window else table)
 
+    def disown(self, digest: bytes, block: int) -> None:
+        """The block may be wrong. Another of that name stays, if somebody holds it."""
+        found = self.device.find(digest)
+        if found is None or found == block or not self.device.holders(found):
+            self.device.erase(digest)
+            self.host.erase(digest)
+
     def take_moves(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
         moves, self.stores, self.loads = (self.stores, self.loads), [], []
         self.host.release(self._loading)

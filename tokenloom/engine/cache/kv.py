@@ -60,6 +60,10 @@ class KVCache:
     def blocks_for(self, tokens: Any) -> Any:
         return -(-tokens // self.block_size)
 
+    def room(self, holding: Holding) -> int:
+        """In tokens."""
+        return len(holding.tables[0]) * self.block_size
+
     def held(self, tables: Tables) -> int:
         table = tables[self._widest] if tables else []
         return len(table) - (table.count(BEHIND) if self._groups[self._widest].window else 0)
@@ -172,10 +176,9 @@ class KVCache:
         digests = holding.hashes.known
         if computed is not None:
             self.publish(holding, computed)
-        for digest in digests[holding.borrowed : holding.published] if computed is None else ():
-            for group in self._groups:
-                group.device.erase(digest)
-                group.host.erase(digest)
+        for index in range(holding.borrowed, holding.published) if computed is None else ():
+            for group, table in zip(self._groups, holding.tables, strict=True):
+                group.disown(digests[index], table[index])
         for digest in digests[holding.published : holding.expected]:
             if self._coming.get(digest) is holding:
                 del self._coming[digest]

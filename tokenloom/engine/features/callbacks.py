@@ -91,7 +91,7 @@ class Callbacks(BySlot[_User]):
             if returned is not None:  # as processors written for transformers do
                 for part, new in zip(parts, returned if batched else [returned], strict=True):
                     part.copy_(new)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # no Ctrl-C comes to this thread
             logger.warning("a logits processor raised", exc_info=True)
             message = f"the logits processor raised {ascii(error)[:300]}"
             logits.faults.extend((call.slots[0], "callback_failed", message) for call in calls)

@@ -88,6 +88,7 @@ class Intake:
             request_id=request_id,
             priority=request.priority,
             timeout=request.timeout,
+            scores_only=request.scores_only,
         )
         return Ticket(request, request_id, job, prompt.layout, preparation, prompt.start, answer)
 

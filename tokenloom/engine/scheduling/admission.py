@@ -1,23 +1,37 @@
 """Gives waiting sequences a slot and the KV that they can reuse, as the policy allows."""
 
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from tokenloom.engine.cache.kv import Reuse
 from tokenloom.engine.frames import Join, WorkerInfo
 from tokenloom.engine.results import State
 from tokenloom.engine.scheduling.capacity import Policy
 from tokenloom.engine.scheduling.chunking import Chunking
+from tokenloom.engine.scheduling.promises import Promises
 from tokenloom.engine.scheduling.roster import Roster
 from tokenloom.engine.scheduling.sequence import Sequence
+
+
+@dataclass(slots=True)
+class _Round:
+    """The admissions for one step."""
+
+    budget: int
+    idle: bool  # nothing can run unless somebody is admitted
+    joins: list[Join] = field(default_factory=list)
+    passed: list[Sequence] = field(default_factory=list)  # they stay queued, and hold up nobody
+    forks: int = 0  # those of them that wait for their prompt, and keep a place
+    promised: int | None = None  # blocks; None until it is needed
+    priority: int | None = None
+    tokens_left: int = 0  # for prompts of that priority
 
 
 class Admission:
     def __init__(
         self, info: WorkerInfo, roster: Roster, policy: Policy, chunking: Chunking
     ) -> None:
-        self._info, self._roster, self._policy, self._chunking = info, roster, policy, chunking
+        self._roster, self._policy, self._chunking = roster, policy, chunking
+        self._promises = Promises(info, roster, policy)
         self._table, self._kv, self._queue = roster.table, roster.kv, roster.queue
         self.closed = False  # to all but those that have begun, and the scheduler's own
         self.weights_version = 0
@@ -33,94 +47,68 @@ class Admission:
 
     def admit(self, budget: int) -> list[Join]:
         """By rank, until one does not fit, or the prompts before it use up the step's budget."""
-        joins: list[Join] = []
-        passed: list[Sequence] = []  # those that stay in the queue, and hold up nobody
-        idle, waiting = self._table.empty, 0  # samples that wait for their prompt keep a place
-        self.batch_rows *= not idle
-        promised: int | None = None
-        priority, left = None, 0
+        table = self._table
+        self.batch_rows *= not table.empty
+        idle = not (self._roster.flights or table.owed(table.order).any())
+        round_ = _Round(budget, idle)
         self._queue.wake()
-        while sequence := self._queue.first():
-            if self.closed and sequence.key >= 0 and not sequence.has_begun:
-                # Behind it may be others that the closing waits for; they are looked for last.
-                if self._table.running or self._roster.flights:
-                    break
-                self._queue.discard(sequence)
-                passed.append(sequence)
-                continue
-            if self._policy.lock_step and not (idle or self._parent(sequence)):
-                break
-            # A team wider than a lowered limit may still run alone.
-            if self._seats() <= waiting and not (sequence.team and not self._others(sequence)):
-                if waiting or not self._preempt(sequence):
-                    break
-                promised = None
-                continue
-            if sequence.job.priority != priority:
-                priority, left = (
-                    sequence.job.priority,
-                    budget - self._claimed(sequence.job.priority),
-                )
-            if left <= 0 and not (self._policy.lock_step or self._parent(sequence)):
-                break
-            if not self._table.free:
-                break
-            promised = self._promised() if promised is None else promised
-            if self._awaits_parent(sequence):
-                shared = (len(sequence.job.prompt) - 1) // self._kv.block_size
-                promised, waiting = promised + self._growth(sequence, shared, 0), waiting + 1
-                self._queue.discard(sequence)
-                passed.append(sequence)
-                continue
-            if (reuse := self._find_reuse(sequence)) is None:
-                break
-            growth = self._growth(sequence, len(reuse.tables[0]), self._kv.held(reuse.tables))
-            need = promised + growth + (0 if sequence.kept else self._kv.cost(reuse))
-            need += self._policy.headroom(self._others(sequence), self._kv.total_blocks)
-            if need > self._kv.free_blocks:
-                if waiting or not self._make_room(sequence, need):
-                    break
-                promised = None
-                continue
-            joins.append(self._seat(sequence, reuse))
-            promised += growth
-            left -= self._chunking.claim(len(sequence.tokens) - reuse.tokens)
-        for sequence in passed:
+        while (sequence := self._queue.first()) and self._consider(sequence, round_):
+            pass
+        for sequence in round_.passed:
             self._queue.push(sequence)
-        return joins
+        return round_.joins
+
+    def _consider(self, sequence: Sequence, round_: _Round) -> bool:
+        """Seat it, pass it by or make room for it. False if nothing more can be done now."""
+        if self.closed and sequence.key >= 0 and not sequence.has_begun:
+            # Behind it may be others that the closing waits for. They are looked for last.
+            return round_.idle and self._pass(sequence, round_)
+        parent, lock_step = self._parent(sequence), self._policy.lock_step
+        if lock_step and not (round_.idle or parent):
+            return False
+        # So that it is never paused, a team comes in only if all of it will fit.
+        mates = sequence.with_team[1:] if self._policy.reserves_all and not parent else []
+        alone = sequence.team and not self._others(sequence)  # it may be wider than a lowered limit
+        if not self._table.free or (self._seats() <= round_.forks + len(mates) and not alone):
+            round_.promised = None
+            return not round_.forks and self._preempt(sequence)
+        if not (self._has_budget(sequence.job.priority, round_) or lock_step or parent):
+            return False
+        if round_.promised is None:
+            round_.promised = self._promises.to_running()
+        if self._awaits_parent(sequence):
+            round_.promised += self._promises.to_fork(sequence)
+            round_.forks += 1
+            return self._pass(sequence, round_)
+        if (reuse := self._find_reuse(sequence)) is None:
+            return False
+        free, own = self._kv.free_blocks, self._promises.to_newcomer(sequence, reuse)
+        need = round_.promised + own + sum(map(self._promises.to_fork, mates))
+        need += self._policy.headroom(self._others(sequence), self._kv.total_blocks)
+        if need > free:
+            round_.promised = None
+            return not round_.forks and self._make_room(sequence, need)
+        round_.joins.append(self._seat(sequence, reuse))
+        round_.promised += own - (free - self._kv.free_blocks)
+        round_.tokens_left -= self._chunking.claim(len(sequence.tokens) - reuse.tokens)
+        return True
+
+    def _pass(self, sequence: Sequence, round_: _Round) -> bool:
+        self._queue.discard(sequence)
+        round_.passed.append(sequence)
+        return True
 
     def _seats(self) -> int:
         return self._roster.limits.live.max_batch_size - self._table.taken
 
-    def _claimed(self, priority: int) -> int:
-        table, slots = self._table, self._table.order
-        owed = table.owed(slots)
-        return int(
-            self._chunking.claim(owed[(owed > 1) & (table.priority[slots] <= priority)]).sum()
-        )
-
-    def _promised(self) -> int:
-        """Blocks that the running sequences have been admitted to take, and have not yet."""
-        table, slots = self._table, self._table.order
-        lengths = table.limit[slots] - 1
-        if not self._policy.reserves_all:
-            lengths = np.minimum(lengths, table.drawn[slots])
-        blocks = table.room[slots] // self._kv.block_size
-        return int(
-            self._still_needs(lengths, blocks, table.held[slots], table.team_size[slots]).sum()
-        )
-
-    def _growth(self, sequence: Sequence, blocks: int, held: int) -> int:
-        length = sequence.job.max_length - 1 if self._policy.reserves_all else len(sequence.tokens)
-        if not self._info.most_blocks_held:
-            return int(max(self._kv.blocks_for(length) - blocks, 0))
-        return int(self._still_needs(length, blocks, held, bool(sequence.team)))
-
-    def _still_needs(self, lengths: Any, blocks: Any, held: Any, in_team: Any) -> Any:
-        needs = self._kv.blocks_for(lengths) - blocks
-        if most := self._info.most_blocks_held:
-            needs = np.where(in_team, needs, np.minimum(needs, most - held))
-        return np.maximum(needs, 0)
+    def _has_budget(self, priority: int, round_: _Round) -> bool:
+        if priority != round_.priority:
+            table, slots = self._table, self._table.order
+            owed = table.owed(slots)
+            before = owed[(owed > 1) & (table.priority[slots] <= priority)]
+            round_.priority = priority
+            round_.tokens_left = round_.budget - int(self._chunking.claim(before).sum())
+        return round_.tokens_left > 0
 
     def _others(self, sequence: Sequence) -> int:
         running = self._table.running
@@ -200,7 +188,7 @@ class Admission:
         slot = self._table.seat(sequence, reuse.tokens, roster.flights.next_number)
         # Its last token may wait long, for its team or its turn, so nobody should wait for that.
         self._kv.seat(sequence.holding, slot, sequence.tokens[:-1])
-        self._table.note_blocks(slot, self._kv)
+        self._table.room[slot] = self._kv.room(sequence.holding)
         standing = team.standing(sample) if team else ()
         return Join(
             slot, sequence.tokens, len(job.prompt), reuse.tokens, sample, job.sampling, standing

@@ -97,8 +97,8 @@ class Control:
         yield from self._while_closed(self._compute_prefixes())
 
     def update_weights(self, path: str) -> Waiting:
-        self._call_workers("open_weights", path)
-        yield from self._while_closed(self._replace_weights())
+        self._call_workers("check_weights", path)
+        yield from self._while_closed(self._replace_weights(path))
         return self._admission.weights_version
 
     def on_workers(self, name: str, *arguments: Any) -> list[Any]:
@@ -112,11 +112,12 @@ class Control:
         finally:
             self._admission.closed = False
 
-    def _replace_weights(self) -> Iterator[None]:
+    def _replace_weights(self, path: str) -> Iterator[None]:
         roster = self._roster
         while roster.flights or any(sequence.has_begun for sequence in roster.sequences.values()):
             yield
-        self._call_workers("load_weights")
+        self._call_workers("check_weights", path)  # a trainer may have saved over them meanwhile
+        self._call_workers("load_weights", path)
         self._admission.weights_version += 1
         for held in list(roster.resting.values()):
             roster.give_up(held, 0)

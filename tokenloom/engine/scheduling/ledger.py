@@ -94,6 +94,7 @@ class Ledger:
     def ended(self, sequence: Sequence) -> None:
         if sequence.job.counted:
             self._completed += 1
+            self._totals["output_tokens"] -= sequence.job.scores_only * sequence.output_length
             self._ended[sequence.finish_reason or ""] += 1
             if sequence.first_token_time_us is not None:
                 self._first_tokens.add([sequence.first_token_time_us / 1e6])

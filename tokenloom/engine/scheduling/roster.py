@@ -107,6 +107,8 @@ class Roster:
         # The device has rearranged the later blocks of a team.
         findable = (job.prompt if sequence.team else sequence.tokens)[:count]
         self.kv.unseat(sequence.holding, None if sequence.finish_reason == "error" else findable)
+        if sequence.team:  # it may come back with another member's tokens
+            del sequence.holding.hashes.known[len(job.prompt) // self.kv.block_size :]
         if sequence.finish_reason is None:
             self._pause(sequence, min(count, len(sequence.tokens) - 1))
             return

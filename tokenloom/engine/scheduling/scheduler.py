@@ -56,9 +56,10 @@ class Scheduler:
     def add(self, job: Job) -> None:
         self.roster.add(job)
 
-    def cancel(self, key: int) -> None:
+    def cancel(self, key: int, stopped: bool = False) -> None:
         if sequence := self.roster.sequences.get(key):
-            self.roster.stop(sequence, "cancelled")
+            finished = stopped and sequence.state is State.RUNNING
+            self.roster.stop(sequence, "stop" if finished else "cancelled")
 
     def schedule(self) -> Step | None:
         """The next step, if there is work and room in flight for it."""
@@ -115,7 +116,6 @@ class Scheduler:
             slot = slots[index]
             holding, tokens = table.running[slot].holding, table.tokens[slot, : lengths[index]]
             table.trim_at[slot] = self._kv.trim(holding, tokens)
-            table.note_blocks(slot, self._kv)
 
     def _reserve(self, slots: Slots, counts: Ints) -> bool:
         """Give each the blocks for its tokens, or set its count to 0. False if any went short."""
@@ -136,7 +136,7 @@ class Scheduler:
                     roster.retire(victim)
                     counts *= table.active[slots]
             if counts[index]:
-                table.note_blocks(slot, self._kv)
+                table.room[slot] = self._kv.blocks_for(length) * self._kv.block_size
         return suffice
 
     def _launch(self, slots: Slots, counts: Ints, joins: list[Join]) -> Step:

@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.engine.cache.kv import KVCache
 from tokenloom.engine.frames import Ints
 from tokenloom.engine.scheduling.sequence import Sequence
 
@@ -17,7 +16,6 @@ class SlotTable:
         self.drawn = np.zeros(size, np.int32)  # those, and the ones in flight
         self.computed = np.zeros(size, np.int32)  # tokens with KV, once the steps in flight end
         self.room = np.zeros(size, np.int32)  # tokens that its blocks hold
-        self.held = np.zeros(size, np.int32)  # blocks, without those behind a window
         self.trim_at = np.zeros(size, np.int32)  # the length at which a block falls behind one
         self.context = np.zeros(size, np.int32)  # the tokens that it came with
         self.priority = np.zeros(size, np.int32)
@@ -85,10 +83,6 @@ class SlotTable:
     def may_yield_to(self, priority: int) -> bool:
         """Quick, and false only if none that runs would."""
         return bool(self._in_teams or (self.running and self.priority[self.order].max() > priority))
-
-    def note_blocks(self, slot: int, kv: KVCache) -> None:
-        tables = self.running[slot].holding.tables
-        self.room[slot], self.held[slot] = len(tables[0]) * kv.block_size, kv.held(tables)
 
     def seat(self, sequence: Sequence, computed: int, step: int) -> int:
         slot = sequence.slot = self._free.pop()

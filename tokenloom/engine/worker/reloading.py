@@ -17,37 +17,35 @@ class Reloader:
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, used: set[str]) -> None:
         self._checkpoint, self._weights, self._used = checkpoint, weights, used
-        self._stored: StoredWeights | None = None
 
-    def open(self, path: str) -> None:
-        """Checks all that can be checked without changing anything."""
-        spec, config, folder = self._checkpoint.spec, self._checkpoint.config, Path(path)
+    def check(self, path: str) -> None:
+        """All that can be checked without changing anything."""
         try:
-            if not folder.is_dir():
-                raise ConfigError(f"{quoted(path)} is not a folder on every worker's node")
-            if (folder / "config.json").exists():
-                new = Checkpoint.open(replace(config, model=path, revision=None)).spec
-                if changed := [
-                    k for k, v in vars(new).items() if v != vars(spec)[k] and k != "dtype"
-                ]:
-                    raise ConfigError(f"its config.json gives another {' and '.join(changed)}")
-            stored = StoredWeights(safetensors_in(folder), spec.names)
-            if spec.tied:
-                stored.tie(f"{spec.names.embedding}.weight", HEAD, keep_head=HEAD in self._used)
-            stored.check(self._weights, self._used)
-        except (ConfigError, OSError, ValueError) as error:
+            self._open(path)
+        except Exception as error:
             raise RequestError(
                 "invalid_value", "path", f"cannot take these weights: {error}"
             ) from None
-        self._stored = stored
 
-    def load(self) -> None:
-        """A failure from here on leaves a mix of two models, and so stops the engine."""
-        assert self._stored is not None
-        gpu = self._weights.device.type == "cuda"
+    def load(self, path: str) -> None:
+        """A failure here may leave a mix of two models, and so stops the engine."""
+        stored, gpu = self._open(path), self._weights.device.type == "cuda"
         if gpu:
             torch.cuda.synchronize()
-        self._stored.load(self._weights)
+        stored.load(self._weights)
         if gpu:
             torch.cuda.synchronize()
-        self._stored = None
+
+    def _open(self, path: str) -> StoredWeights:
+        spec, config, folder = self._checkpoint.spec, self._checkpoint.config, Path(path)
+        if not folder.is_dir():
+            raise ConfigError(f"{quoted(path)} is not a folder on every worker's node")
+        if (folder / "config.json").exists():
+            new = Checkpoint.open(replace(config, model=path, revision=None)).spec
+            if changed := [k for k, v in vars(new).items() if v != vars(spec)[k] and k != "dtype"]:
+                raise ConfigError(f"its config.json gives another {' and '.join(changed)}")
+        stored = StoredWeights(safetensors_in(folder), spec.names)
+        if spec.tied:
+            stored.tie(f"{spec.names.embedding}.weight", HEAD, keep_head=HEAD in self._used)
+        stored.check(self._weights, self._used)
+        return stored

@@ -85,7 +85,7 @@ class Worker:
         """On the thread that launches the steps. The list has this rank's answer alone."""
         probes, reloader = self.runner.probes, self._reloader
         calls: dict[str, Callable[..., Any]] = {
-            "open_weights": reloader.open,
+            "check_weights": reloader.check,
             "load_weights": reloader.load,
             "capture": probes.capture,
             "set_profiling": probes.set_profiling,

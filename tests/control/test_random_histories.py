@@ -1,0 +1,135 @@
+"""Everything that the scheduler does, at random and at once, before the fake worker."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.fake_beams import undisturbed_search
+from tests.support.fake_worker import POISON, job, undisturbed
+from tests.support.rig import Rig
+from tokenloom import Request, RequestError
+from tokenloom.engine.frames import BeamSettings, CacheUse, Query, Sampling
+from tokenloom.engine.intake import room
+
+
+class History:
+    def __init__(self, seed):
+        self.pick = pick = random.Random(seed)
+        batch, stages = pick.choice([1, 2, 3, 4, 6, 8]), pick.choice([1, 1, 1, 2, 3])
+        self.policy = pick.choice(["max_utilization", "max_utilization", "no_evict", "static"])
+        self.caching = self.policy != "static" and pick.random() < 0.85
+        self.rig = Rig(
+            policy=self.policy, prefix_cache=self.caching, chunking=pick.choice(["fcfs", "equal"]),
+            auto_tune=pick.random() < 0.15, max_batch_size=batch, stages=stages,
+            max_num_tokens=pick.choice([batch, batch + 1, 16, 40]), block_size=pick.choice([2, 4]),
+            blocks=pick.choice([8, 12, 20, 40]), host_blocks=pick.choice([0, 0, 3, 30]),
+            windows=pick.choice([[0], [0], [0], [6], [0, 6], [3, 9]]),
+            steps_in_flight=stages + pick.randint(0, 1),
+        )  # fmt: skip
+        self.info, self.jobs, self.held, self.ever_held = self.rig.worker.info, [], set(), set()
+        self.starts = [pick.choices(range(POISON), k=20) for _ in range(2)]
+        self.prefix = self.starts[0][: pick.choice([0, 0, 3, 7])] if self.caching else []
+        self.spread = pick.choice([0, 1])  # of priorities
+        if self.prefix:
+            use = CacheUse({}, pin="prefix", forever=True)
+            self.call("pin_prefixes", [job(-1, self.prefix, 1, cache_use=use, priority=-9)])
+            self.rig.run()
+
+    def call(self, name, *arguments):
+        self.rig.control.take(Query(name, arguments))
+
+    def add(self):
+        pick, key = self.pick, sum(one.samples for one in self.jobs)
+        prefix = pick.choice([[], self.prefix])
+        prompt = prefix + pick.choice(self.starts)[: pick.randint(0, 20)]
+        prompt += pick.choices(range(POISON), k=pick.randint(1, 4))
+        width = min(pick.choice([1, 1, 1, 2, 4]), self.info.max_batch_size)
+        if width == 1 and not prefix and pick.random() < 0.05:
+            prompt[0] = POISON
+        private, count = pick.random() < 0.1, pick.randint(1, 14)
+        keep = self.caching and not private and pick.random() < 0.2
+        request = Request(beam_width=width, max_tokens=count, warmup=private, keep_cache=keep)
+        given = SimpleNamespace(tokens=prompt, start=len(prefix), field="prompt")
+        try:
+            room.max_length(
+                request, given, Sampling(), self.info, len(self.prefix) // self.info.block_size
+            )
+        except RequestError:
+            return
+        ends, scored = pick.choice([[], [3]]), pick.choice([None, None, None, len(prefix)])
+        new = job(
+            key, prompt, count, width if width > 1 else pick.randint(1, 3), [[end] for end in ends],
+            streamed=width == 1 and pick.random() < 0.5, counted=not private,
+            priority=pick.randint(-self.spread, self.spread),
+            cache_use=CacheUse({}, scored, private, f"r{key}" if keep else None),
+        )  # fmt: skip
+        new.sampling.beams = BeamSettings(ends, 1.0, False, 0.0) if width > 1 else None
+        self.jobs.append(new)
+        self.rig.scheduler.add(new)
+
+    def keys(self):
+        one = self.pick.choice(self.jobs[-5:]) if self.jobs else job(0, [], 0, samples=0)
+        return tuple(range(one.key, one.key + one.samples))
+
+    def hold(self):
+        self.held ^= {keys := self.keys()}
+        self.ever_held.update(keys)
+        self.call("hold", keys, keys in self.held)
+
+    def cancel(self):
+        for key in self.keys()[: self.pick.choice([1, 9])]:
+            self.rig.scheduler.cancel(key)
+
+    def fail(self):
+        """As when a logits processor raises."""
+        roster = self.rig.scheduler.roster
+        for sequence in [one for one in roster.table.running.values() if one.key >= 0][:1]:
+            roster.stop(sequence, "error", ("callback_failed", ""))
+
+    def limit(self):
+        batch = self.pick.randint(1, self.info.max_batch_size)
+        self.call("set_limits", batch, self.pick.randint(batch, self.info.max_num_tokens))
+
+    def play(self):
+        rare = [self.hold, self.hold, self.cancel, self.fail, self.limit]
+        rare += [lambda: self.call("reset_prefix_cache"), lambda: self.call("update_weights", "")]
+        events = [self.add] * 8 + [self.rig.turn] * 14 + self.pick.sample(rare, 4)
+        for event in self.pick.choices(events, k=self.pick.randint(10, 70)):
+            event()
+        for keys in self.held:
+            self.call("hold", keys, False)
+        self.rig.run()
+
+
+def check(seed):
+    history = History(seed)
+    history.play()
+    rig, roster = history.rig, history.rig.scheduler.roster
+    # A more urgent request may come between the beams of a search as they are admitted.
+    may_pause = history.policy == "max_utilization"
+    for one in history.jobs:
+        beams = one.sampling.beams
+        outputs = (
+            undisturbed_search(one)
+            if beams
+            else [undisturbed(one, at)[0] for at in range(one.samples)]
+        )
+        for key, tokens in enumerate(outputs, one.key):
+            ending = rig.endings[key]
+            assert ending.finish_reason in ("cancelled", "error") or rig.tokens[key] == tokens
+            overtaken = beams and (history.spread or history.ever_held)
+            assert not ending.pauses or may_pause or overtaken or key in history.ever_held
+    roster.pins.clear(prefixes_too=True)
+    assert {group.device.free for group in roster.kv._groups} == {history.info.blocks}
+    assert not (roster.kv._coming or roster.resting or roster.queue.tokens)
+
+
+@pytest.mark.parametrize("first", range(0, 1200, 300))
+def test_every_request_ends_with_its_own_tokens_and_nothing_is_left(first):
+    for seed in range(first, first + 300):
+        try:
+            check(seed)
+        except BaseException as error:
+            error.add_note(f"seed {seed}")
+            raise

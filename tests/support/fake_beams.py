@@ -1,0 +1,41 @@
+"""Beam search for the fake worker, on made-up log-probabilities."""
+
+from types import SimpleNamespace
+
+from tokenloom.engine.scheduling.beams import BeamSearch
+
+TOKENS = 11
+
+
+def choose(beams, ends):
+    """From (tokens, total) by sample. Each beam that goes on takes the place of its rank."""
+    candidates = sorted(
+        (
+            (total - 0.01 - hash((*tokens, token)) % 9973 / 3000, parent, token)
+            for parent, (tokens, total) in sorted(beams.items())
+            for token in range(TOKENS)
+        ),
+        key=lambda candidate: -candidate[0],
+    )
+    going_on = [candidate for candidate in candidates if candidate[2] not in ends]
+    return tuple(
+        [(*candidate, rank) for rank, candidate in enumerate(chosen[: len(beams)])]
+        for chosen in (candidates, going_on)
+    )
+
+
+def undisturbed_search(job):
+    """Each sample's output, with no scheduler in between."""
+    search = BeamSearch(job, job.sampling.beams)
+
+    def tokens(sample, finish_reason):
+        search.settle(member := SimpleNamespace(sample=sample, finish_reason=finish_reason))
+        return member.tokens.tolist()
+
+    def step():
+        beams = {at: (tokens(at, None), search.standing(at)[1]) for at in range(job.samples)}
+        return search.hear([(0, "beams", choose(beams, job.sampling.beams.ends))])
+
+    while not step():
+        pass
+    return [tokens(sample, "stop")[len(job.prompt) :] for sample in range(job.samples)]
