@@ -9,6 +9,7 @@ from tokenloom.engine.errors import RequestError, quoted
 from tokenloom.engine.frames import Cancel, Command, Query, Report, Updates
 from tokenloom.engine.generation import Generation, Listener
 from tokenloom.engine.intake import Intake, Ticket
+from tokenloom.engine.request_log import log_ending
 from tokenloom.engine.sample import Sample
 from tokenloom.engine.text.tokenizer import Tokenizer
 
@@ -139,4 +140,5 @@ class Frontend:
         generation.end(sample, reason, tokens, stop)
         if generation.done:
             del self._generations[generation.ticket.request_id]
+            log_ending(generation)
         generation.on_news(generation)
