@@ -14,6 +14,7 @@ import typer
 from tokenloom.cli.settings import ModelArgument, with_settings
 from tokenloom.cli.terminal import note, phase
 from tokenloom.engine.config import checked_config
+from tokenloom.rayapp.http.access import KEY_VARIABLE, admin_digest
 
 
 @with_settings
@@ -21,6 +22,9 @@ def serve(
     model: ModelArgument,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    admin_key: Annotated[
+        str | None, typer.Option(envvar=KEY_VARIABLE, help="A Bearer token that /admin asks for.")
+    ] = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -36,6 +40,7 @@ def serve(
         name: os.path.expanduser(path) for name, path in paths.items()
     }  # Ray's home differs
     config = checked_config(**{"served_model_name": model, **settings, **expanded})
+    admin_digest(admin_key)  # a bad one is refused before anything starts
     check_port(host, port)
     checkpoint = Checkpoint.open(config)
     interrupt_on_termination()
@@ -45,7 +50,7 @@ def serve(
         with phase("Starting Ray"):
             note(f"  its logs are in {stack.enter_context(local_ray())}")
         with phase("Starting Serve and loading the model"):
-            deploy(config, host, port)
+            deploy(config, host, port, admin_key)
         _announce(host, port, time.monotonic() - started)
         stack.callback(note, "Stopping ...")
         while True:

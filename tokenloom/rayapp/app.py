@@ -9,6 +9,7 @@ from ray import serve
 from tokenloom.engine.config import Config, checked_config
 from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.rayapp.cluster import Cluster
+from tokenloom.rayapp.http.access import admin_digest
 from tokenloom.rayapp.placement import REPLICA_CPUS
 from tokenloom.rayapp.replica import Replica
 
@@ -19,6 +20,7 @@ _MAX_ONGOING_REQUESTS = 1 << 16
 def build_app(args: Mapping[str, Any] | Config) -> serve.Application:
     """From one model's settings: for `serve.run`, or as `import_path` in a Serve config file."""
     settings = dict(vars(args) if isinstance(args, Config) else args)
+    digest = admin_digest(settings.pop("admin_key", None))
     gpus_per_node = settings.pop("gpus_per_node", None)
     if gpus_per_node is not None and (type(gpus_per_node) is not int or gpus_per_node < 1):
         raise ConfigError(f"gpus_per_node must be an integer above 0, not {quoted(gpus_per_node)}")
@@ -37,5 +39,5 @@ def build_app(args: Mapping[str, Any] | Config) -> serve.Application:
         max_constructor_retry_count=1,  # a model that failed to load would fail again
         health_check_period_s=2,
     )
-    application: serve.Application = deployment.bind(layout)
+    application: serve.Application = deployment.bind(layout, digest)
     return application

@@ -15,6 +15,7 @@ from tokenloom.engine.preparation import Preparation
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
+from tokenloom.engine.validation import checked_id
 from tokenloom.rayapp.controls import ReplicaControls
 from tokenloom.rayapp.http.wakeups import Wakeups
 
@@ -126,6 +127,11 @@ class SocketEngine(asyncio.Protocol):
 
     def cancel(self, request_id: str) -> bool:
         return self._frontend.cancel(request_id)
+
+    async def control(self, name: str, /, **arguments: Any) -> Any:
+        if name == "cancel":
+            return self.cancel(checked_id(arguments["request_id"]))
+        return await self.controls.call(name, **arguments)
 
     async def stats(self) -> dict[str, Any]:
         stats: dict[str, Any] = await self.ask("stats")

@@ -68,7 +68,7 @@ def local_ray() -> Iterator[str]:
         shutil.rmtree(home, ignore_errors=True)
 
 
-def deploy(config: Config, host: str, port: int) -> None:
+def deploy(config: Config, host: str, port: int, admin_key: str | None = None) -> None:
     """Returns once the model answers."""
     import ray
     from ray import serve
@@ -81,7 +81,7 @@ def deploy(config: Config, host: str, port: int) -> None:
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     try:
         serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-        serve.run(build_app(config), logging_config=quiet)
+        serve.run(build_app(vars(config) | {"admin_key": admin_key}), logging_config=quiet)
     except RuntimeError as error:  # Serve keeps the replica's traceback, and only as text
         applications = serve.status().applications.values()
         causes = "\n".join(d.message for app in applications for d in app.deployments.values())

@@ -23,11 +23,14 @@ from tokenloom.rayapp.deliveries import Deliveries
 from tokenloom.rayapp.folders import SHORT_TMP
 from tokenloom.rayapp.http.routes import build_http_app
 from tokenloom.rayapp.placement import Layout
+from tokenloom.rayapp.ray_metrics import RayMetrics
+from tokenloom.rayapp.replica_log import show_requests
+from tokenloom.rayapp.user_config import UserConfig
 
 
 class Replica:
-    async def __init__(self, layout: Layout) -> None:  # type: ignore[misc]
-        config = layout.config
+    async def __init__(self, layout: Layout, admin_digest: bytes | None) -> None:  # type: ignore[misc]
+        config, self._admin_digest = layout.config, admin_digest
         # Ray ends these actors when this replica, their owner, ends.
         self._scheduler = layout.start_scheduler()
         self._workers = [layout.start_worker(rank) for rank in range(config.world_size)]
@@ -46,6 +49,9 @@ class Replica:
             await self._engine.ask("pin_prefixes", intake.prefix_jobs())
         except RequestError as error:
             raise ConfigError(str(error)) from None
+        self._user_config = UserConfig(self._engine)
+        self._metrics = asyncio.create_task(RayMetrics(name).follow(self._engine))
+        show_requests()
         gc.freeze()
 
     async def _start_workers(self, folder: str) -> tuple[WorkerInfo, list[Address]]:
@@ -60,7 +66,7 @@ class Replica:
         return started[0][0], [address for _, address in started]
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_http_app(self._engine)
+        return build_http_app(self._engine, self._admin_digest)
 
     async def generate(self, request: RequestLike | None = None, /, **fields: Any) -> Result:
         async with self._engine.run(as_request(request, fields), streamed=False) as results:
@@ -75,6 +81,10 @@ class Replica:
 
     async def cancel(self, request_id: str) -> bool:
         return self._engine.cancel(request_id)
+
+    async def reconfigure(self, user_config: Any, rank: Any = None) -> None:
+        """Only with a `rank` parameter does Serve also call this when there is no `user_config`."""
+        await self._user_config.apply(user_config)
 
     async def check_health(self) -> None:
         if self._engine.failure is not None:

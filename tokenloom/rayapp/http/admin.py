@@ -1,14 +1,84 @@
-"""`/admin/NAME`: the engine's calls other than generation, each with a JSON body and answer."""
+"""`/admin/NAME`: the engine's calls other than generation. Their signatures define the bodies."""
 
+import asyncio
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenloom.engine.controls import CALLS, Controls
+from tokenloom.engine.errors import RequestError, quoted
+from tokenloom.engine.results import plain
 from tokenloom.engine.text.json_value import checked_object
-from tokenloom.engine.validation import checked_id
+from tokenloom.rayapp.http import bulk, wire
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.parsing import check_model, required
-from tokenloom.rayapp.http.wire import from_json
+from tokenloom.rayapp.http.responses import LargeResponse
+
+# Not `iteration_stats`, `profile` or `capture_tensors`: they forget what they give.
+READ_ONLY = ("info", "capacity", "stats", "request_stats")
+# Its clients may send any content type. `check_access` keeps web pages from it all the same.
+_ANY_CONTENT_TYPE = "release_cache"
 
 
-async def release_cache(engine: EngineClient, raw: bytes) -> bool:
-    body = from_json(raw)
-    check_model(body, engine.model_name)
-    request_id = required(checked_object("body", body, ("request_id",)), "request_id")
-    return bool(await engine.ask("release_cache", checked_id(request_id)))
+METHODS: dict[str, Callable[..., Any]] = {name: getattr(Controls, name) for name in CALLS}
+METHODS["cancel"] = EngineClient.cancel
+
+
+def parameters(name: str) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(METHODS[name]).parameters.items())[1:])
+
+
+async def answer(engine: EngineClient, name: str, http: Request, raw: bytes) -> Response:
+    sent_msgpack = wire.is_msgpack(http.headers.get("content-type", ""))
+    given = _of_query(http, raw) if http.method == "GET" else _of_body(name, http, raw)
+    value = await engine.control(name, **_arguments(name, given, engine.model_name))
+    as_msgpack = wire.wants_msgpack(http.headers.get("accept", ""), sent_msgpack)
+
+    def encoded() -> bytes:
+        encode = bulk.msgpack_in_slices if as_msgpack else bulk.json_in_slices
+        return encode(plain(value, lambda array: array, str))
+
+    body = encoded() if bulk.is_light(value) else await asyncio.to_thread(encoded)
+    return LargeResponse(body, wire.MSGPACK if as_msgpack else wire.JSON)
+
+
+def _of_query(http: Request, raw: bytes) -> wire.Json:
+    if raw:
+        raise RequestError("invalid_value", None, "a GET takes its arguments in the URL")
+    return {
+        key: int(text) if key != "model" and re.fullmatch(r"-?[0-9]{1,30}", text) else text
+        for key, text in http.query_params.items()
+    }
+
+
+def _of_body(name: str, http: Request, raw: bytes) -> wire.Json:
+    kind = http.headers.get("content-type", "")
+    packed = wire.is_msgpack(kind)
+    if not (packed or wire.is_json(kind) or name == _ANY_CONTENT_TYPE):
+        message = f"Content-Type must be {wire.JSON} or {wire.MSGPACK}, not {quoted(kind)}"
+        raise RequestError("unsupported_media_type", None, message)
+    if http.query_params:
+        raise RequestError("invalid_value", None, "a POST takes its arguments in the body")
+    return (wire.from_msgpack if packed else wire.from_json)(raw, keep_nulls=True) if raw else {}
+
+
+def _arguments(name: str, given: wire.Json, model_name: str) -> wire.Json:
+    """A null is an argument left out, unless the call takes None for it."""
+    known = parameters(name)
+    body = {key: value for key, value in given.items() if value is not None}
+    check_model(body, model_name)
+    if body and not known:
+        message = f"{name} takes no arguments, and got {quoted(list(body))}"
+        raise RequestError("unknown_field", "body", message)
+    arguments = checked_object("body", body, list(known))
+    for key, parameter in known.items():
+        if parameter.default is parameter.empty:
+            required(arguments, key)
+        elif key in given and type(None) in typing.get_args(parameter.annotation):
+            arguments[key] = given[key]
+    return arguments

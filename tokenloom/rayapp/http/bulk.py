@@ -48,7 +48,7 @@ def _joined(parts: Iterator[bytes]) -> bytes:
 
 
 def _json_parts(value: Any) -> Iterator[bytes]:
-    if _is_light(value):
+    if is_light(value):
         yield to_json(value).encode()
     elif isinstance(value, dict):
         for at, (key, item) in enumerate(value.items()):
@@ -67,7 +67,7 @@ def _json_parts(value: Any) -> Iterator[bytes]:
 
 
 def _msgpack_parts(value: Any, packer: msgpack.Packer) -> Iterator[bytes]:
-    if _is_light(value):
+    if is_light(value):
         yield to_msgpack(value)
     elif isinstance(value, np.ndarray):
         data = np.ascontiguousarray(value, value.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
@@ -96,7 +96,7 @@ def _is_nested(items: Any) -> bool:
     return any(isinstance(item, _CONTAINERS) for item in items)
 
 
-def _is_light(value: Any) -> bool:
+def is_light(value: Any) -> bool:
     """Whether it holds at most a slice of items, at all depths together."""
     left, unseen = _SLICE, [value] if isinstance(value, _CONTAINERS) else []
     while unseen:

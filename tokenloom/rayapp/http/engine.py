@@ -44,5 +44,8 @@ class EngineClient(Protocol):
 
     async def stats(self) -> dict[str, Any]: ...
 
-    async def ask(self, name: str, *arguments: Any) -> Any:
-        """The scheduler's answer to one of its calls."""
+    def cancel(self, request_id: str) -> bool:
+        """End a request. False if no such request is live."""
+
+    async def control(self, name: str, /, **arguments: Any) -> Any:
+        """The answer of `cancel`, or of one of `Controls`' calls."""

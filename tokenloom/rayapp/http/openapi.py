@@ -1,11 +1,13 @@
 """The OpenAPI document. What it says of `Request` and `Result` comes from their own fields."""
 
 import dataclasses
+import typing
 from typing import Any
 
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Output, Result
 from tokenloom.engine.text.structured import KINDS
+from tokenloom.rayapp.http import admin
 from tokenloom.rayapp.http.embeddings import ENCODINGS, MAX_INPUTS, REQUEST_FIELDS
 from tokenloom.rayapp.http.parsing import NO_EFFECT, ONLY_IF_IDLE, ONLY_NATIVE
 from tokenloom.rayapp.http.schemas import field_schemas, list_of, or_null, record, ref, schema_of
@@ -15,6 +17,7 @@ from tokenloom.rayapp.http.wire import DTYPES, EVENTS, JSON, MSGPACK, Json
 _TEXT, _INTEGER, _NUMBER, _FLAG = map(schema_of, (str, int, float, bool))
 _IDS, _OBJECT = list_of(_INTEGER), {"type": "object"}
 _HELLO = [{"role": "user", "content": "Name a moth."}]
+_ARGUMENTS = {"request_id": "mine", "input_len": 100, "output_len": 20, "path": "/models/next"}
 
 
 def openapi_document() -> Json:
@@ -26,12 +29,16 @@ def openapi_document() -> Json:
             "description": "docs/requests.md gives each field's meaning and range.",
         },
         "paths": _paths(),
-        "components": {"schemas": _bodies() | _replies() | _openai_replies()},
+        "components": {
+            "schemas": _bodies() | _replies() | _openai_replies(),
+            "securitySchemes": {"admin_key": {"type": "http", "scheme": "bearer"}},
+        },
     }
 
 
 def _paths() -> Json:
     name = {"name": "name", "in": "path", "required": True, "schema": _TEXT}
+    metrics = _responses({"text/plain": "Metrics"})
     return {
         "/v1/completions": _post(
             "Complete one prompt or several",
@@ -71,13 +78,37 @@ def _paths() -> Json:
         "/v1/models/{name}": _get("Describe a model", "Model") | {"parameters": [name]},
         "/health": _get("200 while the engine is alive", "Health"),
         "/stats": _get("The engine's present state", "Stats"),
-        "/admin/release_cache": _post(
-            "Unpin what keep_cache held, and tell whether there was any",
-            {JSON: "ReleaseRequest"},
-            {JSON: "Released"},
-            {"request_id": "mine"},
-        ),
+        "/metrics": {"get": {"summary": "Metrics for Prometheus", "responses": metrics}},
+        **{f"/admin/{call}": _admin(call) for call in admin.METHODS},
     }
+
+
+def _admin(call: str) -> Json:
+    method, needed, optional = admin.METHODS[call], {}, {"model": _TEXT}
+    for name, parameter in admin.parameters(call).items():
+        group = needed if parameter.default is parameter.empty else optional
+        group[name] = schema_of(parameter.annotation)
+    kind = typing.get_type_hints(method)["return"]
+    reply = {"description": "The answer.", "content": _in_both_formats(schema_of(kind))}
+    shared = {
+        "summary": " ".join((method.__doc__ or call.replace("_", " ").capitalize()).split()),
+        "security": [{}, {"admin_key": []}],
+        "responses": _responses({}) | {"200": reply},
+    }
+    content = _in_both_formats(_body(needed, optional))
+    content[JSON]["example"] = {name: _ARGUMENTS[name] for name in needed}
+    item: Json = {"post": shared | {"requestBody": {"required": bool(needed), "content": content}}}
+    if call in admin.READ_ONLY:
+        query = [
+            {"name": name, "in": "query", "required": name in needed, "schema": schema}
+            for name, schema in (needed | optional).items()
+        ]
+        item["get"] = shared | {"parameters": query}
+    return item
+
+
+def _in_both_formats(schema: Json) -> Json:
+    return {media_type: {"schema": schema} for media_type in (JSON, MSGPACK)}
 
 
 def _get(summary: str, reply: str) -> Json:
@@ -169,7 +200,6 @@ def _bodies() -> Json:
         "CompletionRequest": _body({"prompt": prompts}, openai),
         "ChatRequest": _body({"messages": fields["messages"]}, openai | chat),
         "EmbeddingRequest": _body({"input": inputs}, embedding | model),
-        "ReleaseRequest": _body({"request_id": _TEXT}, model),
         "TokenizeRequest": _body({}, tokenize | model | {"return_token_strs": _FLAG}),
         "DetokenizeRequest": _body({"tokens": _IDS}, model),
     }
@@ -200,7 +230,7 @@ def _replies() -> Json:
         "Models": record({"object": {"const": "list"}, "data": list_of(ref("Model"))}),
         "Health": record({"status": {"const": "ok"}}),
         "Stats": _OBJECT,
-        "Released": _FLAG,
+        "Metrics": _TEXT,
     }
 
 

@@ -19,9 +19,12 @@ DONE = b"data: [DONE]\n\n"
 _WRITE_BYTES = 1 << 20  # the server and its proxy copy a message on the event loop
 _INLINE_TOKENS = 64  # a delta with more, and their log-probabilities, is encoded on a thread
 _STATUS = {
+    "unauthorized": 401,
+    "forbidden": 403,
     "model_not_found": 404,
     "duplicate_request_id": 409,
     "body_too_large": 413,
+    "unsupported_media_type": 415,
     "non_finite_logits": 500,
     "all_tokens_banned": 500,
     "callback_failed": 500,
@@ -31,6 +34,7 @@ _STATUS = {
     "cancelled": 503,
     "engine_stopped": 503,
 }
+_HEADERS = {"overloaded": {"retry-after": "1"}, "unauthorized": {"www-authenticate": "Bearer"}}
 
 
 def json_response(body: Any, status: int = 200) -> Response:
@@ -39,7 +43,7 @@ def json_response(body: Any, status: int = 200) -> Response:
 
 def error_response(error: RequestError, status: int | None = None) -> Response:
     status = status or _STATUS.get(error.code, 400)
-    return json_response(_error_body(error, status), status)
+    return Response(to_json(_error_body(error, status)), status, _HEADERS.get(error.code), JSON)
 
 
 async def open_stream(send: Send, media_type: str = EVENTS) -> None:

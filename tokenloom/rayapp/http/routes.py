@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from tokenloom.engine.errors import RequestError, quoted
 from tokenloom.rayapp.http import admin, tokenizing
+from tokenloom.rayapp.http.access import check_access
 from tokenloom.rayapp.http.embeddings import embed
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.native import NativeResponse
@@ -22,11 +23,12 @@ from tokenloom.rayapp.http.responses import (
     json_response,
 )
 from tokenloom.rayapp.http.wire import JSON
+from tokenloom.rayapp.metrics import TEXT_FORMAT, prometheus_text
 
 MAX_BODY_BYTES = 32 << 20
 
 
-def build_http_app(engine: EngineClient) -> FastAPI:
+def build_http_app(engine: EngineClient, admin_digest: bytes | None = None) -> FastAPI:
     # The engine validates the bodies, so FastAPI's own document would say nothing of them.
     app = FastAPI(openapi_url=None)
     model = {
@@ -93,9 +95,19 @@ def build_http_app(engine: EngineClient) -> FastAPI:
     async def stats() -> Response:
         return json_response(await engine.stats())
 
-    @app.post("/admin/release_cache")
-    async def release_cache(http: Request) -> Response:
-        return json_response(await admin.release_cache(engine, await _body(http)))
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus_text(await engine.stats(), engine.model_name)
+        return Response(text, media_type=TEXT_FORMAT)
+
+    def add_call(name: str) -> None:
+        @app.api_route(f"/admin/{name}", methods=["POST"] + ["GET"] * (name in admin.READ_ONLY))
+        async def call(http: Request) -> Response:
+            check_access(http.headers, admin_digest)
+            return await admin.answer(engine, name, http, await _body(http))
+
+    for name in admin.METHODS:
+        add_call(name)
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi() -> Response:

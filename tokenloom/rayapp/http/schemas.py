@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import os
 import types
 import typing
 from collections import abc
@@ -62,6 +63,8 @@ def schema_of(kind: Any) -> Json:
         return {"enum": [member.value for member in typing.cast(Any, origin)]}
     if dataclasses.is_dataclass(origin):
         return record(field_schemas(origin))
+    if origin is os.PathLike:
+        return schema_of(str)
     if origin is Any:
         return {}
     raise TypeError(f"no JSON schema is defined for {kind}")

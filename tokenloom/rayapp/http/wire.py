@@ -26,6 +26,10 @@ def is_msgpack(content_type: str) -> bool:
     return content_type.partition(";")[0].strip().lower() in _MSGPACK_NAMES
 
 
+def is_json(content_type: str) -> bool:
+    return content_type.partition(";")[0].strip().lower() == JSON
+
+
 def wants_msgpack(accept: str, sent_msgpack: bool) -> bool:
     """The format that `Accept` likes best, and otherwise that of the request."""
     best, wanted = 0.0, sent_msgpack
@@ -40,18 +44,18 @@ def wants_msgpack(accept: str, sent_msgpack: bool) -> bool:
     return wanted
 
 
-def from_json(raw: bytes) -> Json:
-    """A body's fields that are not null."""
+def from_json(raw: bytes, keep_nulls: bool = False) -> Json:
+    """A body's fields, by default without those that are null."""
     try:
         body = json.loads(raw)
     except (ValueError, RecursionError) as error:
         raise RequestError("invalid_json", None, f"the body is not JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("invalid_json", None, "the body must be a JSON object")
-    return {name: value for name, value in body.items() if value is not None}
+    return {name: value for name, value in body.items() if value is not None or keep_nulls}
 
 
-def from_msgpack(raw: bytes) -> Json:
+def from_msgpack(raw: bytes, keep_nulls: bool = False) -> Json:
     try:
         body = msgpack.unpackb(raw, object_hook=_array_or_map, strict_map_key=False)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
@@ -59,7 +63,7 @@ def from_msgpack(raw: bytes) -> Json:
         raise RequestError("invalid_msgpack", None, message) from None
     if not isinstance(body, dict):
         raise RequestError("invalid_msgpack", None, "the body must be a msgpack map")
-    return {name: value for name, value in body.items() if value is not None}
+    return {name: value for name, value in body.items() if value is not None or keep_nulls}
 
 
 def to_msgpack(body: Any) -> bytes:

@@ -1,0 +1,78 @@
+"""The one table of metrics, each read from `stats()`, and its text form for Prometheus."""
+
+from collections.abc import Iterator
+from functools import reduce
+from itertools import accumulate
+from operator import getitem
+from typing import Any, Literal, NamedTuple
+
+import prometheus_client
+from prometheus_client.registry import Collector
+
+TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_REASONS = dict.fromkeys(("stop", "length", "cancelled", "timeout", "error"), 0)
+
+
+class Sample(NamedTuple):
+    suffix: str
+    labels: dict[str, str]
+    value: float
+
+
+class Metric(NamedTuple):
+    short_name: str
+    kind: Literal["gauge", "counter", "histogram"]
+    path: str  # in `stats()`
+    about: str
+
+    @property
+    def name(self) -> str:
+        return f"tokenloom_{self.short_name}"
+
+    def samples(self, stats: dict[str, Any]) -> Iterator[Sample]:
+        value: Any = reduce(getitem, self.path.split("."), stats)
+        if self.kind == "histogram":
+            bounds = [*map(str, map(float, value["bounds"])), "+Inf"]
+            for bound, count in zip(bounds, accumulate(value["counts"]), strict=True):
+                yield Sample("_bucket", {"le": bound}, count)
+            yield Sample("_count", {}, sum(value["counts"]))
+            yield Sample("_sum", {}, value["sum"])
+        elif isinstance(value, dict):  # all reasons from the start, or a rate would miss the first
+            for reason, count in (_REASONS | value).items():
+                yield Sample("_total", {"reason": reason}, count)
+        else:
+            yield Sample("_total" if self.kind == "counter" else "", {}, value)
+
+
+METRICS = (
+    Metric("waiting", "gauge", "waiting", "Sequences in the queue."),
+    Metric("running", "gauge", "running", "Sequences in the batch."),
+    Metric("paused", "gauge", "paused", "Sequences that lost their KV or are held."),
+    Metric("max_batch_size", "gauge", "limits.max_batch_size", "The live limit on sequences."),
+    Metric("max_num_tokens", "gauge", "limits.max_num_tokens", "The live limit on step tokens."),
+    Metric("kv_blocks", "gauge", "kv.total_blocks", "Blocks in the KV cache."),
+    Metric("kv_used_blocks", "gauge", "kv.used_blocks", "Blocks held by requests."),
+    Metric("kv_pinned_blocks", "gauge", "kv.pinned_blocks", "Blocks of prefixes and keep_cache."),
+    Metric("kv_reused_blocks", "counter", "kv.reused_blocks", "Prompt blocks found in the cache."),
+    Metric("kv_missed_blocks", "counter", "kv.missed_blocks", "Prompt blocks not found there."),
+    Metric("steps", "counter", "iteration", "Steps of the model."),
+    Metric("pauses", "counter", "totals.pauses", "Times that a sequence was paused."),
+    Metric("prompt_tokens", "counter", "totals.prompt_tokens", "Tokens of admitted prompts."),
+    Metric("cached_tokens", "counter", "totals.cached_tokens", "Prompt tokens from the cache."),
+    Metric("output_tokens", "counter", "totals.output_tokens", "Generated tokens."),
+    Metric("ended", "counter", "totals.ended", "Ended sequences, by finish reason."),
+    Metric("first_token_seconds", "histogram", "totals.first_token_seconds", "From arrival."),
+    Metric("gap_seconds", "histogram", "totals.gap_seconds", "Between a sequence's tokens."),
+)
+
+
+def prometheus_text(stats: dict[str, Any], model_name: str) -> bytes:
+    class Snapshot(Collector):
+        def collect(self) -> Iterator[prometheus_client.Metric]:
+            for metric in METRICS:
+                family = prometheus_client.Metric(metric.name, metric.about, metric.kind)
+                for suffix, labels, value in metric.samples(stats):
+                    family.add_sample(metric.name + suffix, {"model": model_name} | labels, value)
+                yield family
+
+    return prometheus_client.generate_latest(Snapshot())
