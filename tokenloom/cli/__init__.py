@@ -9,6 +9,7 @@ from tokenloom.cli.bench import bench
 from tokenloom.cli.chat import chat
 from tokenloom.cli.generate import generate
 from tokenloom.cli.serve import serve
+from tokenloom.cli.top import top
 from tokenloom.engine.errors import ConfigError, RequestError
 
 
@@ -21,7 +22,7 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in serve, generate, chat, bench:
+    for command in serve, generate, chat, top, bench:
         app.command()(command)
     try:
         app(prog_name="tokenloom")
