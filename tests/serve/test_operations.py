@@ -35,7 +35,7 @@ def doors(handle, cluster, tiny_settings):
         }
 
 
-def tour(door, submit, weights):
+def tour(door, submit):
     """What every call gives, without times and without counts since the start."""
     seen, made = {}, set()
 
@@ -69,15 +69,18 @@ def tour(door, submit, weights):
     eventually(lambda: is_idle(call("stats")))
     stats = call("stats")
     seen["stats"] = sorted(stats), stats["limits"], stats["kv"]["total_blocks"]
-    assert call("update_weights", path=weights) == stats["weights_version"] + 1
+    # A version cannot be taken back, so real weights go only to the last test's own deployment.
+    with pytest.raises(RequestError) as refusal:
+        call("update_weights", path="/no/such/folder")
+    seen["weights"] = refusal.value.to_dict()
     assert made == {*CALLS, "cancel"}
     return seen, np.array(captured["logits"], np.float32)
 
 
-def test_every_call_gives_what_llms_gives(doors, tiny_settings):
-    expected, logits = tour(*doors["LLM"], tiny_settings["model"])
+def test_every_call_gives_what_llms_gives(doors):
+    expected, logits = tour(*doors["LLM"])
     for door in "handle", "HTTP":
-        found, captured = tour(*doors[door], tiny_settings["model"])
+        found, captured = tour(*doors[door])
         assert found == expected, door
         np.testing.assert_allclose(captured, logits, atol=1e-5)
 
@@ -145,7 +148,10 @@ def test_user_config_changes_the_limits_of_the_same_processes(cluster, tiny_sett
         assert limits() == (2, 64) and len(started - others) == 3
         info = f"{cluster}/tuned/admin/info"
         assert fetch(info)[0] == 401
-        tokens = fetch(info, None, {"authorization": "Bearer sesame"})[1]["max_num_tokens"]
+        keyed, path = JSON | {"authorization": "Bearer sesame"}, tiny_settings["model"]
+        tokens = fetch(info, None, keyed)[1]["max_num_tokens"]
+        assert fetch(f"{cluster}/tuned/admin/update_weights", {"path": path}, keyed) == (200, 1)
+        assert serve.get_app_handle("tuned").update_weights.remote(path).result() == 2
         deploy({"max_batch_size": 3})
         eventually(lambda: limits() == (3, tokens))
         deploy({"max_batch_sise": 1})

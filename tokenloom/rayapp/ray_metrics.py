@@ -26,13 +26,14 @@ class RayMetrics:
     async def follow(self, engine: EngineClient) -> None:
         with suppress(RequestError):  # the engine has stopped, which the health check reports
             while True:
-                self.record(await engine.stats())
+                await self._record_all(await engine.stats())
                 await asyncio.sleep(_POLL_SECONDS)
 
-    def record(self, stats: dict[str, Any]) -> None:
+    async def _record_all(self, stats: dict[str, Any]) -> None:
         for metric in METRICS:
             for sample in metric.samples(stats):
                 self._record(metric, sample)
+            await asyncio.sleep(0)  # streams have their turn
 
     def _record(self, metric: Metric, sample: Sample) -> None:
         counts, tags = metric.kind == "counter", {"model": self._model_name} | sample.labels

@@ -84,7 +84,8 @@ def _paths() -> Json:
 
 
 def _admin(call: str) -> Json:
-    method, needed, optional = admin.METHODS[call], {}, {"model": _TEXT}
+    needed: Json = {}
+    method, optional = admin.METHODS[call], {"model": _TEXT}
     for name, parameter in admin.parameters(call).items():
         group = needed if parameter.default is parameter.empty else optional
         group[name] = schema_of(parameter.annotation)
