@@ -267,6 +267,7 @@ def test_every_rank_gets_the_same_answers_under_torchrun(tiny, retrained, world)
         ("capture_tensors", {"names": ["layers.5.mlp"]}, "names"),
         ("capture_tensors", {"names": 5}, "names"),
         ("update_weights", {"path": 5}, "path"),
+        ("update_weights", {"path": ""}, "path"),
         ("update_weights", {"path": "a\0b"}, "path"),
         ("update_weights", {"path": "a" * 9999}, "path"),
         ("set_logits_processors", {"batched": "os:system"}, "batched"),

@@ -2,11 +2,12 @@ import asyncio
 
 from tests.support.scripted import in_a_loop, model, serving
 from tokenloom import Request
-from tokenloom.rayapp.http.wakeups import PER_ITERATION, Wakeups
+from tokenloom.rayapp.http.wakeups import Wakeups
 
 
 @in_a_loop
-async def test_a_few_wake_at_once_the_urgent_first_and_none_starves():
+async def test_a_few_wake_at_once_the_urgent_first_and_none_starves(monkeypatch):
+    monkeypatch.setattr("tokenloom.rayapp.http.wakeups.PER_ITERATION", 4)
     wakeups, events = Wakeups(), [asyncio.Event() for _ in range(40)]
     for news in events:
         wakeups.add(news, urgent=False)
@@ -15,8 +16,8 @@ async def test_a_few_wake_at_once_the_urgent_first_and_none_starves():
     wakeups.flush()
     wakeups.flush()  # more updates in the same iteration
     woken = [at for at, news in enumerate(events) if news.is_set()]
-    assert woken == [0, *range(20, 19 + PER_ITERATION)]
-    for _ in range(len(events) // PER_ITERATION):
+    assert woken == [0, 20, 21, 22]
+    for _ in range(len(events) // 4):
         await asyncio.sleep(0)
     assert all(news.is_set() for news in events)
 

@@ -57,8 +57,9 @@ def served(model, *flags):
 def fetch(url, body=None, headers=()):
     """The status and the JSON of the answer."""
     data = json.dumps(body).encode() if isinstance(body, dict) else body
+    headers = {"content-type": "application/json", **dict(headers)}
     try:
-        with urllib.request.urlopen(urllib.request.Request(url, data, dict(headers))) as reply:
+        with urllib.request.urlopen(urllib.request.Request(url, data, headers)) as reply:
             return reply.status, json.load(reply)
     except urllib.error.HTTPError as error:
         return error.code, json.load(error)

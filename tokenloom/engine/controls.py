@@ -84,6 +84,8 @@ class Controls:
     def update_weights(self, path: str | os.PathLike[str]) -> int:
         """Load a folder of like shapes, once running requests have ended. Gives the version."""
         path = checked_text("path", os.fspath(path) if isinstance(path, os.PathLike) else path)
+        if not path:
+            raise invalid("path", path, "a folder")
         return int(self._ask("update_weights", os.path.abspath(os.path.expanduser(path))).result())
 
     def set_logits_processors(

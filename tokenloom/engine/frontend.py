@@ -121,7 +121,7 @@ class Frontend:
         if sample.finish_reason is None:
             sample.add(tokens)
             if sample.finish_reason is not None:  # by a stop string
-                self._send([Cancel(sample.key)])
+                self._send([Cancel(sample.key, stopped=True)])
             sample.generation.on_news(sample.generation)
 
     def _report(self, report: Report) -> None:

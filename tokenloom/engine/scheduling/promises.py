@@ -38,7 +38,8 @@ class Promises:
         if sequence.kept:
             return self._capped(sequence, needs, singly_held)
         # A block that it comes to share no longer frees room for the one that held it alone.
-        shared = singly_held if self._reserves_all and self._table.running else 0
+        from_team = sequence.team and sequence.sample
+        shared = singly_held if self._reserves_all and self._table.running and not from_team else 0
         return taken + self._capped(sequence, needs, taken) + shared
 
     def to_fork(self, sequence: Sequence) -> int:

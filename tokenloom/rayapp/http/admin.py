@@ -21,10 +21,6 @@ from tokenloom.rayapp.http.responses import LargeResponse
 
 # Not `iteration_stats`, `profile` or `capture_tensors`: they forget what they give.
 READ_ONLY = ("info", "capacity", "stats", "request_stats")
-# Its clients may send any content type. `check_access` keeps web pages from it all the same.
-_ANY_CONTENT_TYPE = "release_cache"
-
-
 METHODS: dict[str, Callable[..., Any]] = {name: getattr(Controls, name) for name in CALLS}
 METHODS["cancel"] = EngineClient.cancel
 
@@ -35,7 +31,7 @@ def parameters(name: str) -> dict[str, inspect.Parameter]:
 
 async def answer(engine: EngineClient, name: str, http: Request, raw: bytes) -> Response:
     sent_msgpack = wire.is_msgpack(http.headers.get("content-type", ""))
-    given = _of_query(http, raw) if http.method == "GET" else _of_body(name, http, raw)
+    given = _of_query(http, raw) if http.method == "GET" else _of_body(http, raw)
     value = await engine.control(name, **_arguments(name, given, engine.model_name))
     as_msgpack = wire.wants_msgpack(http.headers.get("accept", ""), sent_msgpack)
 
@@ -56,10 +52,10 @@ def _of_query(http: Request, raw: bytes) -> wire.Json:
     }
 
 
-def _of_body(name: str, http: Request, raw: bytes) -> wire.Json:
+def _of_body(http: Request, raw: bytes) -> wire.Json:
     kind = http.headers.get("content-type", "")
     packed = wire.is_msgpack(kind)
-    if not (packed or wire.is_json(kind) or name == _ANY_CONTENT_TYPE):
+    if not (packed or wire.is_json(kind)):
         message = f"Content-Type must be {wire.JSON} or {wire.MSGPACK}, not {quoted(kind)}"
         raise RequestError("unsupported_media_type", None, message)
     if http.query_params:
