@@ -138,6 +138,13 @@ def test_a_timeout_gives_a_stopped_result_and_too_many_requests_are_refused(tiny
             llm.generate([5], priority=-4)
 
 
+def test_ranks_agree_on_who_has_timed_out(tiny):
+    with parallel_llm(tiny("llama"), 2, 1, **SMALL | {"max_batch_size": 2}) as llm:
+        results = llm.generate([[5]] * 40, max_tokens=4, timeout=0.2, **GREEDY)
+        assert {result.outputs[0].finish_reason for result in results} <= {"length", "timeout"}
+        assert_greedy_matches(tiny("llama"), llm.generate([5], max_tokens=4, **GREEDY))
+
+
 @pytest.fixture(scope="module")
 def retrained(tiny, tmp_path_factory):
     model, folder = (
@@ -242,18 +249,23 @@ def check_probes(folder, found):
 
 def test_captured_tensors_are_transformers_and_the_profile_covers_every_layer(small, tiny):
     check_probes(tiny("deep"), json.loads(json.dumps(ranks.probed(small))))
+    with parallel_llm(tiny("deep"), 2, 2, **SMALL) as llm:
+        check_probes(tiny("deep"), json.loads(json.dumps(ranks.probed(llm))))
 
 
-@pytest.mark.parametrize("world", [(2, 2)], ids=str)
+@pytest.mark.parametrize("world", [(1, 2), pytest.param((2, 2), marks=pytest.mark.gpu)], ids=str)
 def test_every_rank_gets_the_same_answers_under_torchrun(tiny, retrained, world):
-    found = ranks.torchrun(4, ranks.controlled, tiny("deep"), world, SMALL, retrained)
+    found = ranks.torchrun(2 * world[0], ranks.controlled, tiny("deep"), world, SMALL, retrained)
     with LLM(retrained, tokenizer=str(tiny("deep")), **SMALL) as llm:
         tokens = llm.generate([5], max_tokens=9, seed=0).outputs[0].token_ids
     for rank in found:
         check_probes(tiny("deep"), rank)
         assert (rank["version"], rank["tokens"]) == (1, tokens)
         assert rank["info"]["world"]["layers_by_stage"] == [[0, 3], [3, 5]]
-        assert (rank["info"]["padded_vocab_size"], rank["info"]["micro_batches"]) == (384, 2)
+        assert (rank["info"]["padded_vocab_size"], rank["info"]["micro_batches"]) == (
+            {1: 259, 2: 384}[world[0]],
+            2,
+        )
 
 
 @pytest.mark.parametrize(

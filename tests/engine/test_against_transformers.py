@@ -56,7 +56,7 @@ def test_chunked(llm):
 
 
 def test_after_a_pause(llm):
-    results = checked(llm, [random_ids(30, seed) for seed in range(10, 14)], 40)
+    results = checked(llm, [random_ids(30, seed) for seed in range(10, 16)], 40)
     assert sum(result.aux.pauses for result in results) > 0
 
 

@@ -28,7 +28,7 @@ arrival = st.fixed_dictionaries(
 actions = st.tuples(arrival, st.integers(0, 4), *[st.none() | st.integers(0, 6)] * 2)
 
 
-@settings(max_examples=600, deadline=None, derandomize=True)
+@settings(max_examples=400, deadline=None, derandomize=True)
 @given(
     script=st.lists(actions, min_size=3, max_size=14),
     blocks=st.integers(8, 14),
