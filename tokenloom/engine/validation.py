@@ -40,10 +40,11 @@ def checked_id(request_id: Any) -> str:
 def token_array(field: str, ids: Any, vocab_size: int) -> NDArray[np.int32]:
     expected = f"token ids from 0 to {vocab_size - 1}"
     try:
-        if bool in set(map(type, ids)):
-            raise TypeError
         tokens = np.frombuffer(array.array("i", ids), np.int32)
-    except (TypeError, OverflowError):
+        # True and False have passed as 1 and 0.
+        if any(type(ids[at]) is bool for at in (tokens < 2).nonzero()[0].tolist()):
+            raise TypeError
+    except (TypeError, OverflowError, LookupError, ValueError):
         raise invalid(field, ids, expected) from None
     if len(tokens):
         worst = tokens.item(tokens.view(np.uint32).argmax())  # negative ones count as largest

@@ -26,6 +26,8 @@ class LayerGroup:
     def take(self, table: list[int], digests: list[bytes]) -> None:
         """Hold the table's blocks, and give those that are on the host one to be loaded into."""
         self.device.share(block for block in table if block >= 0)
+        if ON_HOST not in table:
+            return
         indices = [index for index, block in enumerate(table) if block == ON_HOST]
         sources = [block for at in indices if (block := self.host.find(digests[at])) is not None]
         self.host.share(sources)

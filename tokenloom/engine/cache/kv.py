@@ -76,6 +76,15 @@ class KVCache:
     def find_prefix(self, holding: Holding, tokens: Ints, wait: bool = True) -> Reuse | None:
         """None if it is worth waiting: a running prompt is about to fill its next block."""
         groups = self._groups
+        if len(groups) == 1 and not groups[0].window:  # as in most models, and quicker
+            table, find = [], groups[0].find
+            for index in range(self._findable(holding, tokens)):
+                if (block := find(digest := holding.hashes.at(index, tokens))) is None:
+                    if wait and digest in self._coming:
+                        return None
+                    break
+                table.append(block)
+            return Reuse(len(table) * self.block_size, [table])
         rows: list[list[int | None]] = []
         gaps, length = [-1] * len(groups), 0  # each group's last missing block
         for index in range(self._findable(holding, tokens)):
@@ -109,6 +118,8 @@ class KVCache:
 
     def cost(self, reuse: Reuse) -> int:
         """Free blocks that taking it uses up."""
+        if not reuse.tokens:
+            return 0
         full = [table[: reuse.tokens // self.block_size] for table in reuse.tables]
         partial = reuse.tokens % self.block_size > 0
         return self.count_holders(full, 0) + full[self._widest].count(ON_HOST) + partial
@@ -116,6 +127,9 @@ class KVCache:
     def attach(self, holding: Holding, reuse: Reuse) -> None:
         full = reuse.tokens // self.block_size
         holding.tables = [table[:full] for table in reuse.tables]
+        if not reuse.tokens:
+            holding.borrowed = holding.published = 0
+            return
         # Blocks from the host are offered again with those that it computes.
         loaded = (table.index(ON_HOST) for table in holding.tables if ON_HOST in table)
         holding.borrowed, holding.published = full, min(loaded, default=full)
