@@ -5,8 +5,6 @@ process groups are left alone, and one process can run one model after another.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -43,8 +41,7 @@ class Group:
             where = {"interface": interface.split(",")[0]} if interface else {"hostname": host}
             options._devices = [kind.create_device(**where)]
         options._timeout = _TIMEOUT
-        with _without_nccl_teardown():
-            return cls(rank, size, kind(store, rank, size, options))
+        return cls(rank, size, kind(store, rank, size, options))
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Sum over the ranks, in place. All get the same bits."""
@@ -78,18 +75,6 @@ class Group:
         if self._backend is not None:
             self._backend.abort()
             self._backend = None
-
-
-@contextmanager
-def _without_nccl_teardown() -> Iterator[None]:
-    """By default torch aborts the process when a peer has gone, before we can say which."""
-    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    before, os.environ[name] = os.environ.get(name), "0"
-    try:
-        yield
-    finally:
-        os.environ.pop(name, None)
-        os.environ.update({} if before is None else {name: before})
 
 
 def _in_line(options: Any) -> Any:
