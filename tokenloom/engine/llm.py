@@ -173,9 +173,7 @@ class LLM(Controls):
         results |= self._run_tickets(tickets, return_errors)
         return [results[index] for index in range(len(requests))]
 
-    def _run_tickets(
-        self, tickets: "dict[int, Ticket]", return_errors: bool = False
-    ) -> dict[int, Result]:
+    def _run_tickets(self, tickets: "dict[int, Ticket]", return_errors: bool) -> dict[int, Result]:
         """One listener for all: with a future each, a long list would tax the garbage collector."""
         engine, results = self._engine, {}
         live: dict[Generation, int] = {}
@@ -192,9 +190,8 @@ class LLM(Controls):
 
         try:
             with engine.lock:
-                for index, refusal in (
-                    engine.frontend.refusals(tickets).items() if return_errors else ()
-                ):
+                refusals = engine.frontend.refusals(tickets) if return_errors else {}
+                for index, refusal in refusals.items():
                     results[index] = refused(tickets.pop(index).request, refusal)
                 started = engine.frontend.start(list(tickets.values()), collect)
                 live.update(zip(started, tickets, strict=True))
@@ -227,10 +224,13 @@ def _start(config: Config) -> "LocalEngine":
             f"--nproc-per-node {size}`, or serve the model with tokenloom.rayapp.build_app"
         )
     checkpoint = Checkpoint.open(config)  # a wrong name fails before torch has loaded
-    from tokenloom.engine.local import LocalEngine
-    from tokenloom.engine.ranks.torchrun import torchrun_engine
+    if size > 1:
+        from tokenloom.engine.ranks.torchrun import torchrun_engine
 
-    return LocalEngine(checkpoint) if size == 1 else torchrun_engine(checkpoint)
+        return torchrun_engine(checkpoint)
+    from tokenloom.engine.local import LocalEngine
+
+    return LocalEngine(checkpoint)
 
 
 def refused(request: RequestLike | None, error: RequestError) -> Result:

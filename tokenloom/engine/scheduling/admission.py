@@ -48,7 +48,7 @@ class Admission:
     def admit(self, budget: int) -> list[Join]:
         """By rank, until one does not fit, or the prompts before it use up the step's budget."""
         table = self._table
-        self.batch_rows *= not table.empty
+        self.batch_rows *= bool(table.taken)
         idle = not (self._roster.flights or table.owed(table.order).any())
         round_ = _Round(budget, idle)
         self._queue.wake()

@@ -136,7 +136,7 @@ class Scheduler:
                     roster.retire(victim)
                     counts *= table.active[slots]
             if counts[index]:
-                table.room[slot] = self._kv.blocks_for(length) * self._kv.block_size
+                table.room[slot] = self._kv.room(table.running[slot].holding)
         return suffice
 
     def _launch(self, slots: Slots, counts: Ints, joins: list[Join]) -> Step:

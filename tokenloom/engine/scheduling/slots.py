@@ -48,10 +48,6 @@ class SlotTable:
         return len(self.known) - len(self._free)
 
     @property
-    def empty(self) -> bool:
-        return not self.taken
-
-    @property
     def order(self) -> Slots:
         if self._order is None:
             self._order = np.fromiter(self.running, np.intp, len(self.running))
