@@ -48,8 +48,10 @@ class Scene:
     def textbook(self):
         heads, cache, rows = self.limits.heads, self.cache, []
         where = zip(self.tokens.slots.tolist(), self.tokens.places.tolist(), strict=True)
-        for query, (slot, place) in zip(self.query.double(), where, strict=True):
-            seen = slice(max(place + 1 - cache.window, 0) if cache.window else 0, place + 1)
+        for row, (query, (slot, place)) in enumerate(zip(self.query.double(), where, strict=True)):
+            blind = range(0) if self.tokens.blinds is None else range(*self.tokens.blinds[row])
+            ages = range(min(cache.window or place + 1, place + 1))
+            seen = [place - age for age in ages if age not in blind]
             keys, values = (
                 part[cache.table[slot]].transpose(0, 1).flatten(1, 2)[:, seen].double()
                 for part in (cache.keys, cache.values)
@@ -91,6 +93,18 @@ def test_shared_prefixes_are_attended_once_and_merged(dtype):
     shared = [(list(range(1, 37)), 8), (list(range(38, 44)), 5)]
     scene = Scene(sequences, Heads(8, 2, 32), 64, dtype, shared=shared)
     assert_near(scene.attend(triton_kernels()), scene.textbook(), dtype)
+    assert scene.shape.shared_items
+
+
+def test_drafts_see_their_own_branches_and_share_only_settled_blocks():
+    scene = Scene([(1030, 10), (40, 1), (90, 30), (6, 4)], Heads(4, 2, 32), 64, torch.float32)
+    drafts, blinds = np.array([9, 0, 0, 3], np.int32), np.zeros((45, 2))
+    blinds[5:10], blinds[44] = [(1, 5), (2, 6), (1, 7), (2, 8), (3, 7)], (1, 3)
+    lengths, settled = scene.batch.lengths + 70, scene.batch.lengths - scene.batch.counts
+    scene.batch = replace(scene.batch, lengths=lengths, drafts=drafts, settled=settled)
+    scene.tokens = replace(scene.tokens, blinds=ints(blinds))
+    for kernels in TorchKernels(), triton_kernels():
+        assert_near(scene.attend(kernels), scene.textbook(), torch.float32)
     assert scene.shape.shared_items
 
 

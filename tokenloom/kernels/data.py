@@ -10,6 +10,7 @@ from torch import Tensor
 
 # In place of a token: its logits were not finite, or all were minus infinity.
 FAILED_DRAW, EMPTY_DRAW = -1, -2
+UNUSED_DRAW = -3  # it followed a draft that was wrong
 MOST_BEAMS, MOST_ENDS = 128, 1024  # of one search
 BEAM_FIELDS = 4
 DEAD_BEAM = -1e30  # in place of minus infinity, where candidates are ranked
@@ -66,6 +67,9 @@ class Tokens:
     places: Tensor
     count: Tensor  # [1]
     positions: Tensor  # for the model; their places, unless a request gives others
+    # [tokens, (nearest, farthest + 1)]: how far back the keys lie that a token must not see.
+    # Only for the tokens of a sequence with drafts, and never with a sliding window.
+    blinds: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -86,13 +90,15 @@ class Batch:
     lengths: NDArray[np.int32]  # after the step, at most
     table: NDArray[np.int32]  # the host's copy of the first layer group's block table
     repeats: bool  # the same sequences and counts as in the step before
+    drafts: NDArray[np.int32] | None = None  # of the counts; one token comes before them
+    settled: NDArray[np.int32] | None = None  # with drafts: the lengths before the step, at least
 
 
 @dataclass(frozen=True)
 class AttentionLimits:
     heads: Heads
     block_size: int
-    max_sequences: int
+    max_sequences: int  # each draft counts as one
     max_tokens: int
     max_graph_tokens: int  # above this, a step with prompt tokens is launched kernel by kernel
     windowed: bool

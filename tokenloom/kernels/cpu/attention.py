@@ -79,5 +79,9 @@ class GatheredAttention:
         ages = places[:, None, :, None] - key_places[:, None, None, :]
         # Padding repeats the newest key: what lies behind it may be another request's NaN.
         entries = cache_entries(cache, tokens.slots[rows[:, :1]], torch.minimum(key_places, newest))
-        mask = torch.where((ages >= 0) & (ages < window), 0, -torch.inf).to(cache.keys.dtype)
+        visible = (ages >= 0) & (ages < window)
+        if tokens.blinds is not None:
+            nearest, beyond = tokens.blinds[rows][:, None].split(1, dim=3)
+            visible &= (ages < nearest) | (ages >= beyond)
+        mask = torch.where(visible, 0, -torch.inf).to(cache.keys.dtype)
         return _Gather(rows, entries.flatten(), mask)

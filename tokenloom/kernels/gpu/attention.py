@@ -95,8 +95,8 @@ class PagedAttention:
             tile = tiling.decode(self._gpu.hardware, programs, *self._sizes)
             self._gpu.chain(
                 decode_attention, (programs,),
-                query, cache.keys, cache.values, *common, self._decode_items, self._counters,
-                *scratch, **constants,
+                query, cache.keys, cache.values, *common, tokens.blinds, self._decode_items,
+                self._counters, *scratch, **constants,
                 TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
                 PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip

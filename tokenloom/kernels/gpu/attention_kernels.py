@@ -126,7 +126,7 @@ def _merge(
 
 @triton.jit
 def decode_attention(
-    query, keys, values, out, table, places, items, counters, partials, partial_lses, scale,
+    query, keys, values, out, table, places, blinds, items, counters, partials, partial_lses, scale,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_GROUP: tl.constexpr,
@@ -168,10 +168,15 @@ def decode_attention(
     total = tl.zeros((TILE_QUERIES,), tl.float32)
     mixed = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
     key_lanes = tl.arange(0, TILE_KEYS)
+    if blinds is not None:
+        nearest, beyond = tl.load(blinds + token * 2), tl.load(blinds + token * 2 + 1)
     for start in range(begin, end, TILE_KEYS):
         visible = start + key_lanes < end
         if WINDOW > 0:
             visible &= start + key_lanes >= length - WINDOW
+        if blinds is not None:
+            ages = length - 1 - start - key_lanes
+            visible &= (ages < nearest) | (ages >= beyond)
         cells = row.to(tl.int64) * DIM + (key_lanes[:, None] * DIM + dims)
         wanted = visible[:, None] & (dims < DIM)
         key_tile = tl.load(keys + cells, wanted, 0.0)

@@ -7,7 +7,8 @@ An item is a row of int32 fields, and a first field of 0 marks padding:
     decode   parts, token, slot, part, first key, first partial, partials from a shared prefix
 
 A member is (token, first partial). The kernels take lengths from the device, so a plan stays
-right while the same sequences grow.
+right while the same sequences grow. Each draft is attended as a decoding sequence of its own: a
+prefill item would leave a long context to one program.
 """
 
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Planner:
     share_prefixes: bool
 
     def plan(self, batch: Batch) -> Plan:
+        batch = _drafts_apart(batch)
         firsts = np.cumsum(batch.counts) - batch.counts
         single = batch.counts == 1
         tokens, slots, lengths = firsts[single], batch.slots[single], batch.lengths[single]
@@ -92,6 +94,16 @@ class Planner:
             ]
             first_member += size
         return _items(*np.array(items, np.int32).reshape(-1, 6).T), skipped, parts
+
+
+def _drafts_apart(batch: Batch) -> Batch:
+    """They take their least lengths, so that no block that is being written counts as shared."""
+    if batch.drafts is None or batch.settled is None:
+        return batch
+    owner, _ = _expand(batch.drafts + 1)
+    lengths = np.where(batch.drafts, batch.settled + 1, batch.lengths)
+    counts = batch.counts - batch.drafts
+    return Batch(batch.slots[owner], counts[owner], lengths[owner], batch.table, batch.repeats)
 
 
 def _expand(counts: Ints) -> tuple[Ints, Ints]:
