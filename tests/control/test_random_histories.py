@@ -3,13 +3,14 @@
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.support.fake_beams import undisturbed_search
 from tests.support.fake_worker import POISON, job, undisturbed
 from tests.support.rig import Rig
 from tokenloom import Request, RequestError
-from tokenloom.engine.frames import BeamSettings, CacheUse, Query, Sampling
+from tokenloom.engine.frames import BeamSettings, CacheUse, DraftUse, Query, Sampling
 from tokenloom.engine.intake import room
 
 
@@ -19,6 +20,8 @@ class History:
         batch, stages = pick.choice([1, 2, 3, 4, 6, 8]), pick.choice([1, 1, 1, 2, 3])
         self.policy = pick.choice(["max_utilization", "max_utilization", "no_evict", "static"])
         self.caching = self.policy != "static" and pick.random() < 0.85
+        self.depth = depth = pick.choice([0, 1, 4])
+        drafting = {"method": "ngram", "draft_len": depth, "adaptive": pick.random() < 0.5}
         self.rig = Rig(
             policy=self.policy, prefix_cache=self.caching, chunking=pick.choice(["fcfs", "equal"]),
             auto_tune=pick.random() < 0.15, max_batch_size=batch, stages=stages,
@@ -26,6 +29,7 @@ class History:
             blocks=pick.choice([8, 12, 20, 40]), host_blocks=pick.choice([0, 0, 3, 30]),
             windows=pick.choice([[0], [0], [0], [6], [0, 6], [3, 9]]),
             steps_in_flight=stages + pick.randint(0, 1),
+            speculation=drafting if depth else None, draft_depth=depth,
         )  # fmt: skip
         self.info, self.jobs, self.held, self.ever_held = self.rig.worker.info, [], set(), set()
         self.starts = [pick.choices(range(POISON), k=20) for _ in range(2)]
@@ -65,6 +69,12 @@ class History:
             cache_use=CacheUse({}, scored, private, f"r{key}" if keep else None),
         )  # fmt: skip
         new.sampling.beams = BeamSettings(ends, 1.0, False, 0.0) if width > 1 else None
+        if width == 1 and pick.random() < 0.3:
+            right = undisturbed(new, 0)[0][: pick.randint(0, 4)]
+            new.sampling.drafts = np.array([*right, 5, 5][: count - 1], np.int32)
+            new.drafts = DraftUse(given=len(new.sampling.drafts))
+        elif width == 1 and self.depth:
+            new.drafts = DraftUse(depth=self.depth, width=pick.choice([0, 0, self.depth + 3]))
         self.jobs.append(new)
         self.rig.scheduler.add(new)
 
@@ -122,6 +132,7 @@ def check(seed):
             assert not ending.pauses or may_pause or overtaken or key in history.ever_held
     roster.pins.clear(prefixes_too=True)
     assert {group.device.free for group in roster.kv._groups} == {history.info.blocks}
+    assert all(e.accepted_tokens <= e.drafted_tokens for e in rig.endings.values())
     assert not (roster.kv._coming or roster.resting or roster.queue.tokens)
 
 

@@ -6,34 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.oracle import random_ids, reference, reference_logprobs
-from tokenloom import LLM, Config
+from tests.support.oracle import random_ids
+from tokenloom import LLM
 from tokenloom.engine import features
-from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.features.by_slot import BySlot
 from tokenloom.engine.frames import CODEC, Join, Sampling, Step
-from tokenloom.engine.worker.worker import Worker
 
 PROMPT = random_ids(12, 0)
 
 
-def one_step(draws):
+def one_step():
     join = Join(0, np.array(PROMPT, np.int32), len(PROMPT), 0, 0, Sampling(logprobs=0))
-    return Step([], [join], [], [], *np.array([[0], [len(PROMPT)], [draws]], np.int32))
-
-
-def assert_last_rows_match(folder, result, rows):
-    expected = reference_logprobs(reference(folder), PROMPT[: 1 - rows], [*PROMPT[1 - rows :], 0])
-    assert result.tokens.tolist() == expected.argmax(1).tolist()
-    np.testing.assert_allclose(
-        [value[0] for *_, value in result.extras], expected.amax(1), atol=1e-4
-    )
-
-
-def test_a_sequence_can_have_several_logit_rows(tiny):
-    worker = Worker(Checkpoint.open(Config(tiny("llama"), device="cpu", kv_cache_tokens=64)))
-    worker.launch(one_step(4))
-    assert_last_rows_match(tiny("llama"), worker.collect(), 4)
+    return Step([], [join], [], [], *np.array([[0], [len(PROMPT)], [1]], np.int32))
 
 
 def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
@@ -53,7 +37,7 @@ def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
     monkeypatch.setattr(
         "tokenloom.engine.worker.runner.build_features",
         lambda *given: replace(
-            features.build_features(*given), providers=[feature], stages=[feature], choosers=[]
+            features.build_features(*given), providers=[feature], stages=[feature]
         ),
     )
     with LLM(tiny("llama"), kv_cache_tokens=64) as llm:
@@ -63,7 +47,7 @@ def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
 
 
 def test_frames_survive_being_cut_anywhere():
-    stream = CODEC.frame(one_step(1)) + CODEC.frame({1: Sampling(seed=2**64 - 1, returns=[])})
+    stream = CODEC.frame(one_step()) + CODEC.frame({1: Sampling(seed=2**64 - 1, returns=[])})
     buffer, messages = bytearray(), []
     for byte in stream:
         buffer.append(byte)

@@ -4,8 +4,9 @@ import torch
 import transformers as hf
 
 from tests.support.triton_kernels import DEVICE, ints, randn, triton_kernels
+from tokenloom.kernels.codes import EMPTY_DRAW, FAILED_DRAW
 from tokenloom.kernels.cpu import TorchKernels
-from tokenloom.kernels.data import EMPTY_DRAW, FAILED_DRAW, Draws, History, Searches, Tokens
+from tokenloom.kernels.data import Draws, History, Searches, Tokens
 
 VOCAB = 9001
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tests.support.fake_beams import choose
 from tokenloom.engine.frames import Job, Sampling, StepResult, WorkerInfo
+from tokenloom.kernels.codes import UNUSED_DRAW
 
 VOCAB = 12
 POISON = 11  # as a prompt's first token, it makes the logits non-finite
@@ -55,6 +56,7 @@ class FakeWorker:
         self.cells = {}  # (group, block, offset) -> fingerprint
         self.host, self.beams, self.version = {}, {}, 0  # beams: by slot, its join and total
         self.tables, self.tokens, self.lengths, self.seeds = {}, {}, {}, {}
+        self.given, self.guesses_well = {}, lambda tokens: fingerprint(tokens) % 4 > 0
         self.in_flight = deque()  # (slots, blocks, result)
 
     def launch(self, step):
@@ -70,6 +72,7 @@ class FakeWorker:
             assert join.slot not in self.tokens and join.slot < self.info.max_batch_size
             self.tokens[join.slot], self.lengths[join.slot] = join.tokens.tolist(), join.computed
             self.seeds[join.slot] = join.sampling.seed + join.sample
+            self.given[join.slot] = join.sampling.drafts
             if join.sampling.beams:
                 self.beams[join.slot] = join, join.standing[1]
         for group, slot, index, block in np.reshape(step.blocks, (-1, 4)).tolist():
@@ -107,9 +110,11 @@ class FakeWorker:
 
     def _run(self, step):
         slots, used, drawn, writes = step.slots.tolist(), set(), {}, {}
-        for slot, count in zip(slots, step.counts.tolist(), strict=True):
-            tokens, start = self.tokens[slot], self.lengths[slot]
-            assert start + count <= len(tokens)
+        rows = dict(zip(slots, step.draws.tolist(), strict=True))
+        for index, (slot, count) in enumerate(zip(slots, step.counts.tolist(), strict=True)):
+            drafts = self._drafts(step, index)
+            tokens, start = self.tokens[slot] + drafts, self.lengths[slot]
+            assert start + count <= len(tokens) and (not drafts or start + count == len(tokens))
             mark = self.version
             for place in range(start + count):
                 mark = hash((mark, tokens[place]))
@@ -121,7 +126,8 @@ class FakeWorker:
                         writes[cell] = mark
                     else:
                         assert self.cells[cell] == mark
-            self.lengths[slot] += count
+            self.lengths[slot] += count - len(drafts)
+            drawn[slot] = drafts[: max(rows[slot] - 1, 0)]
         self.cells.update(writes)
         drawing, searches = step.slots[step.draws > 0].tolist(), {}
         for slot in drawing:
@@ -130,11 +136,32 @@ class FakeWorker:
                 join, _ = self.beams[slot]
                 searches.setdefault(join.standing[0], {})[join.sample] = slot
             else:
-                drawn[slot] = next_token(self.tokens[slot], self.seeds[slot])
-                self.tokens[slot].append(max(drawn[slot], 0))
+                drawn[slot] = self._verify(slot, drawn[slot])
         extras = [(own[0], "beams", self._search(own)) for own in searches.values()]
-        tokens = np.array([drawn.get(slot, self.tokens[slot][-1]) for slot in drawing], np.int32)
-        self.in_flight.append((slots, used, StepResult(tokens, extras)))
+        tokens = [token for slot in drawing for token in drawn[slot] or self.tokens[slot][-1:]]
+        self.in_flight.append((slots, used, StepResult(np.array(tokens, np.int32), extras)))
+
+    def _drafts(self, step, index):
+        slot, depth = int(step.slots[index]), max(int(step.draws[index]) - 1, 0)
+        if step.drafting:
+            assert step.drafting.least[index] <= self.lengths[slot] <= step.drafting.most[index]
+        if not (step.drafting and step.drafting.counts[index]):
+            return self.given[slot][:depth].tolist() if depth else []
+        tokens = list(self.tokens[slot])
+        for _ in range(step.drafting.counts[index]):
+            tokens.append(
+                max(next_token(tokens, self.seeds[slot]), 0) + (not self.guesses_well(tokens))
+            )
+        return tokens[len(self.tokens[slot]) :]
+
+    def _verify(self, slot, drafts):
+        drawn = []
+        for draft in [*drafts, None]:
+            drawn.append(next_token(self.tokens[slot], self.seeds[slot]))
+            self.tokens[slot].append(max(drawn[-1], 0))
+            if drawn[-1] != draft:
+                return drawn + [UNUSED_DRAW] * (len(drafts) + 1 - len(drawn))
+            self.lengths[slot] += 1
 
     def _search(self, slots):
         beams = {sample: (self.tokens[slot], self.beams[slot][1]) for sample, slot in slots.items()}

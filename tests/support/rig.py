@@ -9,7 +9,7 @@ from tokenloom import Config
 from tokenloom.engine.scheduling.control import Control
 from tokenloom.engine.scheduling.scheduler import Scheduler
 
-_SETTINGS = "prefix_cache", "policy", "chunking", "auto_tune"
+_SETTINGS = "prefix_cache", "policy", "chunking", "auto_tune", "speculation"
 
 
 class Rig:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.engine.errors import ConfigError, quoted, unknown_name
+from tokenloom.engine.speculation import Speculation, read_speculation
 
 VLLM_NAMES = {
     "tensor_parallel_size": "tp",
@@ -16,6 +17,7 @@ VLLM_NAMES = {
     "max_num_batched_tokens": "max_num_tokens",
     "enable_prefix_caching": "prefix_cache",
     "kv_cache_memory_bytes": "kv_cache_bytes",
+    "speculative_config": "speculation",
 }
 _CACHE_SIZES = ("kv_cache_tokens", "kv_cache_bytes", "gpu_memory_utilization")
 
@@ -69,6 +71,10 @@ class Config:
     chunking: str = _setting("fcfs", "How prompts share a step's tokens.", ("fcfs", "equal"))
     auto_tune: bool = _setting(False, "Fit the batch and token limits to the requests' lengths.")
     max_beam_width: int | None = _setting(None, "Most beams of a request.", most=128)
+    max_draft_len: int | None = _setting(None, "Most drafts of a sequence in a step.", most=64)
+    speculation: dict[str, Any] | None = _setting(
+        None, "Drafts from the server: a method (ngram, draft_model or lookahead) and its settings."
+    )
     block_size: int | None = _setting(None, "Tokens in a KV block.", (16, 32, 64, 128, 256))
     kv_cache_tokens: int | None = _setting(None, "The KV cache's size in tokens.")
     kv_cache_bytes: int | None = _setting(None, "The KV cache's size in bytes.")
@@ -106,10 +112,17 @@ class Config:
                 object.__setattr__(self, name, _checked(fields[name], value))
         if self.policy == "static":
             vars(self).setdefault("prefix_cache", False)
+        self.drafting  # noqa: B018 - reading it checks it
 
     @property
     def world_size(self) -> int:
         return self.tp * self.pp
+
+    @property
+    def drafting(self) -> Speculation | None:
+        """`speculation`, with its defaults."""
+        given = self.speculation
+        return None if given is None else read_speculation(given, self.max_draft_len)
 
     def problems(self) -> list[str]:
         """The settings that conflict with each other."""
@@ -137,6 +150,12 @@ class Config:
         if self.max_batch_size and (self.max_beam_width or 0) > self.max_batch_size:
             message = "max_beam_width is above max_batch_size, but each beam is a sequence"
             yield message, {"max_beam_width": self.max_batch_size}
+        if (drafting := self.drafting) and drafting.depth > (self.max_draft_len or drafting.depth):
+            message = f"speculation drafts {drafting.depth} tokens, which is above max_draft_len"
+            yield message, {"max_draft_len": drafting.depth}
+        if drafting and 0 < (self.max_num_tokens or 0) <= drafting.tokens:
+            message = f"max_num_tokens leaves no room for a token and its {drafting.tokens} drafts"
+            yield message, {"max_num_tokens": drafting.tokens + 1}
         batch, tokens = self.max_batch_size, self.max_num_tokens
         if batch and tokens and batch > tokens:
             message = (

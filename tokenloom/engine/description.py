@@ -38,7 +38,7 @@ def described(config: Config, spec: ModelSpec, info: WorkerInfo) -> dict[str, An
         "max_model_len": info.max_model_len,
         "hidden_size": spec.hidden_size,
         "padded_vocab_size": vocabulary_rows(spec.vocab_size, config.tp) * config.tp,
-        "max_draft_len": 0,
+        "speculation": config.drafting and config.drafting.method,
         "micro_batches": config.pp,
         "logits_dtype": "float32",
         "tensors": tensors | {"logits": _tensor(spec.vocab_size)},

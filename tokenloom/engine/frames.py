@@ -73,6 +73,9 @@ class Sampling:
     shifts: Ints | None = None  # each prompt token's position less its place
     preparation: int | None = None  # its number
     needs_host: bool = False  # for a grammar or a callback
+    drafts: Ints | None = None  # the caller's
+    draft_threshold: float | None = None
+    lookahead: Sequence[int] | None = None  # window, ngram, candidates
 
     @property
     def scores_tokens(self) -> bool:
@@ -102,6 +105,16 @@ class Job:
     priority: int = 0
     timeout: float | None = None
     scores_only: bool = False  # its one token is no output
+    drafts: "DraftUse | None" = None
+
+
+@dataclass(slots=True)
+class DraftUse:
+    """How many drafts a job brings, or else how many of the server's a step may accept."""
+
+    given: int = 0
+    depth: int = 0
+    width: int = 0  # the tokens that those take, if they branch
 
 
 @dataclass(slots=True)
@@ -161,6 +174,8 @@ class Report:
     paused_tokens: int
     error: Sequence[str] | None = None  # code and message
     weights_version: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -203,6 +218,15 @@ class Join:
 
 
 @dataclass(slots=True)
+class Drafting:
+    """An entry for each sequence of a step in which the workers draft."""
+
+    counts: Ints  # of the step's own counts
+    most: Ints  # bounds of its tokens with KV before the step: only the device knows how many
+    least: Ints
+
+
+@dataclass(slots=True)
 class Step:
     """Changes to the worker's tables, applied in this order, then the batch to run."""
 
@@ -212,10 +236,11 @@ class Step:
     copies: list[int]  # flat (layer group, from block, to block)
     slots: Ints
     counts: Ints  # tokens to compute
-    draws: Ints  # logit rows, which follow the last of those tokens
+    draws: Ints  # logit rows: one if it draws, and one more for each draft that it may accept
     # Before the copies, by layer group: (block, host block) to the host, and then from it.
     stores: Sequence[Sequence[Sequence[int]]] = ()
     loads: Sequence[Sequence[Sequence[int]]] = ()
+    drafting: Drafting | None = None
 
 
 # Worker to scheduler.
@@ -223,7 +248,7 @@ class Step:
 
 @dataclass(slots=True)
 class StepResult:
-    tokens: Ints  # one a logit row; negative if the draw failed
+    tokens: Ints  # one a logit row; negative ones are in kernels/codes.py
     extras: list[tuple[int, str, Any]]  # slot, collector, what it gathered for that token
     of_prompts: Sequence[tuple[int, str, Any]] = ()
     faults: Sequence[tuple[int, str, str]] = ()  # slot, code, message
@@ -243,6 +268,15 @@ class PromptPart:
 @dataclass(slots=True)
 class Heartbeat:
     pass
+
+
+@dataclass(frozen=True, slots=True)
+class DraftCosts:
+    """As shares of a step of one row."""
+
+    row: float = 0.0
+    key: float = 0.0  # that a row attends to
+    level: float = 0.0  # to make each sequence's drafts one longer
 
 
 @dataclass(slots=True)
@@ -266,11 +300,14 @@ class WorkerInfo:
     step_timeout: float = 0  # seconds, as is the next
     silence_timeout: float = 0
     host_blocks: int = 0
+    draft_depth: int = 0  # of the server's own drafts
+    draft_costs: DraftCosts = DraftCosts()
 
     @property
     def most_blocks_held(self) -> int:
         """By one sequence, if all layers have a window; otherwise 0. Beams hold all of theirs."""
-        tokens = max(self.windows) + self.max_num_tokens + self.steps_in_flight
+        unsettled = self.steps_in_flight * (1 + self.draft_depth)
+        tokens = max(self.windows) + self.max_num_tokens + unsettled
         return 0 if 0 in self.windows else -(-tokens // self.block_size) + 1
 
     def capacity(self, input_len: int, output_len: int) -> int:
@@ -283,6 +320,6 @@ CODEC = Codec(
     [
         Sampling, Job, Cancel, Query, Report, Updates, Mirrored, Join, Step, StepResult,
         Parting, Heartbeat, WorkerInfo, Bias, Decay, Scoring, BeamSettings, CacheUse,
-        PromptPart, Answer,
+        PromptPart, Answer, DraftUse, Drafting, DraftCosts,
     ]
 )  # fmt: skip

@@ -93,12 +93,14 @@ class Generation:
 
     def _aux(self, samples: list[Sample], tells: bool) -> Aux:
         ticket, first = self.ticket, samples[0].report
-        steps = tokens = pauses = paused_tokens = 0
+        steps = tokens = pauses = paused_tokens = drafted = accepted = 0
         for sample in samples:
             steps = max(steps, sample.report.steps)
             tokens += len(sample.tokens)
             pauses += sample.report.pauses
             paused_tokens += sample.report.paused_tokens
+            drafted += sample.report.drafted_tokens
+            accepted += sample.report.accepted_tokens
         new_tokens = tokens - self._told_tokens if tells else 0
         self._told_tokens += new_tokens
         return Aux(
@@ -114,6 +116,8 @@ class Generation:
             paused_tokens=paused_tokens,
             prefix_tokens=ticket.start,
             weights_version=first.weights_version,
+            drafted_tokens=drafted,
+            accepted_tokens=accepted,
         )
 
 

@@ -63,6 +63,11 @@ class Request:
     early_stopping: bool | Literal["never"] = False
     beam_diversity_rate: float = 0.0
 
+    draft_tokens: Sequence[int] = ()
+    draft_logits: np.ndarray | None = None
+    draft_threshold: float | None = None
+    lookahead: Sequence[int] | Mapping[str, int] | None = None
+
     logprobs: int | None = None
     logprobs_mode: Literal["raw", "processed"] = "raw"
     prompt_logprobs: int | None = None

@@ -68,6 +68,7 @@ class Output(_Brief):
     hidden_states: np.ndarray | None = None
     all_probs: np.ndarray | None = None
     token_probs: np.ndarray | None = None
+    draft_logits_ref: Any = None  # Ray's
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Aux:
     paused_tokens: int = 0
     prefix_tokens: int = 0
     weights_version: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -141,7 +144,7 @@ def plain(
             field.name: plain(getattr(value, field.name), from_array, key)
             for field in dataclasses.fields(value)
         }
-    return value
+    return value if isinstance(value, int | str | bytes) else repr(value)  # an object reference
 
 
 def nested_lists(array: NDArray[Any]) -> Any:

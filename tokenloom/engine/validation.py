@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.request import Request
+from tokenloom.engine.speculation import Lookahead
 from tokenloom.engine.text.chat import checked_messages
 from tokenloom.engine.text.structured import checked_structured_outputs
 from tokenloom.engine.text.tools import checked_tool_choice, checked_tools
@@ -154,12 +155,17 @@ def _each(check: Check, longest: int | None = None, fewest: int = 0) -> Check:
     return check_all
 
 
-def _floats(field: str, value: Any, axes: int) -> NDArray[np.float32]:
-    """A copy, since the caller may change theirs while the request waits."""
+def _floats(field: str, value: Any, axes: int, logits: bool = False) -> NDArray[np.float32]:
+    """A copy, since the caller may change theirs while the request waits.
+
+    Logits may be minus infinity, which JSON has as text.
+    """
     if hasattr(value, "detach"):  # torch, whose bfloat16 numpy lacks
         value = value.detach().cpu().float().numpy()
     try:
         given = np.asarray(value)
+        if logits and given.dtype.kind == "U":
+            given = np.array(value, np.float32)
     except ValueError:  # ragged
         given = np.array(None)
     if given.ndim != axes or given.dtype.kind not in "fiu" or not given.size:
@@ -168,8 +174,9 @@ def _floats(field: str, value: Any, axes: int) -> NDArray[np.float32]:
         raise invalid(field, given.shape, f"at most {MAX_ARRAY_BYTES >> 20} MiB as float32")
     with np.errstate(over="ignore"):
         floats = given.astype(np.float32, order="C")
-    if not np.isfinite(floats).all():
-        raise RequestError("invalid_value", field, f"{field} must hold only finite numbers")
+    if not (floats < np.inf if logits else np.isfinite(floats)).all():
+        allowed = "finite numbers" + " and minus infinity" * logits
+        raise RequestError("invalid_value", field, f"{field} must hold only {allowed}")
     return floats
 
 
@@ -197,9 +204,23 @@ def _bad_word(field: str, word: Any) -> Any:
     return _each(_id, MAX_WORD_LENGTH, 1)(field, [word] if isinstance(word, Integral) else word)
 
 
+def _lookahead(field: str, value: Any) -> dict[str, int]:
+    names = Lookahead._fields
+    if not isinstance(value, Mapping) and len(sizes := _list(field, value)) == len(names):
+        value = dict(zip(names, sizes, strict=True))
+    if not isinstance(value, Mapping) or value.keys() - names:
+        raise invalid(field, value, "(window, ngram, candidates), or some of them by name")
+    return {name: integer(1, 1024)(field, size) for name, size in value.items()}
+
+
 def _returns(field: str, value: Any) -> list[str]:
-    names: list[str] = _each(_one_of(*RETURNS), 64)(field, [value] if type(value) is str else value)
-    return names
+    names = _list(field, [value] if type(value) is str else value, 64)
+    if any(isinstance(name, str) and name == "draft_logits_ref" for name in names):
+        message = (
+            "draft_logits_ref needs a Serve handle; elsewhere, take the logarithm of all_probs"
+        )
+        raise RequestError("unsupported", field, message)
+    return [_one_of(*RETURNS)(field, name) for name in names]
 
 
 _id = integer(0, (1 << 31) - 1)
@@ -252,6 +273,10 @@ _CHECKS: dict[str, Check] = {
     "length_penalty": _number(-10, 10),
     "early_stopping": _one_of(False, True, "never"),
     "beam_diversity_rate": _number(-100, 100),
+    "draft_tokens": _each(_id, 1024),
+    "draft_logits": lambda field, value: _floats(field, value, 2, logits=True),
+    "draft_threshold": _number(0, 1),
+    "lookahead": _lookahead,
     "logprobs": integer(0, MAX_LOGPROBS),
     "logprobs_mode": _one_of("raw", "processed"),
     "prompt_logprobs": integer(0, MAX_LOGPROBS),

@@ -3,12 +3,15 @@
 Files of the same name compute the same thing, and the torch one is the reference for the other.
 """
 
-import torch
+from typing import TYPE_CHECKING
 
-from tokenloom.kernels.interface import Kernels
+if TYPE_CHECKING:
+    import torch
+
+    from tokenloom.kernels.interface import Kernels
 
 
-def kernels_for(device: torch.device, vocab_size: int) -> Kernels:
+def kernels_for(device: "torch.device", vocab_size: int) -> "Kernels":
     """Import only the set that runs, so that a CPU needs no Triton."""
     if device.type == "cuda":
         from tokenloom.kernels.gpu import TritonKernels

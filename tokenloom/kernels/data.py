@@ -8,9 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-# In place of a token: its logits were not finite, or all were minus infinity.
-FAILED_DRAW, EMPTY_DRAW = -1, -2
-UNUSED_DRAW = -3  # it followed a draft that was wrong
 MOST_BEAMS, MOST_ENDS = 128, 1024  # of one search
 BEAM_FIELDS = 4
 DEAD_BEAM = -1e30  # in place of minus infinity, where candidates are ranked

@@ -135,3 +135,16 @@ class Kernels(Protocol):
 
         The noise depends only on the place, the token id and `seeds`, int32 [slots, 2].
         """
+
+    def look_up(
+        self, slots: Tensor, depths: Tensor, history: History, ngram: int, vocab_size: int
+    ) -> None:
+        """Write `depths` drafts after each one's last token: what followed where its last tokens,
+        up to `ngram` of them, came before. The longest match wins, and then the newest.
+        """
+
+    def accept(self, sequences: Tensor, tokens: Tensor, history: History) -> None:
+        """Keep each one's drafts while they equal the `tokens` drawn, and then one of those.
+
+        The draws after that become UNUSED_DRAW. `sequences` is as for `gather_tokens`.
+        """

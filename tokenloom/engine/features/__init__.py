@@ -10,6 +10,7 @@ from tokenloom.engine.features.bans import BannedWords, RepeatedNgrams
 from tokenloom.engine.features.beams import Beams
 from tokenloom.engine.features.bias import AllowedTokens, LogitBias
 from tokenloom.engine.features.callbacks import Callbacks
+from tokenloom.engine.features.draft_logits import DraftLogits
 from tokenloom.engine.features.guided import Guided
 from tokenloom.engine.features.host_tokens import HostTokens
 from tokenloom.engine.features.logprobs import Logprobs
@@ -46,7 +47,8 @@ WARM_UP = (
 @dataclass(frozen=True)
 class Features:
     providers: list[InputProvider]
-    choosers: list[Chooser]  # on every stage, which must know when sources are coming
+    branchers: list[Chooser]  # those that set sources: every stage must know when these are coming
+    choosers: list[Chooser] = field(default_factory=list)
     prompt_collectors: list[PromptCollector] = field(default_factory=list)
     stages: list[LogitsStage] = field(default_factory=list)
     collectors: list[OutputCollector] = field(default_factory=list)
@@ -63,7 +65,8 @@ def build_features(tools: Toolkit, preparations: Preparations) -> Features:
     callbacks = Callbacks(tools, preparations, host_tokens)
     return Features(
         providers,
-        choosers=[beams],
+        branchers=[beams],
+        choosers=[beams, DraftLogits(preparations)],
         prompt_collectors=[PromptScores(tools)],
         stages=[
             beams,

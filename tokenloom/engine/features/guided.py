@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.engine.features.by_slot import BySlot
+from tokenloom.engine.features.by_slot import BySlot, Rows
 from tokenloom.engine.features.host_tokens import HostTokens
 from tokenloom.engine.features.preparations import Preparations
 from tokenloom.engine.features.protocols import Logits
@@ -25,6 +25,7 @@ class Guided(BySlot[_Progress]):
         super().__init__()
         self._kernels, self._words = tools.kernels, -(-tools.vocab_size // 32)
         self._preparations, self._tokens = preparations, tokens
+        self._history = tools.history
 
     @cached_property
     def _threads(self) -> Any:
@@ -47,10 +48,31 @@ class Guided(BySlot[_Progress]):
             progress.matcher.consume_tokens(tokens[progress.consumed :])
             progress.consumed = len(tokens)
         masks = np.zeros((len(rows), self._words), np.int32)
-        matchers = [(progress.matcher, index) for index, progress in enumerate(rows.states)]
+        matchers = self._by_row(logits, rows)
         fill_next_token_bitmask_par(self._threads, matchers, masks)
-        for slot, (matcher, _) in zip(rows.slots, matchers, strict=True):
-            if matcher.is_error():
+        for matcher, index in matchers:
+            if matcher.is_error() and matcher is rows.states[index].matcher:
                 reason = matcher.get_error().partition("\n")[0][:200]
-                logits.faults.append((slot, "grammar_failed", f"the grammar gave up: {reason}"))
+                message = f"the grammar gave up: {reason}"
+                logits.faults.append((rows.slots[index], "grammar_failed", message))
+            elif matcher.is_error():  # it fails the request only if this row is reached
+                masks[index] = 0
         self._kernels.keep_allowed(logits.values, rows.on_device, rows.upload(masks, np.int32))
+
+    def _by_row(self, logits: Logits, rows: Rows[_Progress]) -> list[tuple[Any, int]]:
+        """A row after a draft gets a copy that has taken it. After a draft that the grammar forbids
+        it gets none, and is never reached. Reading the drafts waits for the model.
+        """
+        if len(set(rows.slots)) == len(rows):
+            return [(progress.matcher, index) for index, progress in enumerate(rows.states)]
+        slots, places = logits.draws.slots[rows.on_device], logits.draws.places[rows.on_device]
+        matchers, matcher = [], None
+        for index, token in enumerate(self._history.tokens[slots, places - 1].tolist()):
+            if not index or rows.slots[index] != rows.slots[index - 1]:
+                matcher = rows.states[index].matcher
+            elif matcher is not None:
+                matcher = matcher.deep_copy()
+                matcher = matcher if matcher.try_consume_tokens([token]) else None
+            if matcher is not None:
+                matchers.append((matcher, index))
+        return matchers

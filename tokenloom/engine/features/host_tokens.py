@@ -14,6 +14,7 @@ from torch import Tensor
 from tokenloom.engine.features.by_slot import BySlot, Rows
 from tokenloom.engine.features.protocols import Drawn, Gathered, Logits
 from tokenloom.engine.frames import Join
+from tokenloom.kernels.codes import UNUSED_DRAW
 from tokenloom.kernels.transfer import download
 
 
@@ -67,4 +68,5 @@ def _extend(pending: _Pending) -> None:
         for own, source in zip(rows.states, pending.sources.numpy()[rows.indices], strict=True):
             own[:] = by_slot[source]
     for own, token in zip(rows.states, pending.tokens.numpy()[rows.indices].tolist(), strict=True):
-        own.append(max(token, 0))  # after a failed draw, whatever follows is dropped
+        if token != UNUSED_DRAW:
+            own.append(max(token, 0))  # after a failed draw, whatever follows is dropped

@@ -14,6 +14,7 @@ from tokenloom.engine.frames import CacheUse, Job, Sampling, WorkerInfo
 from tokenloom.engine.intake import room
 from tokenloom.engine.intake.cache_use import cache_use
 from tokenloom.engine.intake.conflicts import check_conflicts
+from tokenloom.engine.intake.drafts import Drafts
 from tokenloom.engine.intake.prompts import Prompts
 from tokenloom.engine.intake.sampling import Samplings
 from tokenloom.engine.preparation import Callback, Preparation
@@ -52,6 +53,7 @@ class Intake:
         self.end_ids: list[int] = [end for end in ends if end in range(info.vocab_size)]
         self.prompts = Prompts(checkpoint.config, tokenizer, info)
         self._samplings = Samplings(checkpoint, tokenizer, info)
+        self._drafts = Drafts(checkpoint.config, info)
         self._grammars = Grammars(tokenizer, info.vocab_size, self.end_ids)
         self._pinned = sum(len(ids) // info.block_size for ids in self.prompts.prefixes.values())
 
@@ -71,6 +73,7 @@ class Intake:
         if sampling.returns or sampling.scoring:
             outputs = samples * (max_length - len(prompt.tokens))
             room.check_answer(answer := room.answer_bytes(prompt, sampling, outputs, info))
+        drafts = self._drafts.of(request, sampling, max_length - len(prompt.tokens))
         preparation = self._preparation(request, request_id, prompt.layout, sampling)
         job = Job(
             key=-1,
@@ -89,12 +92,14 @@ class Intake:
             priority=request.priority,
             timeout=request.timeout,
             scores_only=request.scores_only,
+            drafts=drafts,
         )
         return Ticket(request, request_id, job, prompt.layout, preparation, prompt.start, answer)
 
     def described(self) -> dict[str, Any]:
         return described(self._config, self._spec, self.info) | {
             "max_beam_width": self._samplings.max_beam_width,
+            "max_draft_len": self._drafts.most,
             "batched_logits_processor": self.has_batched_processor,
             "replicate_logits_processor": self.replicates_processors,
         }
@@ -139,7 +144,7 @@ class Intake:
     ) -> Preparation | None:
         grammar, table = self._grammars.for_request(request, layout), request.prompt_table
         callback = self._callback(request, request_id)
-        if grammar is None and callback is None and table is None:
+        if grammar is None and callback is None and table is None and request.draft_logits is None:
             return None
         if grammar and sampling.beams:
             message = "a forced or strict tool cannot go with beam_width: it needs a grammar"
@@ -147,7 +152,8 @@ class Intake:
         if table is not None and (table := np.asarray(table)).shape[1] != self.info.hidden_size:
             raise invalid("prompt_table", table.shape, f"of shape [rows, {self.info.hidden_size}]")
         sampling.needs_host = bool(grammar or callback)
-        return Preparation(grammar, self._grammars.vocabulary if grammar else None, callback, table)
+        vocabulary = self._grammars.vocabulary if grammar else None
+        return Preparation(grammar, vocabulary, callback, table)
 
     def _callback(self, request: Request, request_id: str) -> Callback | None:
         processor, batched = request.logits_processor, request.batched_logits_processor

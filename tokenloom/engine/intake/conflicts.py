@@ -9,6 +9,7 @@ from tokenloom.engine.request import Request
 _NO_SAMPLING = "beam search does not sample"
 _NO_TEXT = "beams are chosen on the device, which knows no text"
 _ONE_EACH = "it has an entry for each prompt token, so truncate both yourself"
+_UNDRAFTED = ("beam_width", "top_p_decay", "logits_processor", "batched_logits_processor")
 EXCLUSIONS = {
     ("beam_width", "temperature"): _NO_SAMPLING,
     ("beam_width", "top_k"): _NO_SAMPLING,
@@ -22,6 +23,13 @@ EXCLUSIONS = {
     ("pooling", "max_tokens"): "an embedding is of the prompt alone",
     ("pooling", "beam_width"): "an embedding is of the prompt alone",
     ("keep_cache", "warmup"): "a warm-up leaves nothing in the cache",
+    ("pooling", "draft_tokens"): "an embedding is of the prompt alone",
+    ("draft_tokens", "lookahead"): "a request with drafts of its own gets none from the server",
+    **{
+        (drafts, other): "it needs each token to be final before the next is drawn"
+        for drafts in ("draft_tokens", "lookahead")
+        for other in _UNDRAFTED
+    },
 }
 NEEDS = {
     "length_penalty": "beam_width",
@@ -30,6 +38,8 @@ NEEDS = {
     "top_p_min": "top_p_decay",
     "top_p_reset_id": "top_p_decay",
     "prompt_extra_ids": "prompt_table",
+    "draft_logits": "draft_tokens",
+    "draft_threshold": "draft_logits",
 }
 _FIRSTS = {first for first, _ in EXCLUSIONS} | NEEDS.keys()
 # Where a field's value may ask for nothing though it is not false.
@@ -40,7 +50,9 @@ _IN_USE: dict[str, Callable[[Any], bool]] = {
     "top_p": lambda share: share < 1,
     "top_p_decay": lambda factor: factor < 1,
     "length_penalty": lambda exponent: exponent != 1,
-    **dict.fromkeys(("top_p_reset_id", "prompt_table"), lambda _: True),
+    **dict.fromkeys(
+        ("top_p_reset_id", "prompt_table", "draft_logits", "draft_threshold"), lambda _: True
+    ),
 }
 
 

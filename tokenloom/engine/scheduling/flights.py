@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from tokenloom.engine.frames import Ints
 from tokenloom.engine.scheduling.ledger import Record
 from tokenloom.engine.scheduling.sequence import Sequence
 from tokenloom.engine.scheduling.slots import Slots
@@ -15,6 +16,7 @@ class Flight:
     drawing: Slots  # the sequences that get a token
     departures: list[Sequence]  # those whose last step this is
     record: Record | None  # None if nothing in it counts in the statistics
+    draws: Ints | None = None  # of each that draws, if any has drafts
 
 
 class Flights(deque[Flight]):

@@ -73,9 +73,8 @@ class Ledger:
         self._rows = 0
         self._events, self._completed = Events(), 0
         self._token_at = np.full(info.max_batch_size, np.nan)  # by slot
-        self._totals = dict.fromkeys(
-            ("prompt_tokens", "cached_tokens", "output_tokens", "pauses"), 0
-        )
+        tokens = "prompt", "cached", "output", "drafted", "accepted"
+        self._totals = dict.fromkeys((*(f"{kind}_tokens" for kind in tokens), "pauses"), 0)
         self._ended: Counter[str] = Counter()
         self._first_tokens, self._gaps = Histogram(), Histogram()
 
@@ -99,6 +98,12 @@ class Ledger:
             if sequence.first_token_time_us is not None:
                 self._first_tokens.add([sequence.first_token_time_us / 1e6])
 
+    def verified(self, record: Record, drafted: int, accepted: int) -> None:
+        self._totals["drafted_tokens"] += drafted
+        self._totals["accepted_tokens"] += accepted
+        self._totals["output_tokens"] += accepted
+        record.tokens += accepted
+
     def seated(self, slots: list[int]) -> None:
         self._token_at[slots] = np.nan
 
@@ -112,7 +117,7 @@ class Ledger:
         self._gaps.add(now - self._token_at[drawn])
         self._token_at[drawn] = now
         self._totals["output_tokens"] += len(drawn)
-        record.latency, record.tokens = now - record.launched, len(drawn)
+        record.latency, record.tokens = now - record.launched, record.tokens + len(drawn)
         record.events.completed, self._completed = self._completed, 0
         self._records.append(record)
         self._rows += len(record.ids)

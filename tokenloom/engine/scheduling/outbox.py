@@ -22,6 +22,8 @@ class Outbox:
             paused_tokens=sequence.paused_tokens,
             error=sequence.error,
             weights_version=sequence.weights_version,
+            drafted_tokens=sequence.drafted_tokens,
+            accepted_tokens=sequence.accepted_tokens,
         )
         self.updates.reports.append(report)
 

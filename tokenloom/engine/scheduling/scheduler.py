@@ -19,6 +19,7 @@ from tokenloom.engine.scheduling.admission import Admission
 from tokenloom.engine.scheduling.batching import Batcher, MicroBatches, WholeBatch, share_budget
 from tokenloom.engine.scheduling.capacity import POLICIES
 from tokenloom.engine.scheduling.chunking import Chunking, EqualShares, FirstComeFirstServed
+from tokenloom.engine.scheduling.drafts import Drafts, Guesses
 from tokenloom.engine.scheduling.flights import Flight
 from tokenloom.engine.scheduling.ledger import Record
 from tokenloom.engine.scheduling.limits import LiveLimits
@@ -26,8 +27,9 @@ from tokenloom.engine.scheduling.queue import AdmissionGate
 from tokenloom.engine.scheduling.roster import Roster
 from tokenloom.engine.scheduling.slots import Slots
 from tokenloom.engine.scheduling.teams import Team
+from tokenloom.kernels.codes import EMPTY_DRAW, FAILED_DRAW
 
-_FAILED_DRAWS = {-1: NOT_FINITE, -2: ALL_BANNED}
+_FAILED_DRAWS = {FAILED_DRAW: NOT_FINITE, EMPTY_DRAW: ALL_BANNED}
 
 
 class Scheduler:
@@ -43,6 +45,7 @@ class Scheduler:
         )
         self._batcher: Batcher = WholeBatch() if info.stages == 1 else MicroBatches(info.stages)
         self.admission = Admission(info, roster, self._policy, self._chunking)
+        self._drafts = Drafts(info, config.drafting, self._table, self._kv)
         self._windowed = any(info.windows)
 
     @property
@@ -75,12 +78,22 @@ class Scheduler:
         slots, owed = table.order, batcher.turn(table, self._flights.next_number)
         if self._policy.lock_step and (owed > 1).any():
             owed *= table.computed[slots] < table.context[slots]
-        counts = share_budget(table, owed, budget, self._chunking)
+        self._drafts.seat(joins)
+        if guesses := self._drafts.wanted(owed, budget):
+            counts = share_budget(table, owed, budget - guesses.tokens.sum(), self._chunking)
+            guesses = guesses.where(table.computed[slots] + counts == table.drawn[slots])
+            counts += guesses.tokens
+        else:
+            counts = share_budget(table, owed, budget, self._chunking)
         if not self._reserve(slots, counts):
             counts = table.whole_teams(slots, counts)
         if np.count_nonzero(counts) < len(counts):
-            slots, counts = slots[counts > 0], counts[counts > 0]
-        return self._launch(slots, counts, joins) if len(slots) or joins else None
+            slots, counts, guesses = (
+                slots[runs := counts > 0],
+                counts[runs],
+                guesses and guesses[runs],
+            )
+        return self._launch(slots, counts, joins, guesses) if len(slots) or joins else None
 
     def complete(self, result: StepResult) -> None:
         """Take the result of the oldest step in flight."""
@@ -89,6 +102,8 @@ class Scheduler:
         if result.extras or result.of_prompts or result.faults:
             self._pass_on(result)
         slots, tokens = flight.drawing, result.tokens
+        if flight.draws is not None:
+            tokens = self._take_drafts(flight, flight.draws, tokens)
         if np.count_nonzero(active := table.active[slots]) < len(slots):
             slots, tokens = slots[active], tokens[active]
         known = table.known[slots]
@@ -107,6 +122,25 @@ class Scheduler:
             self.roster.release(sequence)
         if flight.record:
             self.roster.ledger.landed(flight.record, counted)
+
+    def _take_drafts(self, flight: Flight, draws: Ints, tokens: Ints) -> Ints:
+        """Add those that were accepted, up to a stop. Gives each sequence's last token."""
+        table, slots = self._table, flight.drawing
+        firsts, accepted = self._drafts.land(slots, draws, tokens)
+        for at in np.flatnonzero((draws > 1) & table.active[slots]).tolist():
+            sequence, drafted = table.running[slot := int(slots[at])], int(draws[at]) - 1
+            sequence.drafted_tokens, before = sequence.drafted_tokens + drafted, table.known[slot]
+            for token in tokens[firsts[at] :][: accepted[at]].tolist():
+                table.tokens[slot, table.known[slot]] = token
+                table.known[slot] += 1
+                sequence.accepted_tokens += 1
+                if table.watchers[token] and self._review(slot):
+                    break
+            table.fresh[slot] = True
+            if flight.record and sequence.job.counted:
+                self.roster.ledger.verified(flight.record, drafted, int(table.known[slot] - before))
+        last: Ints = tokens[firsts + accepted]
+        return last
 
     def _trim(self) -> None:
         """A token that is in flight may yet be dropped, so it does not move the window."""
@@ -139,26 +173,29 @@ class Scheduler:
                 table.room[slot] = self._kv.room(table.running[slot].holding)
         return suffice
 
-    def _launch(self, slots: Slots, counts: Ints, joins: list[Join]) -> Step:
+    def _launch(
+        self, slots: Slots, counts: Ints, joins: list[Join], guesses: Guesses | None
+    ) -> Step:
         table, roster = self._table, self.roster
-        table.computed[slots] = computed = table.computed[slots] + counts
+        real = counts - guesses.tokens if guesses else counts
+        table.computed[slots] = computed = table.computed[slots] + real
         in_context = computed <= table.context[slots]
         for slot in slots[in_context].tolist():
             self._kv.publish(
                 table.running[slot].holding, table.tokens[slot, : table.computed[slot]]
             )
-        record = self._record(slots, counts, in_context)
         draws = computed == table.drawn[slots]
-        drawing = slots[draws]
-        table.drawn[drawing] += 1
+        flight = Flight(slots, slots[draws], [], self._record(slots, counts, in_context))
+        table.drawn[flight.drawing] += 1
         table.last_step[slots] = self._flights.next_number
-        self._flights.append(Flight(slots, drawing, [], record))
-        self._batcher.launched(counts)
+        self._flights.append(flight)
+        self._batcher.launched(real)
         if joins:
             roster.ledger.seated([join.slot for join in joins])
         step = Step(
             roster.leaves, joins, [], [], slots.astype(np.int32), counts, draws.astype(np.int32)
         )
+        self._drafts.launch(step, flight, guesses)
         roster.leaves = []
         self._kv.add_changes(step)
         return step
@@ -199,18 +236,18 @@ class Scheduler:
             if team.hear(news):
                 self.roster.stop(first, "stop")
 
-    def _review(self, slot: int) -> None:
-        """Look at a sequence whose new token is its first, or may be its last."""
+    def _review(self, slot: int) -> bool:
+        """Look at a sequence that has news beyond one token, or may have ended. True if it has."""
         table = self._table
         sequence, known = table.running[slot], int(table.known[slot])
         job, table.fresh[slot] = sequence.job, False
         if sequence.team:
-            return
+            return False
         output = table.tokens[slot, len(job.prompt) : known]
         if output[-1] < 0:
             table.known[slot] -= 1
             self.roster.stop(sequence, "error", _FAILED_DRAWS[output[-1]])
-            return
+            return True
         sequence.first_token_time_us = sequence.first_token_time_us or sequence.age_us
         sequence.matched_stop = _matched_stop(output, job.stops) if known > job.min_length else None
         if sequence.matched_stop is not None:
@@ -218,8 +255,10 @@ class Scheduler:
         elif known >= job.max_length:
             self.roster.stop(sequence, "length")
         elif job.streamed:
-            self.outbox.report(sequence, output[-1:], int(table.steps[slot]))
+            unsent = table.tokens[slot, table.sent[slot] : known]
+            self.outbox.report(sequence, unsent, int(table.steps[slot]))
             table.sent[slot] = known
+        return sequence.finish_reason is not None
 
 
 def _matched_stop(output: Ints, stops: list[list[int]]) -> int | None:

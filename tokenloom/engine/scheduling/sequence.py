@@ -35,6 +35,8 @@ class Sequence:
     held: bool = False  # by `pause_request`
     waits_until: float | None = None  # while it is held or parked
     weights_version: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     @property
     def sample(self) -> int:

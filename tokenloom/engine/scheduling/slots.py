@@ -13,7 +13,7 @@ class SlotTable:
     def __init__(self, size: int, max_length: int, vocab_size: int) -> None:
         self.tokens = np.zeros((size, max_length), np.int32)
         self.known = np.zeros(size, np.int32)  # tokens that the host has seen
-        self.drawn = np.zeros(size, np.int32)  # those, and the ones in flight
+        self.drawn = np.zeros(size, np.int32)  # those, and the most that are in flight
         self.computed = np.zeros(size, np.int32)  # tokens with KV, once the steps in flight end
         self.room = np.zeros(size, np.int32)  # tokens that its blocks hold
         self.trim_at = np.zeros(size, np.int32)  # the length at which a block falls behind one
@@ -27,7 +27,7 @@ class SlotTable:
         self.last_step = np.zeros(size, np.int64)
         self.active = np.zeros(size, np.bool_)  # false once it only waits for its steps to end
         self.streamed = np.zeros(size, np.bool_)
-        self.fresh = np.zeros(size, np.bool_)  # no token yet since it was admitted
+        self.fresh = np.zeros(size, np.bool_)  # its next token is reviewed, whatever it is
         self.counted = np.zeros(size, np.bool_)  # in the statistics
         self.team = np.zeros(size, np.intp)  # the slot of its team's first member
         self.team_size = np.zeros(size, np.int32)  # 0 without one

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tokenloom.engine.frames import Ints, Join, Step
 from tokenloom.engine.worker.limits import Limits
@@ -15,30 +16,34 @@ _HEADER = 4  # the count of tokens, padded to 16 bytes
 class Inputs:
     """The buffers never move: CUDA graphs hold their addresses."""
 
-    def __init__(self, kernels: Kernels, limits: Limits) -> None:
-        def zeros(*shape: int) -> torch.Tensor:
+    def __init__(self, kernels: Kernels, limits: Limits, shared: Tensor | None = None) -> None:
+        """`shared` is another model's history of tokens."""
+
+        def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=limits.device)
 
         slots, tokens = limits.max_batch_size, limits.max_num_tokens
         self._kernels = kernels
         # A prompt that is only scored may fill the context, and still gets a draw.
-        self.history = History(zeros(slots, limits.max_model_len + 1), zeros(slots))
-        self.shifts = zeros(tokens)
+        past = zeros(slots, limits.max_model_len + 1) if shared is None else shared
+        self.history, self.shifts = History(past, zeros(slots)), zeros(tokens)
+        self.blinds: Tensor | None = None  # a drafter that branches gives them
         self._plan = zeros(_HEADER + slots * 5)
         self._sequences = self._plan[_HEADER:].view(slots, 5)
         self._tokens = zeros(4, -(-tokens // 4) * 4)  # rows of whole 16 bytes
         self._draws = Draws(zeros(tokens), zeros(tokens), zeros(tokens))
         self.draw_slots: Ints = np.zeros(0, np.int32)
-        self.token_count = 0
+        self.token_count = self._sequence_count = 0
+        self.verifies = False  # some sequence has drafts
         self._lengths = np.zeros(slots, np.int32)  # the host's upper bound on the device's
         self._planned = b""
 
     def join(self, joins: list[Join]) -> None:
         device, self._planned = self._plan.device, b""
-        tokens = upload(np.concatenate([join.tokens for join in joins]), device)
+        rows = {join.slot: _with_drafts(join) for join in joins}
         torch._foreach_copy_(
-            [self.history.tokens[join.slot, : len(join.tokens)] for join in joins],
-            tokens.split([len(join.tokens) for join in joins]),
+            [self.history.tokens[slot, : len(row)] for slot, row in rows.items()],
+            upload(np.concatenate([*rows.values()]), device).split([*map(len, rows.values())]),
         )
         changes = np.array([[join.slot for join in joins], [join.computed for join in joins]])
         self._lengths[changes[0]] = changes[1]
@@ -47,8 +52,10 @@ class Inputs:
 
     def plan(self, step: Step, table: Ints) -> Batch:
         """A steady step has the plan of the one before, and uploads nothing."""
-        slots, counts, draws = step.slots, step.counts, step.draws
+        slots, counts, draws, drafting = step.slots, step.counts, step.draws, step.drafting
         planned = slots.tobytes() + counts.tobytes() + draws.tobytes()
+        if drafting:
+            planned += b"+" + drafting.counts.tobytes()
         repeats = planned == self._planned
         if not repeats:
             plan = np.zeros(len(self._plan), np.int32)
@@ -57,18 +64,35 @@ class Inputs:
             plan[_HEADER : _HEADER + len(slots) * 5] = np.stack(columns, axis=1).ravel()
             upload_into(self._plan, plan)
             self._planned, self.draw_slots = planned, slots.repeat(draws)
-        self._lengths[slots] = lengths = self._lengths[slots] + counts
+            self._sequence_count = len(slots)
+            self.verifies = len(self.draw_slots) > int(np.count_nonzero(draws))
+        self._lengths[slots] = lengths = (
+            drafting.most if drafting else self._lengths[slots]
+        ) + counts
+        if drafting:
+            return Batch(slots, counts, lengths, table, repeats, drafting.counts, drafting.least)
         return Batch(slots, counts, lengths, table, repeats)
+
+    @property
+    def sequences(self) -> Tensor:
+        """The planned step's, as `gather_tokens` takes them."""
+        return self._sequences[: self._sequence_count]
 
     def gather(self, count: int) -> Tokens:
         """On the device: the planned step's tokens, padded to `count`."""
         ids, slots, places, positions = self._tokens[:, :count]
-        tokens = Tokens(ids, slots, places, self._plan[:1], positions)
+        tokens = Tokens(ids, slots, places, self._plan[:1], positions, self.blinds)
         sequences = self._sequences[:count]
         self._kernels.gather_tokens(sequences, self.shifts, self.history, tokens, self._draws)
         return tokens
 
-    def draws(self, count: int) -> Draws:
+    def draws(self, count: int | None) -> Draws:
         return Draws(
             self._draws.rows[:count], self._draws.slots[:count], self._draws.places[:count]
         )
+
+
+def _with_drafts(join: Join) -> Ints:
+    if join.sampling.drafts is None or len(join.tokens) > join.prompt_length:
+        return join.tokens
+    return np.append(join.tokens, join.sampling.drafts)

@@ -1,11 +1,12 @@
 """Draws a token from each row of logits: temperature, then top-k, top-p and min-p."""
 
 import numpy as np
+from torch import Tensor
 
 from tokenloom.engine.features.by_slot import BySlot
 from tokenloom.engine.features.protocols import Drawn, Logits
 from tokenloom.engine.frames import Join
-from tokenloom.kernels.data import History
+from tokenloom.kernels.data import Draws, History
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import SlotSettings
 
@@ -40,6 +41,11 @@ class Sampler(BySlot[bool]):
         seeds = self._seeds.tensor
         tokens = kernels.draw(logits.values, logits.draws, self._history, settings, seeds, cutoffs)
         return Drawn(tokens, self._temperatures, cutoffs)
+
+    def guess(self, logits: Tensor, draws: Draws, history: History) -> Tensor:
+        """For a draft model. With the same noise, like distributions give the same token."""
+        settings, seeds = self._settings.tensor, self._seeds.tensor
+        return self._kernels.draw(logits, draws, history, settings, seeds, None)
 
 
 def _int32(value: int) -> int:

@@ -5,6 +5,7 @@ makes a rank wait for its whole device, it waits only for steps that all ranks h
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +13,6 @@ import torch
 from torch import Tensor
 
 from tokenloom.engine.frames import Ints, Step
-from tokenloom.engine.worker.kv_store import KVStore
-from tokenloom.kernels.data import History
-from tokenloom.kernels.interface import Kernels
-from tokenloom.kernels.transfer import upload
 from tokenloom.parallel.collectives import Transfer
 from tokenloom.parallel.meeting import Groups
 
@@ -23,20 +20,28 @@ from tokenloom.parallel.meeting import Groups
 @dataclass(slots=True)
 class _Expected:
     slots: Ints
-    drawn: Tensor  # [1, rows] of tokens; with a second row, of sources
+    news: Tensor
     transfer: Transfer
+    arrive: Callable[[Tensor], None]
 
 
 class Stages:
     """With one stage, nothing passes."""
 
-    def __init__(self, groups: Groups, kernels: Kernels, history: History, kv: KVStore) -> None:
+    def __init__(self, groups: Groups) -> None:
         self._tensor, self._down, self._up = groups.tensor, groups.downstream, groups.upstream
-        self._kernels, self._history, self._kv = kernels, history, kv
         self._last = self._down.size - 1
-        self.is_last = self._down.rank == self._last
+        self.is_first, self.is_last = self._down.rank == 0, self._down.rank == self._last
         self._sent: deque[tuple[Tensor, Transfer]] = deque()
         self._expected: deque[_Expected] = deque()
+
+    def pass_down(self, drafts: Tensor) -> Tensor:
+        """Gives the first stage's. It comes before the step's activations."""
+        if not self.is_first:
+            self._down.receive(drafts, self._down.rank - 1).wait()
+        if not self.is_last:
+            self._keep(drafts, self._down.send(drafts, self._down.rank + 1))
+        return drafts
 
     def receive_hidden(self, hidden: Tensor, tokens: int) -> None:
         if self._down.rank:
@@ -52,17 +57,12 @@ class Stages:
             part[: len(own)] = own
             self._keep(part, self._down.send(part, self._down.rank + 1))
 
-    def share_tokens(self, slots: Tensor | None, tokens: Tensor, sources: Tensor | None) -> None:
-        """`slots` is given if the other stages expect sources."""
-        if slots is not None and sources is not None:
-            self._commit(slots, tokens, sources)
+    def share(self, parts: list[Tensor]) -> None:
         if self._last:  # a copy, as a graph's output lasts only until its next replay
-            rows = [tokens] if slots is None else [tokens, slots if sources is None else sources]
-            self._keep(drawn := torch.stack(rows), self._up.broadcast(drawn, self._last))
+            self._keep(news := torch.cat(parts), self._up.broadcast(news, self._last))
 
-    def expect_tokens(self, slots: Ints, with_sources: bool) -> None:
-        drawn = self._history.lengths.new_empty(1 + with_sources, len(slots))
-        self._expected.append(_Expected(slots, drawn, self._up.broadcast(drawn, self._last)))
+    def expect(self, slots: Ints, news: Tensor, arrive: Callable[[Tensor], None]) -> None:
+        self._expected.append(_Expected(slots, news, self._up.broadcast(news, self._last), arrive))
 
     def receive_tokens(self, step: Step) -> None:
         """Those that the step goes on from, those of slots that it frees, and any overdue."""
@@ -83,20 +83,12 @@ class Stages:
 
     def _store(self, expected: _Expected) -> None:
         expected.transfer.wait()
-        self._commit(upload(expected.slots, expected.drawn.device), *expected.drawn)
-
-    def _commit(self, slots: Tensor, tokens: Tensor, sources: Tensor | None = None) -> None:
-        history = self._history
-        if sources is not None:
-            for kv, table in zip(self._kv.groups, self._kv.tables, strict=True):
-                self._kernels.take_over(slots, sources, history, kv, table)
-        # A failed draw is negative. Its sequence may run again before the scheduler hears of it.
-        history.tokens[slots, history.lengths[slots]] = torch.relu(tokens)
+        expected.arrive(expected.news)
 
     def _keep(self, tensor: Tensor, transfer: Transfer) -> None:
         """Until its step is sure to have ended, so that the wait costs nothing."""
         self._sent.append((tensor, transfer))
-        if len(self._sent) > self._down.size + 1:
+        if len(self._sent) > 2 * (self._down.size + 1):  # a step sends two at most
             self._sent.popleft()[1].wait()
 
     def _new_part(self, hidden: Tensor, tokens: int) -> Tensor:

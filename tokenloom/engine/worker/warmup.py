@@ -5,7 +5,8 @@ import time
 import numpy as np
 
 from tokenloom.engine.features import WARM_UP
-from tokenloom.engine.frames import Join, Sampling, Step
+from tokenloom.engine.frames import Drafting, Join, Sampling, Step
+from tokenloom.engine.speculation import Speculation
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.engine.worker.runner import Runner
 
@@ -26,29 +27,41 @@ def rehearse(runner: Runner, limits: Limits) -> float:
     return seconds
 
 
+def rehearse_drafts(runner: Runner, limits: Limits, speculation: Speculation) -> None:
+    """It needs real results, so not while kernels are only compiled."""
+    if limits.max_model_len > 2 + speculation.tokens:
+        sampling = Sampling(lookahead=speculation.lookahead)
+        slots, counts, draws, drafts, length = np.array(
+            [[0], [1 + speculation.tokens], [1 + speculation.depth], [speculation.tokens], [1]],
+            np.int32,
+        )
+        join = Join(0, np.zeros(2, np.int32), 1, 1, 0, sampling)
+        drafting = Drafting(drafts, length, length)
+        _run_step(runner, Step([], [join], [], [], slots, counts, draws, drafting=drafting))
+
+
 def visit_graph_shapes(runner: Runner) -> None:
-    for shape in runner.attention.graph_shapes:
-        runner.forward(shape)
+    runner.forward.visit()
+    runner.drafter.visit()
 
 
 def capture_graphs(runner: Runner, limits: Limits) -> None:
-    _clear(runner)
-    runner.forward.capture(sorted(runner.attention.graph_shapes, reverse=True))
+    runner.forward.capture()
+    runner.drafter.capture()
     if runner.stages.is_last:
-        runner.plain_draw.capture(range(min(_GRAPHED_DRAWS, limits.max_batch_size), 0, -1))
-
-
-def _clear(runner: Runner) -> None:
-    """Plan an empty step: a forward pass then writes no KV and changes no sequence."""
-    nothing = np.zeros(0, np.int32)
-    runner.plan(Step([], [], [], [], nothing, nothing, nothing))
+        runner.plain_draw.capture(range(min(_GRAPHED_DRAWS, limits.max_num_tokens), 0, -1))
 
 
 def _run(runner: Runner, sequences: int, length: int, sampling: Sampling) -> None:
     prompt, slots = np.zeros(length, np.int32), np.arange(sequences, dtype=np.int32)
     joins = [Join(slot, prompt, length, 0, 0, sampling, (0, 0, 0)) for slot in range(sequences)]
-    counts, draws = np.full_like(slots, length), np.ones_like(slots)
-    launched = runner.launch(Step([], joins, [], [], slots, counts, draws))
+    _run_step(
+        runner, Step([], joins, [], [], slots, np.full_like(slots, length), np.ones_like(slots))
+    )
+
+
+def _run_step(runner: Runner, step: Step) -> None:
+    launched = runner.launch(step)
     runner.stages.finish()
     launched.result()
-    runner.apply_changes(Step(slots.tolist(), [], [], [], slots, counts, draws))
+    runner.apply_changes(Step(step.slots.tolist(), [], [], [], step.slots, step.counts, step.draws))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.drafting.costs import draft_costs
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.frames import Step, StepResult, WorkerInfo
 from tokenloom.engine.models.decoder import HEAD, Decoder
@@ -97,8 +98,9 @@ class Worker:
     def close(self) -> None:
         """Needed only by a rank whose process lives on."""
         self._launched.put(None)
-        for graphs in self.runner.forward, self.runner.plain_draw:
+        for graphs in self.runner.forward.graphs, self.runner.plain_draw:
             graphs.clear()
+        self.runner.drafter.close()
         self._meeting.groups.close()
 
     def _start(self, checkpoint: Checkpoint, limits: Limits) -> WorkerInfo:
@@ -114,7 +116,8 @@ class Worker:
             memory = Memory(limits.device)
             self._meeting.connect(limits.device)
             weight_bytes = self._load(checkpoint, stored, limits)
-        runner = self.runner
+        runner, drafter, drafting = self.runner, self.runner.drafter, config.drafting
+        block_bytes = runner.kv.block_bytes + drafter.block_bytes
         with self._phase("size the KV cache"):
             step_seconds = _CPU_STEP_SECONDS
             host_blocks = min(gather(memory.host_blocks(config, runner.kv.block_bytes)))
@@ -124,9 +127,12 @@ class Worker:
                 gather(None)
                 torch.cuda.empty_cache()
                 step_seconds = round(_SLOWEST_STEP * warmup.rehearse(runner, limits))
-            blocks = min(gather(memory.kv_blocks(config, limits.block_size, runner.kv.block_bytes)))
+                if drafting:
+                    warmup.rehearse_drafts(runner, limits, drafting)
+            blocks = min(gather(memory.kv_blocks(config, limits.block_size, block_bytes)))
             runner.kv.allocate(blocks)
-        sizes = {"weight_bytes": weight_bytes, "kv_bytes": blocks * runner.kv.block_bytes}
+            drafter.allocate(blocks)
+        sizes = {"weight_bytes": weight_bytes, "kv_bytes": blocks * block_bytes}
         if gpu:
             with self._phase("capture graphs"):
                 gather(None)
@@ -150,6 +156,8 @@ class Worker:
             hidden_size=spec.hidden_size,
             stages=stages,
             host_blocks=host_blocks,
+            draft_depth=drafting.depth if drafting else 0,
+            draft_costs=draft_costs(spec, drafter.spec, gpu, self.world.tp),
             step_timeout=config.step_timeout or max(step_seconds, _SILENCE_SECONDS),
             silence_timeout=config.step_timeout or _SILENCE_SECONDS,
         )
@@ -188,7 +196,8 @@ class Worker:
                     warmup.visit_graph_shapes(self.runner)
                 loading.result()
             torch.cuda.synchronize()
-        return sum(parameter.nbytes for _, parameter in weights.pieces)
+        own = sum(parameter.nbytes for _, parameter in weights.pieces)
+        return own + self.runner.drafter.weight_bytes
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

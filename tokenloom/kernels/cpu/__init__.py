@@ -8,6 +8,7 @@ from tokenloom.kernels.cpu import (
     attention,
     beams,
     branches,
+    drafts,
     draw,
     filters,
     linear,
@@ -27,6 +28,8 @@ class TorchKernels:
     keep_allowed = staticmethod(masks.keep_allowed)
     choose_beams = staticmethod(beams.choose_beams)
     take_over = staticmethod(branches.take_over)
+    look_up = staticmethod(drafts.look_up)
+    accept = staticmethod(drafts.accept)
     linear = staticmethod(linear.linear)
     penalize = staticmethod(penalties.penalize)
     cutoffs = staticmethod(filters.cutoffs)

@@ -5,7 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom.kernels.data import EMPTY_DRAW, FAILED_DRAW, Draws, History
+from tokenloom.kernels.codes import EMPTY_DRAW, FAILED_DRAW
+from tokenloom.kernels.data import Draws, History
 
 
 def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -9,6 +9,7 @@ from tokenloom.kernels.gpu import (
     attention,
     beams,
     branches,
+    drafts,
     draw,
     elementwise,
     filters,
@@ -37,6 +38,8 @@ class TritonKernels:
         self.keep_allowed = partial(masks.keep_allowed, gpu)
         self.choose_beams = partial(beams.choose_beams, gpu)
         self.take_over = partial(branches.take_over, gpu)
+        self.look_up = partial(drafts.look_up, gpu)
+        self.accept = partial(drafts.accept, gpu)
         self.linear = partial(linear.linear, gpu)
         self.rope_and_store = partial(rope.rope_and_store, gpu)
         self.penalize = partial(penalties.penalize, gpu, counts)

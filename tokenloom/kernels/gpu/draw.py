@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from tokenloom.kernels.data import EMPTY_DRAW, FAILED_DRAW, Draws, History
+from tokenloom.kernels.codes import EMPTY_DRAW, FAILED_DRAW
+from tokenloom.kernels.data import Draws, History
 from tokenloom.kernels.gpu.device import Gpu, arrives_last
 
 _FAILED, _EMPTY = tl.constexpr(FAILED_DRAW), tl.constexpr(EMPTY_DRAW)

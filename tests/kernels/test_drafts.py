@@ -1,0 +1,51 @@
+import random
+
+import pytest
+import torch
+
+from tests.support.triton_kernels import ints, triton_kernels
+from tokenloom.kernels.codes import FAILED_DRAW, UNUSED_DRAW
+from tokenloom.kernels.cpu import TorchKernels
+from tokenloom.kernels.data import History
+
+both = pytest.mark.parametrize("kernels", [TorchKernels, triton_kernels])
+
+
+def looked_up(tokens, ngram, depth):
+    def matched(end):
+        sizes = range(min(ngram, end + 1) + 1)
+        return max(n for n in sizes if tokens[end + 1 - n : end + 1] == tokens[len(tokens) - n :])
+
+    found, longer = max(range(len(tokens) - 1), key=lambda end: (matched(end), end)), list(tokens)
+    for ahead in range(depth):
+        longer.append(longer[found + 1 + ahead])
+    return [min(token, 5) for token in longer[len(tokens) :]]
+
+
+@both
+def test_the_longest_and_then_the_newest_match_is_continued(kernels):
+    pick = random.Random(0)
+    rows = [[1, 2], [3, 3, 3], [1, 2, 3, 4, 2, 0, 1, 2], [0, 1, 2, 3]]
+    rows += [pick.choices(range(7), k=length) for length in (30, 200, 5000)]
+    depths = [3, 7, 64, 1, 4, 4, 9]
+    padded = [row + [9] * (5100 - len(row)) for row in rows]
+    history = History(ints(padded), ints([len(row) - 1 for row in rows]))
+    slots = list(reversed(range(len(rows))))
+    kernels().look_up(ints(slots), ints(depths[::-1]), history, 3, 6)
+    for row, depth, got in zip(rows, depths, history.tokens.tolist(), strict=True):
+        assert got[: len(row) + depth + 1] == [*row, *looked_up(row, 3, depth), 9]
+
+
+@both
+def test_drafts_are_accepted_up_to_the_first_that_differs(kernels):
+    history = History(ints([[7, 1, 2, 3, 9]] * 6), ints([4, 4, 4, 1, 2, 4]))
+    draws = {0: [1, 2, 3, 4], 1: [1, 5, 3, 4], 4: [], 2: [6, 2, 3, 4], 3: [8]}
+    draws[5] = [1, FAILED_DRAW, 3, 4]
+    firsts = torch.tensor([0, *map(len, draws.values())]).cumsum(0).tolist()
+    rows = [(slot, 0, 0, at, len(own)) for (slot, own), at in zip(draws.items(), firsts)]  # noqa: B905
+    tokens = ints([token for own in draws.values() for token in own])
+    kernels().accept(ints(rows), tokens, history)
+    no = UNUSED_DRAW
+    assert tokens.tolist() == [1, 2, 3, 4, 1, 5, no, no, 6, no, no, no, 8, 1, FAILED_DRAW, no, no]
+    kept = [row[: n + 1] for row, n in zip(history.tokens.tolist(), history.lengths, strict=True)]
+    assert kept == [[7, 1, 2, 3, 4], [7, 1, 5], [7, 6], [7, 8], [7, 1, 2], [7, 1, 0]]

@@ -1,0 +1,19 @@
+"""The server's own sources of drafts. `worker/verifier.py` judges them all alike."""
+
+from tokenloom.engine.drafting.draft_model import DraftModel
+from tokenloom.engine.drafting.drafter import Bench, Drafter
+from tokenloom.engine.drafting.lookahead import LookaheadDrafter
+from tokenloom.engine.drafting.ngram import NgramDrafter
+
+
+def build_drafter(bench: Bench) -> Drafter:
+    tools, speculation = bench.tools, bench.tools.config.drafting
+    if speculation is None:
+        return Drafter()
+    if speculation.lookahead:
+        return LookaheadDrafter(bench, speculation.lookahead)
+    if not tools.world.embeds:
+        return Drafter()
+    if speculation.method == "ngram":
+        return NgramDrafter(tools, speculation.ngram)
+    return DraftModel(bench, speculation)

@@ -1,0 +1,28 @@
+"""Rough times of the parts of a step, from which the scheduler judges what drafts are worth.
+
+The unit is the time in which the device reads one parameter.
+"""
+
+from typing import NamedTuple
+
+from tokenloom.engine.frames import DraftCosts
+from tokenloom.engine.models.spec import ModelSpec
+
+
+class _Device(NamedTuple):
+    layer: float  # to launch one, whatever its size
+    rows: float  # of a step that takes twice as long as a step of one
+
+
+_GPU, _CPU = _Device(layer=30e6, rows=150), _Device(layer=1e6, rows=12)
+
+
+def draft_costs(spec: ModelSpec, draft: ModelSpec | None, gpu: bool, tp: int) -> DraftCosts:
+    device = _GPU if gpu else _CPU
+
+    def step(model: ModelSpec) -> float:
+        layers, head = len(model.windows), model.vocab_size * model.hidden_size
+        return (layers * model.layer_parameters + head) / tp + layers * device.layer
+
+    keys = 2 * len(spec.windows) * spec.kv_heads * spec.head_dim / tp
+    return DraftCosts(1 / device.rows, keys / step(spec), step(draft) / step(spec) if draft else 0)

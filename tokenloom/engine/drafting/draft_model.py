@@ -1,0 +1,169 @@
+"""Drafts from a smaller model on the first stage, which draws with the target's own noise.
+
+Its KV lies in memory of its own, under the target's block numbers. It runs only when drafts are
+wanted, and then first catches up. A fault in its KV can make drafts worse, but no output wrong.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.config import Config
+from tokenloom.engine.drafting.drafter import Bench, Drafter, Round
+from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.frames import Drafting, Ints, Step
+from tokenloom.engine.models.decoder import HEAD, Decoder
+from tokenloom.engine.models.loader import StoredWeights
+from tokenloom.engine.models.spec import ModelSpec
+from tokenloom.engine.scheduling.chunking import FirstComeFirstServed
+from tokenloom.engine.speculation import Speculation
+from tokenloom.engine.worker.forward import Forward
+from tokenloom.engine.worker.graphs import Graphs
+from tokenloom.engine.worker.inputs import Inputs
+from tokenloom.kernels.data import Batch, LayerCache
+from tokenloom.kernels.transfer import upload
+from tokenloom.parallel.layers import Weights
+
+_MOST_TOKENS, _MOST_GRAPHED = 2048, 128  # of a pass
+_VOCABULARY_PADDING = 1024  # models with one tokenizer may differ by this many rows
+
+
+class DraftModel(Drafter):
+    def __init__(self, bench: Bench, speculation: Speculation) -> None:
+        tools, limits, kv = bench.tools, bench.limits, bench.kv
+        if 0 not in kv.windows:
+            raise ConfigError(
+                "a draft model needs a target with a layer that has no sliding window"
+            )
+        try:
+            spec = self._load(bench, speculation)
+        except ConfigError as error:
+            raise ConfigError(f"the draft model: {error}") from None
+        self._bench, self._group, self.spec = bench, kv.windows.index(0), spec
+        heads, self._most = (
+            self._model.heads,
+            min(speculation.max_batch_size, limits.max_batch_size),
+        )
+        self._block_shape = heads.kv, limits.block_size, heads.dim
+        self.block_bytes = 2 * len(spec.windows) * int(np.prod(self._block_shape))
+        self.block_bytes *= limits.dtype.itemsize
+        tokens = max(min(limits.max_num_tokens, _MOST_TOKENS), 2 * self._most)
+        limits = replace(limits, max_num_tokens=tokens, max_graph_tokens=_MOST_GRAPHED)
+        self._inputs = Inputs(tools.kernels, limits, tools.history.tokens)
+        self._forward = Forward(
+            self._model, spec, tools.kernels, limits, self._inputs, lambda: self._caches,
+            2 * self._most,
+        )  # fmt: skip
+        self._draws = Graphs(self._draw)
+        # By slot: tokens that it lacks of those that the target has computed; and counts of blocks:
+        # those that came with KV, and those of the tokens that it came with.
+        self._lag, self._reused, self._context = np.zeros((3, limits.max_batch_size), np.int32)
+        self.allocate(1)
+
+    def visit(self) -> None:
+        self._forward.visit()
+        for rows in 1, 16, 32, 64, 128, 256:
+            self._draw(min(rows, self._most))
+
+    def allocate(self, blocks: int) -> None:
+        windows, table = self._model.windows, self._bench.kv.tables[self._group]
+        memory = self._forward.hidden.new_empty(len(windows), 2, blocks, *self._block_shape)
+        self._caches = [
+            LayerCache(keys, values, table, window)
+            for (keys, values), window in zip(memory, windows, strict=True)
+        ]
+        self._filled = np.zeros(blocks, np.bool_)  # with KV of the tokens that the target's is of
+
+    def capture(self) -> None:
+        self._forward.capture()
+        self._draws.capture(range(min(self._most, 16), 0, -1))
+
+    def follow(self, step: Step) -> None:
+        size, table = self._bench.limits.block_size, self._bench.kv.host_tables[self._group]
+        for join in step.joins:
+            self._reused[join.slot] = join.computed // size
+            self._context[join.slot] = len(join.tokens) // size
+        if step.blocks:
+            groups, slots, indices, blocks = np.reshape(step.blocks, (-1, 4)).T
+            self._filled[blocks[(groups == self._group) & (indices >= self._reused[slots])]] = False
+        for block, _ in step.loads[self._group] if step.loads else ():
+            self._filled[block] = False
+        for join in step.joins:
+            filled = self._filled[table[join.slot, : self._reused[join.slot]]]
+            self._lag[join.slot] = join.computed - filled.cumprod().sum() * size
+        self._lag[step.slots] += step.counts
+
+    def propose(self, round_: Round, batch: Batch) -> None:
+        assert batch.settled is not None
+        slots, depths, kv = round_.slots, round_.counts, self._bench.kv
+        owed = self._lag[slots] - depths  # up to and with the root
+        on_device, behind = upload(np.stack([slots, owed - 1]).astype(np.int64), round_.device)
+        lengths = self._bench.tools.history.lengths[on_device] - behind
+        self._inputs.history.lengths.index_copy_(0, on_device, lengths.int())
+        # Bounds of its own lengths: at most, and at least.
+        roots = batch.lengths[round_.among] - depths - 1, batch.settled[round_.among]
+        bounds, most = np.maximum(np.stack(roots) + 1 - owed, 0), len(self._forward.hidden)
+        while owed.sum() > most:
+            counts = FirstComeFirstServed().split(owed - 1, most).astype(np.int32)
+            self._run(slots, counts, bounds, drawing=False)
+            owed -= counts
+        for level in range(depths.max()):
+            self._run(slots, (1 if level else owed) * (depths > level), bounds, drawing=True)
+        # If all drafts are accepted, it lacks the last of them. So it always goes back by one.
+        self._lag[slots] = 1
+        for slot in slots[self._context[slots] > 0].tolist():
+            self._filled[kv.host_tables[self._group, slot, : self._context[slot]]] = True
+        self._context[slots] = 0
+
+    def close(self) -> None:
+        self._forward.graphs.clear()
+        self._draws.clear()
+
+    def _run(self, slots: Ints, counts: Ints, bounds: Ints, drawing: bool) -> None:
+        runs, counts = counts > 0, counts.astype(np.int32)
+        own = counts[runs]
+        # Two tokens are attended as a root and a draft are, and so fit a decoding step's graph.
+        step = Step([], [], [], [], slots[runs], own, np.full_like(own, drawing))
+        step.drafting = Drafting((own == 2).astype(np.int32), *bounds[:, runs])
+        _, shape = self._forward.plan(step, self._bench.kv.host_tables[self._group])
+        self._forward.graphs(shape)
+        if drawing:
+            self._draws(len(own))
+        bounds += counts
+
+    def _draw(self, rows: int) -> Tensor:
+        """The token lands in the history, which it shares with the target."""
+        draws, bench = self._inputs.draws(rows), self._bench
+        logits = self._model.logits(self._forward.hidden.index_select(0, draws.rows))
+        known = logits[:, : bench.tools.vocab_size].contiguous()
+        return bench.sampler.guess(known, draws, self._inputs.history)
+
+    def _load(self, bench: Bench, speculation: Speculation) -> ModelSpec:
+        tools, limits = bench.tools, bench.limits
+        checkpoint = Checkpoint.open(
+            Config(speculation.model, revision=speculation.revision, tp=tools.world.tp)
+        )
+        spec = checkpoint.spec
+        if abs(spec.vocab_size - tools.vocab_size) > _VOCABULARY_PADDING:
+            raise ConfigError(
+                f"it has {spec.vocab_size} tokens and the target {tools.vocab_size}, but they must "
+                "share a tokenizer"
+            )
+        if spec.max_positions < limits.max_model_len:
+            raise ConfigError(f"its context is {spec.max_positions}: set max_model_len to that")
+        stored = StoredWeights(checkpoint.weight_files(), spec.names)
+        spec = replace(spec, tied=spec.tied and stored.ties(f"{spec.names.embedding}.weight", HEAD))
+        weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears)
+        layers = range(len(spec.windows))
+        self._model = Decoder(
+            spec, tools.kernels, weights, tools.group, layers, limits.max_model_len
+        )
+        stored.check(weights, set())
+        if limits.device.type == "cuda":
+            torch.cuda.synchronize()  # other streams now write to memory that this one has reused
+        stored.load(weights)
+        self.weight_bytes = sum(parameter.nbytes for _, parameter in weights.pieces)
+        return spec

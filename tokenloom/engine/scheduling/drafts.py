@@ -1,0 +1,132 @@
+"""How many drafts each sequence gets in a step, and what became of them.
+
+The device makes and verifies them. Until a step ends, the slot table counts all as accepted.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.engine.cache.kv import KVCache
+from tokenloom.engine.frames import Drafting, Ints, Join, Step, WorkerInfo
+from tokenloom.engine.scheduling.flights import Flight
+from tokenloom.engine.scheduling.slots import Slots, SlotTable
+from tokenloom.engine.scheduling.thrift import Thrift
+from tokenloom.engine.speculation import MOST_DRAFTED, Speculation
+from tokenloom.kernels.codes import UNUSED_DRAW
+
+
+@dataclass(slots=True)
+class Guesses:
+    """An entry for each sequence of a step."""
+
+    tokens: Ints  # that they add to the step
+    depths: Ints  # how many of those can be accepted
+
+    def __getitem__(self, kept: np.ndarray) -> "Guesses":
+        return Guesses(self.tokens[kept], self.depths[kept])
+
+    def where(self, kept: np.ndarray) -> "Guesses":
+        return Guesses(self.tokens * kept, self.depths * kept)
+
+
+class Drafts:
+    def __init__(
+        self, info: WorkerInfo, speculation: Speculation | None, table: SlotTable, kv: KVCache
+    ) -> None:
+        self._table, self._kv, self._speculation = table, kv, speculation
+        self._given: dict[int, int] = {}  # by slot: the caller's, until they have been launched
+        self._depths, self._widths = np.zeros((2, info.max_batch_size), np.int32)
+        self._thrift = Thrift(info)
+
+    def seat(self, joins: list[Join]) -> None:
+        for join in joins:
+            self._given.pop(join.slot, None)
+            sequence = self._table.running.get(join.slot)  # it may have been paused at once
+            use = sequence and sequence.job.drafts
+            if self._speculation:
+                own = (use.depth, use.width) if use else (0, 0)
+                self._depths[join.slot], self._widths[join.slot] = own
+                self._thrift.seat(join.slot)
+            if use and use.given and len(join.tokens) == join.prompt_length:
+                self._given[join.slot] = use.given
+
+    def wanted(self, owed: Ints, budget: int) -> Guesses | None:
+        """For each of `table.order`. A prompt whose drafts must wait owes one token less."""
+        speculation, running = self._speculation, np.count_nonzero(owed)
+        drafting = speculation is not None and running <= speculation.max_batch_size
+        if not (drafting or self._given):
+            return None
+        guesses = Guesses(np.zeros_like(owed), np.zeros_like(owed))
+        spare = max(min(budget - int(running), MOST_DRAFTED), 0)
+        if self._given:
+            spare = self._add_given(guesses, owed, spare)
+        if drafting:
+            self._add_own(guesses, owed, spare)
+        return self._within_the_cache(guesses) if guesses.depths.any() else None
+
+    def launch(self, step: Step, flight: Flight, guesses: Guesses | None) -> None:
+        """Add them to a step that the slot table has counted without them."""
+        table, slots = self._table, flight.slots
+        for slot in flight.drawing.tolist() if self._given else ():
+            self._given.pop(slot, None)
+        if guesses is None or not guesses.depths.any():
+            return
+        if (own := guesses.tokens * (self._depths[slots] > 0)).any():
+            before = table.computed[slots] - (step.counts - guesses.tokens)
+            step.drafting = Drafting(own, before, np.minimum(before, table.known[slots] - 1))
+        step.draws += guesses.depths
+        flight.draws = step.draws[step.draws > 0]
+        table.computed[slots] += guesses.depths
+        table.drawn[slots] += guesses.depths
+
+    def land(self, slots: Slots, draws: Ints, tokens: Ints) -> tuple[Ints, Ints]:
+        """Takes back what was rejected. Gives each one's first row, and its accepted drafts."""
+        firsts = np.cumsum(draws) - draws
+        rejected = np.add.reduceat(tokens == UNUSED_DRAW, firsts, dtype=np.int32)
+        self._table.computed[slots] -= rejected
+        self._table.drawn[slots] -= rejected
+        accepted, own = draws - 1 - rejected, (draws > 1) & (self._depths[slots] > 0)
+        self._thrift.learn(slots[own], accepted[own], rejected[own] > 0)
+        return firsts, accepted
+
+    def _add_given(self, guesses: Guesses, owed: Ints, spare: int) -> int:
+        first = True  # it takes what room there is, so that none waits for ever
+        for index, count in self._waiting():
+            if owed[index] and (first or count <= spare):
+                guesses.tokens[index] = guesses.depths[index] = count = min(count, spare)
+                first, spare = False, spare - count
+            elif owed[index]:
+                owed[index] -= 1
+        return spare
+
+    def _waiting(self) -> Iterator[tuple[int, int]]:
+        indices = {slot: index for index, slot in enumerate(self._table.running)}
+        self._given = {slot: count for slot, count in self._given.items() if slot in indices}
+        return ((indices[slot], count) for slot, count in self._given.items())
+
+    def _add_own(self, guesses: Guesses, owed: Ints, spare: int) -> None:
+        table = self._table
+        decoding = (owed == 1) & (table.computed[table.order] >= table.context[table.order])
+        slots = table.order[at := np.flatnonzero(decoding)]
+        # Nothing is written past the last token's KV, for which the policy may have reserved room.
+        room, widths = table.limit[slots] - table.drawn[slots] - 1, self._widths[slots]
+        depths = np.minimum(self._depths[slots], room) * (widths <= room)
+        if self._speculation and self._speculation.adaptive:
+            rows = int(np.minimum(owed, MOST_DRAFTED).sum())
+            depths = self._thrift.worth(slots, depths, widths, table.computed[slots], rows)
+        tokens = np.where(widths, widths * (depths > 0), depths)
+        fits = np.cumsum(tokens) <= spare
+        guesses.tokens[at] += tokens * fits
+        guesses.depths[at] += depths * fits
+
+    def _within_the_cache(self, guesses: Guesses) -> Guesses:
+        """Nobody is paused for a guess: without free blocks, it gets the rest of the last one."""
+        kv, drawn = self._kv, self._table.drawn[slots := self._table.order]
+        short = kv.blocks_for(drawn + guesses.tokens - self._table.room[slots])
+        if np.maximum(short, 0).sum() <= kv.free_blocks:
+            return guesses
+        tokens = np.minimum(guesses.tokens, -drawn % kv.block_size)
+        shorter = Guesses(tokens, np.minimum(guesses.depths, tokens))
+        return shorter.where((self._widths[slots] == 0) | (tokens == guesses.tokens))

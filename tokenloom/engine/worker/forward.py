@@ -1,0 +1,67 @@
+"""A model with what it runs on: a step's inputs, attention's plan, and its graphs."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from tokenloom.engine.frames import Ints, Step
+from tokenloom.engine.models.decoder import Decoder, Probe
+from tokenloom.engine.models.spec import ModelSpec
+from tokenloom.engine.worker.graphs import Graphs
+from tokenloom.engine.worker.inputs import Inputs
+from tokenloom.engine.worker.limits import Limits
+from tokenloom.kernels.data import AttentionLimits, Batch, LayerCache, Shape
+from tokenloom.kernels.interface import Kernels
+
+
+class Forward:
+    """`caches` gives the layers' KV, whose memory is replaced once its size is known."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        spec: ModelSpec,
+        kernels: Kernels,
+        limits: Limits,
+        inputs: Inputs,
+        caches: Callable[[], list[LayerCache]],
+        sequences: int,
+    ) -> None:
+        self._model, self._inputs, self._caches = model, inputs, caches
+        self.graphs = Graphs(self.run)
+        self.attention = kernels.attention(
+            AttentionLimits(
+                heads=model.heads,
+                block_size=limits.block_size,
+                max_sequences=sequences,
+                max_tokens=limits.max_num_tokens,
+                max_graph_tokens=limits.max_graph_tokens,
+                windowed=any(spec.windows),
+                peer_heads=tuple(model.group_heads),
+            ),
+            limits.dtype,
+        )
+        self.hidden = torch.zeros(
+            limits.max_num_tokens, spec.hidden_size, dtype=limits.dtype, device=limits.device
+        )
+
+    def plan(self, step: Step, table: Ints) -> tuple[Batch, Shape]:
+        batch = self._inputs.plan(step, table)
+        return batch, self.attention.plan(batch)
+
+    def run(self, shape: Shape, probe: Probe = lambda *_: None) -> None:
+        tokens = self._inputs.gather(shape.tokens)
+        attend = partial(self.attention, tokens=tokens, shape=shape)
+        self._model.forward(self.hidden[: shape.tokens], tokens, self._caches(), attend, probe)
+
+    def visit(self) -> None:
+        for shape in self.attention.graph_shapes:
+            self.run(shape)
+
+    def capture(self) -> None:
+        """After an empty step is planned, a pass writes no KV and changes no sequence."""
+        nothing = np.zeros(0, np.int32)
+        self.plan(Step([], [], [], [], nothing, nothing, nothing), nothing[None])
+        self.graphs.capture(sorted(self.attention.graph_shapes, reverse=True))

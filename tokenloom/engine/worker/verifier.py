@@ -1,0 +1,83 @@
+"""Takes drafts through a step, and then gives each sequence, on every stage, what it has drawn.
+
+Drafts stand in the history after a sequence's last token, and a token is drawn after each. They are
+accepted while they equal those draws, so the output is what it would have been without them.
+"""
+
+from functools import partial
+
+from torch import Tensor
+
+from tokenloom.engine.drafting.drafter import Drafter, Round
+from tokenloom.engine.frames import Step
+from tokenloom.engine.worker.inputs import Inputs
+from tokenloom.engine.worker.kv_store import KVStore
+from tokenloom.engine.worker.stages import Stages
+from tokenloom.kernels.data import Batch
+from tokenloom.kernels.interface import Kernels
+
+
+class Verifier:
+    def __init__(
+        self, kernels: Kernels, inputs: Inputs, kv: KVStore, stages: Stages, drafter: Drafter
+    ) -> None:
+        self._kernels, self._inputs, self._history = kernels, inputs, inputs.history
+        self._kv, self._stages, self._drafter = kv, stages, drafter
+        self._round: Round | None = None
+        self._verdicts: list[Tensor] = []
+
+    def before_model(self, step: Step, batch: Batch) -> None:
+        if batch.drafts is None:
+            self._round = None
+            return
+        history, stages = self._history, self._stages
+        if self._round is None or not batch.repeats:
+            self._round = Round.of(step, batch.drafts, history.lengths.device)
+        if stages.is_first:
+            self._drafter.propose(self._round, batch)
+        if not (stages.is_first and stages.is_last):
+            slots, ahead = self._round.cells
+            places = history.lengths[slots] + ahead
+            history.tokens[slots, places] = stages.pass_down(history.tokens[slots, places])
+        self._drafter.spread(self._round)
+
+    def after_model(self) -> None:
+        self._verdicts = []
+        if self._round and (verdicts := self._drafter.judge(self._round)) is not None:
+            self._verdicts = [verdicts]
+            if self._stages.is_last:
+                self._drafter.narrow(self._round, verdicts)
+
+    def settle(self, tokens: Tensor, sources: Tensor | None, branching: bool) -> None:
+        """On the last stage. Draws that followed a wrong draft are marked as unused."""
+        inputs = self._inputs
+        if inputs.verifies or sources is not None:  # otherwise the draw has done all
+            self._commit(inputs.sequences, tokens, inputs.draws(len(tokens)).slots, sources)
+        if branching and sources is None:
+            sources = inputs.draws(len(tokens)).slots
+        self._stages.share([tokens, *([] if sources is None else [sources]), *self._verdicts])
+
+    def expect(self, branching: bool) -> None:
+        """On the others, which settle a step just before one that goes on from it."""
+        inputs, rows = self._inputs, len(self._inputs.draw_slots)
+        slots = inputs.draws(rows).slots.clone() if branching else None
+        size = rows * (1 + branching) + sum(map(len, self._verdicts))
+        round_ = self._round if self._verdicts else None
+        arrive = partial(self._arrive, inputs.sequences.clone(), rows, slots, round_)
+        self._stages.expect(inputs.draw_slots, self._history.lengths.new_empty(size), arrive)
+
+    def _arrive(
+        self, sequences: Tensor, rows: int, slots: Tensor | None, round_: Round | None, news: Tensor
+    ) -> None:
+        sources = None if slots is None else news[rows : 2 * rows].clone()  # to an aligned address
+        if round_:
+            self._drafter.narrow(round_, news[rows if slots is None else 2 * rows :])
+        self._commit(sequences, news[:rows], slots, sources)
+
+    def _commit(
+        self, sequences: Tensor, tokens: Tensor, slots: Tensor | None, sources: Tensor | None
+    ) -> None:
+        if slots is not None and sources is not None:
+            for kv, table in zip(self._kv.groups, self._kv.tables, strict=True):
+                self._kernels.take_over(slots, sources, self._history, kv, table)
+        self._kernels.accept(sequences, tokens, self._history)
