@@ -44,7 +44,7 @@ class Controls:
         return self._intake.info.capacity(_count("input_len", input_len), outputs)
 
     def stats(self) -> dict[str, Any]:
-        return dict(self._ask("stats").result())
+        return self._intake.adapters.with_stats(self._ask("stats").result())
 
     def iteration_stats(self) -> list[dict[str, Any]]:
         """A record for each step since the last call."""
@@ -87,6 +87,18 @@ class Controls:
         if not path:
             raise invalid("path", path, "a folder")
         return int(self._ask("update_weights", os.path.abspath(os.path.expanduser(path))).result())
+
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Make a PEFT folder, or a Hugging Face name, the adapter of that name for new requests."""
+        self._intake.adapters.load(name, path)
+
+    def unload_lora(self, name: str) -> bool:
+        """Requests that have it go on with it. False if none of that name is loaded."""
+        return self._intake.adapters.unload(name)
+
+    def list_loras(self) -> list[str]:
+        """The names that a request may give as `lora`."""
+        return self._intake.adapters.names()
 
     def set_logits_processors(
         self, batched: str | Callable[..., Any] | None = _UNCHANGED, replicate: bool | None = None

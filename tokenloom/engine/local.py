@@ -55,11 +55,16 @@ class LocalEngine:
             self.close(failing=True)
             raise
         self._built.set_result(True)
+        try:
+            self.intake.adapters.open(self.deliver, self._ask, checkpoint.config.world_size > 1)
+        except BaseException:
+            self.close(failing=True)
+            raise
         # A full collection of all that torch and transformers imported stalls the GPU for 0.3 s.
         gc.freeze()
 
     def ticket(self, request: Request, streamed: bool) -> Ticket:
-        """On the caller's thread, which is also where a grammar is compiled."""
+        """On the caller's thread, which is also where a grammar is compiled or an adapter read."""
         ticket = self.intake.ticket(request, streamed)
         if ticket.preparation is not None:
             ticket.job.sampling.preparation = self.deliver(ticket.preparation)
@@ -90,6 +95,10 @@ class LocalEngine:
         with self.lock:
             self.frontend.dispatch(updates)
 
+    def _ask(self, name: str) -> Future[Any]:
+        with self.lock:
+            return self.frontend.ask(name)
+
     def _prepare(self, number: int, preparation: Preparation) -> None:
         self._preparations.add(number, preparation)
 
@@ -107,6 +116,7 @@ class LocalEngine:
         if self._built.result():
             with self.lock:
                 self.frontend.fail(reason or "the engine was closed")
+            self.intake.adapters.close()
         gc.unfreeze()
         self._release(failed=reason is not None)
 

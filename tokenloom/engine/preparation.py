@@ -4,6 +4,7 @@ Its door hands that to them, off the step loop, and submits the request only whe
 """
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tokenloom.engine.adapters.adapter import Adapter
 
 
 @dataclass(frozen=True)
@@ -27,21 +30,29 @@ class Preparation:
     vocabulary: tuple[str, int, list[int]] | None = None  # `build_vocabulary`'s arguments
     callback: Callback | None = None
     table: NDArray[np.float32] | None = None
+    adapter: Adapter | None = None  # by itself: its requests share it, and name its digest
 
 
 class Courier:
-    """Numbers preparations, and has each removed from the workers once its ticket is gone."""
+    """Numbers preparations, and has each removed from the workers once nothing refers to it."""
 
     def __init__(self, remove: Callable[[int], object]) -> None:
         self._remove, self._numbers = remove, itertools.count()
-        self._vocabulary_delivered = False
+        self._live = weakref.WeakValueDictionary[int, Preparation]()
+        self._lock, self._vocabulary_delivered = threading.Lock(), False
 
     def parcel(self, preparation: Preparation) -> tuple[int, Preparation]:
-        number = next(self._numbers)
+        with self._lock:
+            self._live[number := next(self._numbers)] = preparation
         weakref.finalize(preparation, self._remove, number).atexit = False
         # Always a copy, since a worker in this process would keep the original alive.
         vocabulary = None if self._vocabulary_delivered else preparation.vocabulary  # megabytes
         return number, replace(preparation, vocabulary=vocabulary)
+
+    def live(self) -> list[tuple[int, Preparation]]:
+        """A whole parcel for each that the workers should hold: new ones would need them all."""
+        with self._lock:
+            return [(number, replace(original)) for number, original in self._live.items()]
 
     def delivered(self, preparation: Preparation) -> None:
         self._vocabulary_delivered |= preparation.vocabulary is not None

@@ -1,5 +1,6 @@
 """Layers that hold one rank's shard, and know which slices of a checkpoint fill it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -29,6 +30,7 @@ class Weights:
     dtype: torch.dtype
     transposed_linears: bool = False
     pieces: list[tuple[Piece, Tensor]] = field(default_factory=list)
+    linears: "list[Linear]" = field(default_factory=list)
 
     def stacked(self, *pieces: Piece, padding: int = 0) -> Tensor:
         rows = [len(piece.part[0]) for piece in pieces]
@@ -52,13 +54,24 @@ class Outputs:
     share: range
 
 
-class ColumnLinear:
+class Linear:
+    """A rank's share of a linear layer. Whoever adapts it puts another `product` in place."""
+
+    def __init__(
+        self, kernels: Kernels, weights: Weights, parts: list[Outputs], inputs: range
+    ) -> None:
+        self.parts, self.inputs = parts, inputs
+        self.product: Callable[..., Tensor] = kernels.linear
+        weights.linears.append(self)
+
+
+class ColumnLinear(Linear):
     """Takes whole inputs and gives a share of the outputs, of one layer or several side by side."""
 
     def __init__(
         self, kernels: Kernels, weights: Weights, inputs: int, parts: list[Outputs], bias: bool
     ) -> None:
-        self._kernels = kernels
+        super().__init__(kernels, weights, parts, range(inputs))
         swapped = weights.transposed_linears
         self._weight = weights.stacked(
             *(
@@ -70,10 +83,10 @@ class ColumnLinear:
         self._bias = weights.stacked(*biases) if bias else None
 
     def __call__(self, x: Tensor, norm: Norm, activation: Activation = Activation.NONE) -> Tensor:
-        return self._kernels.linear(x, self._weight, self._bias, norm=norm, activation=activation)
+        return self.product(x, self._weight, self._bias, norm=norm, activation=activation)
 
 
-class RowLinear:
+class RowLinear(Linear):
     """Takes a share of the inputs, and adds the sum over all ranks to the residual stream."""
 
     def __init__(
@@ -86,7 +99,8 @@ class RowLinear:
         share: range,
         bias: bool,
     ) -> None:
-        self._kernels, self._group = kernels, group
+        super().__init__(kernels, weights, [Outputs(layer, shape[0], range(shape[0]))], share)
+        self._group = group
         self._weight = weights.stacked(
             Piece(f"{layer}.weight", shape, (range(shape[0]), share), weights.transposed_linears)
         )
@@ -94,9 +108,9 @@ class RowLinear:
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         if self._group.rank == 0:  # the bias and the old residual enter the sum once
-            self._kernels.linear(x, self._weight, self._bias, residual=residual)
+            self.product(x, self._weight, self._bias, residual=residual)
         else:
-            residual.copy_(self._kernels.linear(x, self._weight))
+            residual.copy_(self.product(x, self._weight))
         self._group.all_reduce(residual)
 
 

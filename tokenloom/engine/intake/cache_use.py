@@ -15,6 +15,7 @@ def cache_use(
     request: Request, request_id: str, prompt: Prompt, sampling: Sampling, info: WorkerInfo
 ) -> CacheUse | None:
     shaped = sampling.shifts is not None or request.prompt_table is not None or prompt.start
+    shaped = shaped or sampling.adapter is not None
     if not (shaped or sampling.scoring or request.warmup or request.keep_cache):
         return None
     return CacheUse(
@@ -39,6 +40,8 @@ def _tags(
             for block in range(first // size, -(-len(by_token) // size)):
                 tag(block, kind, by_token[block * size :][:size].tobytes())
 
+    if sampling.adapter is not None:  # it shapes a system prefix too
+        tag(0, b"a", sampling.adapter)
     if prompt.start and request.cache_salt:  # the prefix is the operator's, and the same for all
         tag(prompt.start // size, b"s", request.cache_salt.encode())
     if sampling.shifts is not None:

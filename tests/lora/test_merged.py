@@ -1,0 +1,71 @@
+"""Against transformers with the adapters merged into its weights, which needs no PEFT.
+
+On a GPU this runs graphs of both kinds, steps too large for one, and copies beside them.
+"""
+
+import json
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+from tests.support.oracle import random_ids, reference_logprobs
+from tokenloom import LLM, Request
+
+GREEDY = {"max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+RANKS = {"r4": 4, "r16": 16, "r40": 40, None: 0}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@torch.no_grad()
+def merged(model, folder, rank):
+    """Writes a random adapter, and gives the model with it."""
+    model, tensors = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), {}
+    noise = torch.Generator().manual_seed(rank)
+    for name, layer in model.named_modules():
+        if rank and name.endswith("_proj"):
+            a = torch.randn(rank, layer.in_features, generator=noise) / layer.in_features**0.5
+            b = torch.randn(layer.out_features, rank, generator=noise) * 0.25 / rank**0.5
+            tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+            layer.weight += 2 * b @ a
+    if rank:
+        folder.mkdir()
+        save_file(tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": 2 * rank}))
+    return model.to(DEVICE).eval()
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "max_loras"),
+    [
+        ("llama", "bfloat16", 2),
+        pytest.param("wide", "bfloat16", 2, marks=pytest.mark.gpu),
+        pytest.param("wide", "bfloat16", None, marks=pytest.mark.gpu),  # set up at first use
+        pytest.param("wide", "float32", 2, marks=pytest.mark.gpu),
+    ],
+)
+def test_adapters_are_as_exact_as_the_plain_model(tiny, tmp_path, family, dtype, max_loras):
+    models = {name: merged(tiny(family), tmp_path / str(name), r) for name, r in RANKS.items()}
+    lengths = [3000, 700, 40, 5, 1] if family == "wide" else [40, 5]
+    requests = [Request(random_ids(n, n), lora=name) for n in lengths for name in RANKS]
+    settings = {"dtype": dtype, "max_loras": max_loras, "kv_cache_tokens": 20000}
+    with LLM(tiny(family), max_batch_size=24, **settings) as llm:
+        running = llm.submit([5, 6], **GREEDY | {"max_tokens": 200 if family == "wide" else 8})
+        for name in filter(None, RANKS):
+            llm.load_lora(name, tmp_path / name)
+        results = [*llm.generate(requests, **GREEDY), running.result()]
+        results += [llm.generate(request, **GREEDY) for request in requests[-4:]]
+    errors = defaultdict(list)
+    for request, result in zip([*requests, Request(), *requests[-4:]], results, strict=True):
+        tokens, logprobs = result.outputs[0].token_ids, result.outputs[0].logprobs
+        truth = reference_logprobs(models[request.lora], result.prompt_token_ids, tokens)
+        errors[request.lora].extend(np.abs(truth[range(len(tokens)), tokens].numpy() - logprobs))
+    means = {name: float(np.mean(own)) for name, own in errors.items()}
+    print("mean errors:", means)
+    if dtype == "float32":
+        assert max(map(max, errors.values())) < 1e-3
+    else:
+        assert max(means.values()) < 3 * means[None] < 0.3

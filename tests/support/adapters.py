@@ -1,0 +1,78 @@
+"""Random adapters, written by PEFT, and PEFT as their reference."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.oracle import reference_logprobs
+
+KINDS = {
+    "all": {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"},
+    "usual": {"r": 8, "lora_alpha": 16},  # queries and values, or GPT-2's fused c_attn
+    "rs": {"r": 20, "lora_alpha": 5, "use_rslora": True, "target_modules": "all-linear"},
+    "patterns": {
+        "r": 3, "lora_alpha": 4, "target_modules": "all-linear",
+        "rank_pattern": {"up_proj": 17, r"1\.(self_attn\.k_proj|attn\.c_attn)": 1},
+        "alpha_pattern": {"o_proj": 9, "^model.layers.0.mlp.up_proj": 30, "c_fc": 7},
+    },
+    "one-layer": {
+        "r": 2, "layers_to_transform": [1], "lora_alpha": 3,
+        "target_modules": ["k_proj", "gate_proj", "down_proj", "c_proj"],
+    },
+    "bfloat16": {"r": 16, "lora_alpha": 16, "target_modules": "all-linear"},
+}  # fmt: skip
+
+
+def write(model, folder, kind, **options):
+    """Large enough to change every token."""
+    from peft import LoraConfig, get_peft_model  # here, as the tests for a GPU do without it
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*_pattern keys did not match")  # another family's
+        torch.manual_seed(len(kind))
+        base = AutoModelForCausalLM.from_pretrained(model)
+        options["fan_in_fan_out"] = base.config.model_type == "gpt2"
+        adapted = get_peft_model(base, LoraConfig(**KINDS[kind] | options))
+        for name, parameter in adapted.named_parameters():
+            if "lora_" in name:
+                parameter.normal_(0, 0.6 / parameter.shape[-1] ** 0.5)
+    adapted.to(torch.bfloat16 if kind == "bfloat16" else torch.float32).save_pretrained(folder)
+    return folder
+
+
+@cache
+def adapted(model, folder):
+    from peft import PeftModel
+
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return (PeftModel.from_pretrained(base, folder, torch_device="cpu") if folder else base).eval()
+
+
+def assert_matches(model, folder, result, prefix=()):
+    """A greedy result with `logprobs`, under that adapter or none."""
+    assert result.error is None
+    for output in result.outputs:
+        prompt = [*prefix, *result.prompt_token_ids]
+        expected = reference_logprobs(adapted(model, folder), prompt, output.token_ids)
+        assert output.token_ids == expected.argmax(-1).tolist()
+        np.testing.assert_allclose(output.logprobs, expected.amax(-1), atol=1e-3)
+
+
+def as_tensors(model, folder):
+    """A request's `weights` and `config`, from what PEFT has loaded."""
+    numbers = {
+        "c_attn": 0, "q_proj": 1, "k_proj": 2, "v_proj": 3, "o_proj": 4, "attn.c_proj": 4,
+        "gate_proj": 5, "c_fc": 5, "down_proj": 6, "mlp.c_proj": 6, "up_proj": 7,
+    }  # fmt: skip
+    rows, config = [], []
+    for name, module in adapted(model, folder).named_modules():
+        if hasattr(module, "lora_A"):
+            a, b = module.lora_A["default"].weight, module.lora_B["default"].weight
+            rows.append(torch.cat([a.flatten(), b.flatten() * module.scaling["default"]]).detach())
+            number = next(number for end, number in numbers.items() if name.endswith(end))
+            config.append([number, int(next(filter(str.isdigit, name.split(".")))), len(a)])
+    weights = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    return {"weights": weights.numpy(), "config": np.array(config, np.int32)}

@@ -1,0 +1,52 @@
+"""Linear layers with an adapter for each token: two small products for each adapter and part."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloom.kernels.adapters import NO_ADAPTER, Shard, Site
+from tokenloom.kernels.cpu.linear import activate, linear, normalize
+from tokenloom.kernels.data import Activation, Norm
+
+
+class GroupedAdapters:
+    """A slot is the host's shard itself."""
+
+    def __init__(self) -> None:
+        self._shards: dict[int, Shard] = {}
+        self._groups: list[tuple[int, Tensor]] = []  # a slot, and its tokens
+
+    def load(self, slot: int, shard: Shard) -> None:
+        self._shards[slot] = shard
+
+    def await_slot(self, slot: int) -> None:
+        pass
+
+    def plan(self, slots: NDArray[np.int32]) -> None:
+        used = np.unique(slots[slots != NO_ADAPTER]).tolist()
+        self._groups = [(slot, torch.from_numpy(np.flatnonzero(slots == slot))) for slot in used]
+
+    def linear(
+        self,
+        site: Site,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = Activation.NONE,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        x = x if norm is None else normalize(x, norm)
+        y = linear(x, weight, bias, residual=residual)
+        parts = y.split(list(site.widths), dim=1)
+        for slot, rows in self._groups:
+            shard, own = self._shards[slot], x[rows]
+            entries = shard.table[site.entry :][: len(parts)].tolist()
+            for part, (rank, a, b) in zip(parts, entries, strict=True):
+                if rank:
+                    down = shard.values[a : a + rank * site.inputs].view(rank, -1)
+                    up = shard.values[b : b + rank * part.shape[1]].view(rank, -1)
+                    part.index_add_(0, rows, own @ down.T @ up)
+        return activate(y, activation)
