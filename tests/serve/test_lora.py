@@ -1,9 +1,9 @@
-import httpx
 import openai
 import pytest
 
 from tests.support import adapters
 from tests.support.oracle import reference_logprobs
+from tests.support.servers import fetch
 
 pytestmark = pytest.mark.ray
 
@@ -23,11 +23,11 @@ def test_an_adapter_is_a_model_over_http_while_it_is_loaded(cluster, handle, tin
     assert reply.choices[0].logprobs.token_logprobs == pytest.approx(truth.amax(1), abs=1e-3)
     tensors = {key: value.tolist() for key, value in adapters.as_tensors(model, folder).items()}
     body = {"prompt": [5, 6], "lora": {"id": 1, **tensors}, **greedy}
-    native = httpx.post(f"{cluster}/generate", json=body).json()
+    _, native = fetch(f"{cluster}/generate", body)
     assert native["outputs"][0]["token_ids"] == truth.argmax(1).tolist()
     vectors = [client.embeddings.create(model=m, input="Hi").data[0] for m in ("tiny", "org/tuned")]
     assert vectors[0].embedding != pytest.approx(vectors[1].embedding, abs=1e-2)
-    assert httpx.get(f"{cluster}/stats").json()["adapters"]["host"]["hits"] >= 3
+    assert fetch(f"{cluster}/stats")[1]["adapters"]["host"]["hits"] >= 3
 
     assert handle.unload_lora.remote("org/tuned").result()
     with pytest.raises(openai.NotFoundError):

@@ -1,6 +1,5 @@
 """Random adapters, written by PEFT, and PEFT as their reference."""
 
-import warnings
 from functools import cache
 
 import numpy as np
@@ -30,8 +29,7 @@ def write(model, folder, kind, **options):
     """Large enough to change every token."""
     from peft import LoraConfig, get_peft_model  # here, as the tests for a GPU do without it
 
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*_pattern keys did not match")  # another family's
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(len(kind))
         base = AutoModelForCausalLM.from_pretrained(model)
         options["fan_in_fan_out"] = base.config.model_type == "gpt2"
