@@ -217,6 +217,7 @@ def test_the_host_cache_evicts_the_idle_and_refuses_when_none_is(tiny, settings,
         edit_json(copy / CONFIG, lora_alpha=9)
         assert "have changed" in refusal(llm.generate, [5], lora="named").message
         llm.generate([5], lora=scaled(5), **GREEDY)
+    assert refusal(llm.load_lora, "late", copy).code == "engine_stopped"
 
 
 @pytest.mark.parametrize(

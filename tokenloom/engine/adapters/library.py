@@ -13,7 +13,7 @@ from typing import Any
 from tokenloom.engine.adapters.adapter import Adapter, AdapterError, Target
 from tokenloom.engine.adapters.host_cache import Deliver, HostCache, Lease, Turns
 from tokenloom.engine.adapters.peft import CONFIG, adapter_folder, read_adapter
-from tokenloom.engine.adapters.tensors import adapter_of_tensors, checked_name
+from tokenloom.engine.adapters.tensors import MAX_NAME_LENGTH, adapter_of_tensors, checked_name
 from tokenloom.engine.config import Config
 from tokenloom.engine.errors import ConfigError, RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.models.spec import ModelSpec
@@ -58,6 +58,7 @@ class Library:
             raise ConfigError(f"loras: {error}") from None
 
     def close(self) -> None:
+        self._started = False  # the next adapter asks the engine, and hears that it has stopped
         if self._cache:
             self._cache.clear()
 
@@ -174,8 +175,9 @@ class Library:
 
     def _in_dir(self, name: str) -> Path | None:
         """Only the folder's own entries, so that no name leads out of it."""
-        plain = name.isprintable() and name[:1] not in "." and not set(name) & {"/", "\\"}
-        if not (self._config.lora_dir and plain) or name == self._model_name:
+        if not (self._config.lora_dir and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+            return None
+        if name.startswith(".") or "/" in name or "\\" in name or name == self._model_name:
             return None
         return folder if os.path.isfile((folder := Path(self._dir, name)) / CONFIG) else None
 
