@@ -77,8 +77,9 @@ class Library:
 
     def with_stats(self, stats: dict[str, Any]) -> dict[str, Any]:
         """The scheduler's, and the host cache's."""
-        host = {"host": self._cache.stats()} if self._cache else {}
-        return stats | {"adapters": stats["adapters"] | host}
+        if self._cache is None:
+            return stats
+        return stats | {"adapters": stats["adapters"] | {"host": self._cache.stats()}}
 
     def load(self, name: Any, path: Any) -> None:
         name = checked_name("name", name)
