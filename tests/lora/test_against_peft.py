@@ -105,3 +105,16 @@ def test_adapters_outlast_new_weights(tiny, shelf, settings, tmp_path):
             model = tmp_path if future.result().aux.weights_version else tiny("llama")
             adapters.assert_matches(model, shelf("llama") / kind, future.result())
         assert futures[-1].result().aux.weights_version == 1
+
+
+@pytest.mark.parametrize(("method", "pp"), [("lookahead", 2), ("draft_model", 1)])
+def test_drafts_are_verified_under_each_sequences_adapter(tiny, shelf, settings, check, method, pp):
+    speculation = {"method": method} | ({"model": str(tiny("llama"))} if pp == 1 else {})
+    more = {"speculation": speculation | {"adaptive": False}, "lora_dir": shelf("llama")}
+    with parallel_llm(tiny("llama"), 1, pp, max_loras=2, **settings, **more) as llm:
+        results = run_mix(llm, check, "llama", max_tokens=32 if pp > 1 else 8)
+        assert sum(result.aux.drafted_tokens for result in results[:6]) > 0
+        tokens = results[0].outputs[0].token_ids
+        given = llm.generate(random_ids(1, 0), lora=MIX[0], draft_tokens=tokens[:3], **GREEDY)
+        check(MIX[0], given)
+        assert given.aux.accepted_tokens >= 3
