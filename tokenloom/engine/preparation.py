@@ -30,6 +30,7 @@ class Preparation:
     vocabulary: tuple[str, int, list[int]] | None = None  # `build_vocabulary`'s arguments
     callback: Callback | None = None
     table: NDArray[np.float32] | None = None
+    draft_logits: NDArray[np.float32] | None = None
     adapter: Adapter | None = None  # by itself: its requests share it, and name its digest
 
 
