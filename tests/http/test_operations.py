@@ -17,6 +17,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
+from tests.support import adapters
 from tests.support.scripted import in_a_loop, model, serving
 from tests.support.servers import eventually, free_port, tokenloom
 from tokenloom import LLM, ConfigError
@@ -81,7 +82,7 @@ def http(url):
         yield client
 
 
-def test_every_call_answers_as_the_openapi_document_says(http, own, tiny):
+def test_every_call_answers_as_the_openapi_document_says(http, own, tiny, tmp_path):
     document = http.get("/openapi.json").json()
 
     def conforms(value, described):
@@ -94,6 +95,8 @@ def test_every_call_answers_as_the_openapi_document_says(http, own, tiny):
         item = document["paths"][path := f"/admin/{name}"]
         takes = item["post"]["requestBody"]["content"][JSON]
         body = {"path": str(tiny("llama"))} if name == "update_weights" else takes["example"]
+        if name == "load_lora":
+            body |= {"path": str(adapters.write(tiny("llama"), tmp_path, "usual"))}
         reply = http.post(path, json=body) if body else http.post(path)
         assert reply.status_code == 200 and conforms(body, takes), reply.text
         assert conforms(reply.json(), item["post"]["responses"]["200"]["content"][JSON])

@@ -18,7 +18,7 @@ GREEDY = {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def doors(handle, cluster, tiny_settings):
-    def over_http(name, **arguments):
+    def over_http(name, /, **arguments):
         status, body = fetch(f"{cluster}/admin/{name}", arguments, JSON)
         if status != 200:
             raise RequestError(*map(body["error"].get, ("code", "param", "message")))
@@ -26,9 +26,9 @@ def doors(handle, cluster, tiny_settings):
 
     with LLM(**tiny_settings) as twin:
         yield {
-            "LLM": (lambda name, **given: getattr(twin, name)(**given), twin.submit),
+            "LLM": (lambda name, /, **given: getattr(twin, name)(**given), twin.submit),
             "handle": (
-                lambda name, **given: getattr(handle, name).remote(**given).result(),
+                lambda name, /, **given: getattr(handle, name).remote(**given).result(),
                 handle.generate.remote,
             ),
             "HTTP": (over_http, handle.generate.remote),
@@ -73,6 +73,9 @@ def tour(door, submit):
     with pytest.raises(RequestError) as refusal:
         call("update_weights", path="/no/such/folder")
     seen["weights"] = refusal.value.to_dict()
+    with pytest.raises(RequestError) as refusal:
+        call("load_lora", name="a", path="/no/such/folder")
+    seen["loras"] = refusal.value.to_dict(), call("list_loras"), call("unload_lora", name="a")
     assert made == {*CALLS, "cancel"}
     return seen, np.array(captured["logits"], np.float32)
 

@@ -42,6 +42,9 @@ def crowd(llm):
     common = {"max_tokens": 24, "ignore_eos": True, "logprobs": 0}
     requests = [Request(prompt, temperature=0, **common) for prompt in prompts[:4]]
     requests += [Request(p, seed=len(p), n=2, **sampled, **common) for p in prompts[3:]]
+    adapter = {"id": 1, "weights": torch.arange(384.0).sin().view(2, -1) / 4}
+    adapter["config"] = [[1, 0, 1], [4, 4, 1]]
+    requests.append(Request(prompts[2], temperature=0, lora=adapter, **common))
     streams = [llm.stream(prompt, seed=1, **ENDLESS) for prompt in prompts[:4]]
     futures = [llm.submit(request) for request in requests]
     for chunks, stream in enumerate(streams, 1):

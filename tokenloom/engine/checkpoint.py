@@ -28,7 +28,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, config: Config) -> "Checkpoint":
-        folder = _folder(config.model, config.revision, _SMALL_FILES)
+        folder = find_folder(config.model, config.revision, _SMALL_FILES)
         described = Overridden(read_json(folder / "config.json"), config.hf_overrides or {})
         spec = read_spec(described)
         if (config.max_model_len or 0) > spec.max_positions:
@@ -52,7 +52,7 @@ class Checkpoint:
 
     def tokenizer_folder(self) -> Path:
         name = self.config.tokenizer
-        return self.folder if name is None else _folder(name, None, _SMALL_FILES)
+        return self.folder if name is None else find_folder(name, None, _SMALL_FILES)
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be. Only the first call asks the hub."""
@@ -60,7 +60,7 @@ class Checkpoint:
 
     @cached_property
     def _weight_files(self) -> list[Path]:
-        return safetensors_in(_folder(self.config.model, self.config.revision, _WEIGHT_FILES))
+        return safetensors_in(find_folder(self.config.model, self.config.revision, _WEIGHT_FILES))
 
 
 def safetensors_in(folder: Path) -> list[Path]:
@@ -86,7 +86,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _folder(name: str, revision: str | None, patterns: list[str]) -> Path:
+def find_folder(name: str, revision: str | None, patterns: list[str]) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:

@@ -86,6 +86,13 @@ class Config:
     prefixes: dict[str, Any] | None = _setting(
         None, "System prefixes by name, as text or token ids. Their KV is pinned."
     )
+    loras: dict[str, Any] | None = _setting(
+        None, "LoRA adapters by name: PEFT folders or Hugging Face names."
+    )
+    lora_dir: str | None = _setting(None, "A folder of PEFT folders, each loaded on first use.")
+    max_loras: int | None = _setting(None, "Most adapters in one step.", most=1024)
+    max_lora_rank: int = _setting(64, "The highest rank of an adapter.", most=1024)
+    lora_cache_bytes: int = _setting(8 << 30, "Host memory for adapters.")
     logits_processors: dict[str, str] | None = _setting(
         None, "Import paths of the logits processors that requests may name, by that name."
     )
@@ -123,6 +130,10 @@ class Config:
         """`speculation`, with its defaults."""
         given = self.speculation
         return None if given is None else read_speculation(given, self.max_draft_len)
+
+    @property
+    def expects_loras(self) -> bool:
+        return bool(self.loras or self.lora_dir or self.max_loras)
 
     def problems(self) -> list[str]:
         """The settings that conflict with each other."""

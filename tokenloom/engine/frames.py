@@ -76,6 +76,7 @@ class Sampling:
     drafts: Ints | None = None  # the caller's
     draft_threshold: float | None = None
     lookahead: Sequence[int] | None = None  # window, ngram, candidates
+    adapter: bytes | None = None  # its digest
 
     @property
     def scores_tokens(self) -> bool:
@@ -241,6 +242,7 @@ class Step:
     stores: Sequence[Sequence[Sequence[int]]] = ()
     loads: Sequence[Sequence[Sequence[int]]] = ()
     drafting: Drafting | None = None
+    calls: Sequence[tuple[str, Sequence[Any]]] = ()  # to features, before all else
 
 
 # Worker to scheduler.

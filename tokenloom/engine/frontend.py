@@ -141,4 +141,6 @@ class Frontend:
         if generation.done:
             del self._generations[generation.ticket.request_id]
             log_ending(generation)
+            if generation.ticket.lease:
+                generation.ticket.lease.release()
         generation.on_news(generation)

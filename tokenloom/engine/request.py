@@ -24,6 +24,7 @@ class Request:
     position_ids: Sequence[int] | None = None
     prompt_table: np.ndarray | None = None
     prompt_extra_ids: Sequence[int] | None = None
+    lora: str | Mapping[str, Any] | None = None
 
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.engine.adapters.tensors import checked_lora
 from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.request import Request
 from tokenloom.engine.speculation import Lookahead
@@ -243,6 +244,7 @@ _CHECKS: dict[str, Check] = {
     "position_ids": _each(_id, fewest=1),
     "prompt_table": lambda field, value: _floats(field, value, 2),
     "prompt_extra_ids": _each(integer(0, (1 << 64) - 1), fewest=1),
+    "lora": checked_lora,
     "max_tokens": integer(0, (1 << 63) - 1),
     "min_tokens": _id,
     "end_ids": lambda field, value: _list(field, value, MAX_STOPS),

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.adapters import AdapterKernels, AdapterLimits
 from tokenloom.kernels.data import (
     Activation,
     AttentionLimits,
@@ -39,6 +40,8 @@ class Kernels(Protocol):
         """Inside, calls only compile what they would run, and their results mean nothing."""
 
     def attention(self, limits: AttentionLimits, dtype: torch.dtype) -> Attention: ...
+
+    def adapters(self, limits: AdapterLimits, dtype: torch.dtype) -> AdapterKernels: ...
 
     def gather_tokens(
         self, sequences: Tensor, shifts: Tensor, history: History, tokens: Tokens, draws: Draws

@@ -24,7 +24,7 @@ _SLOW_FIELDS = frozenset(
     {
         "structured_outputs", "tools", "logits_processor", "batched_logits_processor",
         "prompt_table", "prompt_extra_ids", "position_ids", "logit_bias", "allowed_token_ids",
-        "bad_words",
+        "bad_words", "lora",
     }
 )  # fmt: skip
 
@@ -134,8 +134,7 @@ class SocketEngine(asyncio.Protocol):
         return await self.controls.call(name, **arguments)
 
     async def stats(self) -> dict[str, Any]:
-        stats: dict[str, Any] = await self.ask("stats")
-        return stats
+        return self.intake.adapters.with_stats(await self.ask("stats"))
 
     async def ask(self, name: str, *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._frontend.ask(name, *arguments))

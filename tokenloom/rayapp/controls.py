@@ -36,6 +36,9 @@ class ReplicaControls(Controls):
             self._threads, partial(method, *arguments, **keywords)
         )
 
+    def open_adapters(self) -> None:
+        self._intake.adapters.open(self._deliver, self._ask)
+
     def _ask(self, name: str, *arguments: Any) -> Future[Any]:
         return self._on_loop(lambda: self._frontend.ask(name, *arguments))
 

@@ -49,6 +49,7 @@ class Replica:
             await self._engine.ask("pin_prefixes", intake.prefix_jobs())
         except RequestError as error:
             raise ConfigError(str(error)) from None
+        await asyncio.to_thread(self._engine.controls.open_adapters)
         self._user_config = UserConfig(self._engine)
         self._metrics = asyncio.create_task(RayMetrics(name).follow(self._engine))
         show_requests()

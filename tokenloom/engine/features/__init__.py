@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tokenloom.engine.features import vectors
+from tokenloom.engine.features.adapters import Adapters
 from tokenloom.engine.features.bans import BannedWords, RepeatedNgrams
 from tokenloom.engine.features.beams import Beams
 from tokenloom.engine.features.bias import AllowedTokens, LogitBias
@@ -48,6 +49,7 @@ WARM_UP = (
 class Features:
     providers: list[InputProvider]
     branchers: list[Chooser]  # those that set sources: every stage must know when these are coming
+    adapters: Adapters
     choosers: list[Chooser] = field(default_factory=list)
     prompt_collectors: list[PromptCollector] = field(default_factory=list)
     stages: list[LogitsStage] = field(default_factory=list)
@@ -56,16 +58,21 @@ class Features:
 
 
 def build_features(tools: Toolkit, preparations: Preparations) -> Features:
-    providers: list[InputProvider] = [Positions(tools)]
+    adapters = Adapters(tools, preparations)
+    calls: dict[str, Callable[..., None]] = {"place_adapter": adapters.place}
+    providers: list[InputProvider] = [Positions(tools), adapters]
     if tools.world.embeds:
         providers.append(PromptTable(tools, preparations))
     beams, host_tokens = Beams(tools), HostTokens()
     if not tools.world.samples:
-        return Features(providers, [beams], calls={"set_processors": lambda *_: None})
+        return Features(
+            providers, [beams], adapters, calls=calls | {"set_processors": lambda *_: None}
+        )
     callbacks = Callbacks(tools, preparations, host_tokens)
     return Features(
         providers,
         branchers=[beams],
+        adapters=adapters,
         choosers=[beams, DraftLogits(preparations)],
         prompt_collectors=[PromptScores(tools)],
         stages=[
@@ -88,5 +95,5 @@ def build_features(tools: Toolkit, preparations: Preparations) -> Features:
             vectors.Vectors("hidden_states", vectors.hidden_states(tools.model.normalize)),
             vectors.Vectors("all_probs", vectors.probabilities),
         ],
-        calls={"set_processors": callbacks.set_processors},
+        calls=calls | {"set_processors": callbacks.set_processors},
     )

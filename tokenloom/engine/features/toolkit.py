@@ -6,7 +6,9 @@ from torch import Tensor
 
 from tokenloom.engine.config import Config
 from tokenloom.engine.models.decoder import Decoder
-from tokenloom.kernels.data import History
+from tokenloom.engine.models.spec import ModelSpec
+from tokenloom.engine.worker.graphs import Graphs
+from tokenloom.kernels.data import History, Shape
 from tokenloom.kernels.interface import Kernels
 from tokenloom.parallel.collectives import Group
 from tokenloom.parallel.world import WorldConfig
@@ -24,3 +26,5 @@ class Toolkit:
     hidden: Tensor  # [tokens of a step, hidden size]: the residual stream
     shifts: Tensor  # int32 [tokens of a step]: position less place; each step puts it back to 0
     top_p: Tensor  # by slot: the sampler's own
+    spec: ModelSpec
+    graphs: Graphs[Shape, None]  # of the forward pass

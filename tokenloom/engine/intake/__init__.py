@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.engine.adapters.host_cache import Lease
+from tokenloom.engine.adapters.library import Library
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.description import described
 from tokenloom.engine.errors import ConfigError, RequestError, invalid, quoted, unknown_name
@@ -36,6 +38,7 @@ class Ticket:
     preparation: Preparation | None = None
     start: int = 0  # of the caller's own prompt, after a system prefix
     answer_bytes: int = 0
+    lease: Lease | None = None  # on its adapter
 
 
 class Intake:
@@ -52,6 +55,7 @@ class Intake:
         ends = ends if isinstance(ends, list) else [ends]
         self.end_ids: list[int] = [end for end in ends if end in range(info.vocab_size)]
         self.prompts = Prompts(checkpoint.config, tokenizer, info)
+        self.adapters = Library(checkpoint.config, checkpoint.spec, info.dtype)
         self._samplings = Samplings(checkpoint, tokenizer, info)
         self._drafts = Drafts(checkpoint.config, info)
         self._grammars = Grammars(tokenizer, info.vocab_size, self.end_ids)
@@ -75,6 +79,8 @@ class Intake:
             room.check_answer(answer := room.answer_bytes(prompt, sampling, outputs, info))
         drafts = self._drafts.of(request, sampling, max_length - len(prompt.tokens))
         preparation = self._preparation(request, request_id, prompt.layout, sampling)
+        lease = self.adapters.lease(request.lora, request.cache_salt) if request.lora else None
+        sampling.adapter = lease.digest if lease else None
         job = Job(
             key=-1,
             prompt=prompt.tokens,
@@ -94,7 +100,9 @@ class Intake:
             scores_only=request.scores_only,
             drafts=drafts,
         )
-        return Ticket(request, request_id, job, prompt.layout, preparation, prompt.start, answer)
+        return Ticket(
+            request, request_id, job, prompt.layout, preparation, prompt.start, answer, lease
+        )
 
     def described(self) -> dict[str, Any]:
         return described(self._config, self._spec, self.info) | {

@@ -27,7 +27,8 @@ def max_length(
             f"no room in a context of {info.max_model_len}; shorten it or raise max_model_len"
         )
         raise RequestError("context_length_exceeded", prompt.field, message)
-    blocks = info.blocks - pinned + (0 if request.warmup else min(prompt.start, length - 1) // size)
+    reused = 0 if request.warmup or request.lora else min(prompt.start, length - 1) // size
+    blocks = info.blocks - pinned + reused
     width, shared = request.beam_width, min((length - 1) // size, blocks)
     # Beams share only the prompt's full blocks. The last token needs no KV.
     longest = (shared + (blocks - shared) // width) * size + 1

@@ -49,6 +49,7 @@ class Decoder:
         if layers.stop == len(spec.windows):
             self._norm = _norm(spec, weights, names.final_norm, spec.hidden_size)
             self._head = table(embedding if spec.tied else HEAD)
+        self.linears = weights.linears
         self.windows = [spec.windows[index] for index in layers]
         self.group_heads = [_heads(spec, rank, group.size) for rank in range(group.size)]
         self.heads = self.group_heads[group.rank]

@@ -16,7 +16,7 @@ _DIVERGED = (
 
 
 def fingerprint(job: Job) -> bytes:
-    shape = f"{job.samples} {job.max_length} {job.stops} {job.streamed} "
+    shape = f"{job.samples} {job.max_length} {job.stops} {job.streamed} {job.sampling.adapter!r} "
     return sha256(shape.encode() + job.prompt.tobytes()).digest()
 
 

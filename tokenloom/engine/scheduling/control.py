@@ -7,6 +7,7 @@ from typing import Any
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frames import Answer, Job, Query
 from tokenloom.engine.results import State
+from tokenloom.engine.scheduling.adapters import AdapterSlots
 from tokenloom.engine.scheduling.scheduler import Scheduler
 from tokenloom.engine.scheduling.sequence import Sequence
 
@@ -22,6 +23,7 @@ class Control:
         self._admission, self._call_workers = scheduler.admission, call_workers
         self._waiting: deque[tuple[Query, Waiting]] = deque()  # they run one after the other
         self._prefixes: list[Job] = []
+        self._adapters = AdapterSlots(scheduler)
 
     @property
     def pending(self) -> bool:
@@ -58,6 +60,7 @@ class Control:
             "running": counts[State.RUNNING],
             "paused": counts[State.PAUSED],
             "kv": roster.kv.stats(roster.pins.tables),
+            "adapters": {"device": self._adapters.stats()},
             "memory": dict(self._info.memory),
             "limits": roster.limits.stats(),
             "start_seconds": dict(self._info.start_seconds),
@@ -91,6 +94,9 @@ class Control:
     def reset_prefix_cache(self) -> None:
         self._roster.pins.clear(prefixes_too=False)
         self._roster.kv.forget(but=list(self._roster.pins.tables))
+
+    def start_adapters(self) -> None:
+        self._adapters.start(self._call_workers)
 
     def pin_prefixes(self, jobs: list[Job]) -> Waiting:
         self._prefixes = jobs

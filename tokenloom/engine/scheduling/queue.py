@@ -21,34 +21,34 @@ class WaitingQueue:
     def __init__(
         self, gates: Iterable[AdmissionGate], on_parking: Callable[[Sequence, bool], None]
     ) -> None:
-        self._gates, self._on_parking = list(gates), on_parking
+        self.gates, self._on_parking = list(gates), on_parking
         self._heap: list[tuple[int, int]] = []  # ranks; those removed are skipped when they surface
         self._queued: dict[int, Sequence] = {}
-        self._parked: dict[int, Sequence] = {}
+        self.parked: dict[int, Sequence] = {}
         self.tokens = 0  # of all of them
 
     def __len__(self) -> int:
-        return len(self._queued) + len(self._parked)
+        return len(self._queued) + len(self.parked)
 
     def push(self, sequence: Sequence) -> None:
         self.tokens += len(sequence.tokens)
         self._enqueue(sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        if self._queued.pop(sequence.key, None) or self._parked.pop(sequence.key, None):
+        if self._queued.pop(sequence.key, None) or self.parked.pop(sequence.key, None):
             self.tokens -= len(sequence.tokens)
 
     def wake(self) -> None:
-        for sequence in [parked for parked in self._parked.values() if self._ready(parked)]:
+        for sequence in [parked for parked in self.parked.values() if self._ready(parked)]:
             self._on_parking(sequence, False)
-            self._enqueue(self._parked.pop(sequence.key))
+            self._enqueue(self.parked.pop(sequence.key))
 
     def first(self) -> Sequence | None:
         while self._heap:
             if sequence := self._queued.get(self._heap[0][1]):
                 if self._ready(sequence):
                     return sequence
-                self._parked[sequence.key] = self._queued.pop(sequence.key)
+                self.parked[sequence.key] = self._queued.pop(sequence.key)
                 self._on_parking(sequence, True)
             heapq.heappop(self._heap)
         return None
@@ -58,4 +58,4 @@ class WaitingQueue:
         heapq.heappush(self._heap, sequence.rank)
 
     def _ready(self, sequence: Sequence) -> bool:
-        return not self._gates or all(gate.ready(sequence.job) for gate in self._gates)
+        return not self.gates or all(gate.ready(sequence.job) for gate in self.gates)

@@ -1,6 +1,7 @@
 """Every live sequence: how it arrives, and how it leaves, for good or for a while."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from tokenloom.engine.cache.hashes import BlockHashes
 from tokenloom.engine.cache.kv import Holding, KVCache
@@ -31,6 +32,7 @@ class Roster:
         self.queue, self.flights = WaitingQueue(gates, self._deadlines.set_waiting), Flights()
         self.states, self.outbox, self.ledger = States(), Outbox(), Ledger(info)
         self.leaves: list[int] = []  # slots freed since the last step
+        self.calls: list[tuple[str, tuple[Any, ...]]] = []  # that go with the next step
 
     def add(self, job: Job) -> list[Sequence]:
         team, use, added = team_for(job), job.cache_use, []

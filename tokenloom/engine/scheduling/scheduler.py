@@ -196,7 +196,7 @@ class Scheduler:
             roster.leaves, joins, [], [], slots.astype(np.int32), counts, draws.astype(np.int32)
         )
         self._drafts.launch(step, flight, guesses)
-        roster.leaves = []
+        roster.leaves, step.calls, roster.calls = [], roster.calls, []
         self._kv.add_changes(step)
         return step
 

@@ -60,8 +60,11 @@ class Forward:
         for shape in self.attention.graph_shapes:
             self.run(shape)
 
-    def capture(self) -> None:
+    def clear(self) -> None:
         """After an empty step is planned, a pass writes no KV and changes no sequence."""
         nothing = np.zeros(0, np.int32)
         self.plan(Step([], [], [], [], nothing, nothing, nothing), nothing[None])
+
+    def capture(self) -> None:
+        self.clear()
         self.graphs.capture(sorted(self.attention.graph_shapes, reverse=True))

@@ -14,15 +14,17 @@ class Graphs(Generic[Size, Value]):
 
     def __init__(self, function: Callable[[Size], Value]) -> None:
         self.function = function
-        self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, Value]] = {}
+        self.variant = ""  # whoever changes what the function launches names that here
+        self._graphs: dict[tuple[str, Size], tuple[torch.cuda.CUDAGraph, Value]] = {}
 
     def capture(self, sizes: Iterable[Size]) -> None:
         """The largest first: the others reuse its memory. The stream must not be the default."""
-        pool = torch.cuda.graph_pool_handle()
+        pools = (graph.pool() for graph, _ in self._graphs.values())
+        pool = next(pools, None) or torch.cuda.graph_pool_handle()
         for size in sizes:
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
-            self._graphs[size] = graph, self.function(size)
+            self._graphs[self.variant, size] = graph, self.function(size)
             graph.capture_end()
             graph.replay()  # the first launch uploads it
 
@@ -31,8 +33,8 @@ class Graphs(Generic[Size, Value]):
 
     def __call__(self, size: Size) -> Value:
         """A graph's value lasts until the next call."""
-        if size not in self._graphs:
+        if (found := self._graphs.get((self.variant, size))) is None:
             return self.function(size)
-        graph, value = self._graphs[size]
+        graph, value = found
         graph.replay()
         return value

@@ -94,7 +94,8 @@ class Runner:
         self._sampler = Sampler(kernels, inputs.history)
         tools = Toolkit(
             config, meeting.world, meeting.groups.tensor, kernels, model, spec.vocab_size,
-            inputs.history, self.hidden, inputs.shifts, self._sampler.top_p,
+            inputs.history, self.hidden, inputs.shifts, self._sampler.top_p, spec,
+            self.forward.graphs,
         )  # fmt: skip
         self.features = features = build_features(tools, self.preparations)
         self.drafter = build_drafter(Bench(tools, spec, limits, inputs, self.kv, self._sampler))
@@ -116,6 +117,8 @@ class Runner:
         return launched
 
     def apply_changes(self, step: Step) -> None:
+        for name, arguments in step.calls:
+            self.features.calls[name](*arguments)
         if step.leaves:
             for feature in self._pieces:
                 if feature.users:

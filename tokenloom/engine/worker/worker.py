@@ -20,6 +20,7 @@ from tokenloom.engine.frames import Step, StepResult, WorkerInfo
 from tokenloom.engine.models.decoder import HEAD, Decoder
 from tokenloom.engine.models.loader import StoredWeights
 from tokenloom.engine.worker import warmup
+from tokenloom.engine.worker.adapter_graphs import AdapterGraphs
 from tokenloom.engine.worker.host_tier import HostTier
 from tokenloom.engine.worker.limits import Limits, settle_limits
 from tokenloom.engine.worker.memory import Memory
@@ -88,6 +89,8 @@ class Worker:
         calls: dict[str, Callable[..., Any]] = {
             "check_weights": reloader.check,
             "load_weights": reloader.load,
+            "reserve_adapters": self.runner.features.adapters.reserve,
+            "capture_adapters": self._adapter_graphs.capture,
             "capture": probes.capture,
             "set_profiling": probes.set_profiling,
             "profile": probes.profile,
@@ -127,6 +130,7 @@ class Worker:
                 gather(None)
                 torch.cuda.empty_cache()
                 step_seconds = round(_SLOWEST_STEP * warmup.rehearse(runner, limits))
+                self._adapter_graphs.rehearse()
                 if drafting:
                     warmup.rehearse_drafts(runner, limits, drafting)
             blocks = min(gather(memory.kv_blocks(config, limits.block_size, block_bytes)))
@@ -137,6 +141,7 @@ class Worker:
             with self._phase("capture graphs"):
                 gather(None)
                 warmup.capture_graphs(runner, limits)
+                self._adapter_graphs.capture()
                 torch.cuda.synchronize()
             sizes["other_bytes"] = memory.used() - sum(sizes.values())
         all_sizes, stages = gather(sizes), self.world.pp
@@ -184,6 +189,7 @@ class Worker:
         stored.check(weights, used := {name for names in by_rank for name in names})
         self._reloader = Reloader(checkpoint, weights, used)
         self.runner = Runner(checkpoint.config, model, spec, kernels, limits, self._meeting)
+        self._adapter_graphs = AdapterGraphs(self.runner, kernels)
         gather(None)  # here and later: no rank enters a collective that another will not reach
         if limits.device.type != "cuda":
             stored.load(weights)

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from tokenloom.kernels.adapters import AdapterKernels, AdapterLimits
 from tokenloom.kernels.cpu import (
     attention,
     beams,
@@ -12,6 +13,7 @@ from tokenloom.kernels.cpu import (
     draw,
     filters,
     linear,
+    lora,
     masks,
     penalties,
     rope,
@@ -43,3 +45,6 @@ class TorchKernels:
 
     def attention(self, limits: AttentionLimits, dtype: torch.dtype) -> Attention:
         return attention.GatheredAttention(limits.heads)
+
+    def adapters(self, limits: AdapterLimits, dtype: torch.dtype) -> AdapterKernels:
+        return lora.GroupedAdapters()

@@ -14,6 +14,7 @@ from tokenloom.kernels.gpu import (
     elementwise,
     filters,
     linear,
+    lora,
     masks,
     penalties,
     rope,
@@ -41,6 +42,7 @@ class TritonKernels:
         self.look_up = partial(drafts.look_up, gpu)
         self.accept = partial(drafts.accept, gpu)
         self.linear = partial(linear.linear, gpu)
+        self.adapters = partial(lora.TiledAdapters, gpu)
         self.rope_and_store = partial(rope.rope_and_store, gpu)
         self.penalize = partial(penalties.penalize, gpu, counts)
         self.cutoffs = partial(filters.cutoffs, gpu, candidates)

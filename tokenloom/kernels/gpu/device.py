@@ -35,6 +35,7 @@ class Gpu:
         # Kernels run one after another, so they share these. Each leaves the counters at zero.
         self.counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
         self.scratch = torch.empty(_SCRATCH_FLOATS, dtype=torch.float32, device=device)
+        self.last_in_turn = False  # the last chained kernel lets none start before it has its input
         self._compiler: ThreadPoolExecutor | None = None
         self._compiled: dict[tuple[Any, ...], Future[None]] = {}
 
@@ -56,6 +57,7 @@ class Gpu:
         """
         chained = self.hardware.hopper and self.device.type == "cuda"
         mode = 0 if not chained else _EAGER.value if eager else _IN_TURN.value
+        self.last_in_turn = not eager
         self.launch(kernel, grid, *args, CHAINED=mode, launch_pdl=chained, **constants)
 
     @contextmanager

@@ -22,7 +22,7 @@ from tokenloom.rayapp.http.wire import JSON, from_json
 
 MAX_INPUTS = 2048  # as OpenAI's
 ENCODINGS = ("float", "base64")
-REQUEST_FIELDS = ("pooling", "truncate_prompt_tokens", "add_special_tokens")
+REQUEST_FIELDS = ("pooling", "truncate_prompt_tokens", "add_special_tokens", "lora")
 _OWN_FIELDS = ("input", "encoding_format", "dimensions", "normalize", "user")
 
 
@@ -48,7 +48,7 @@ async def embed(engine: EngineClient, raw: bytes, client_id: str | None) -> Resp
 
 def _parse(engine: EngineClient, raw: bytes, client_id: str | None) -> _Call:
     body, width = from_json(raw), engine.intake.info.hidden_size
-    check_model(body, engine.model_name)
+    check_model(body, engine.model_name, engine.intake.adapters)
     body = checked_object("body", body, (*_OWN_FIELDS, *REQUEST_FIELDS))
     if (encoding := body.get("encoding_format", "float")) not in ENCODINGS:
         raise invalid("encoding_format", encoding, "'float' or 'base64'")

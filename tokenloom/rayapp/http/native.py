@@ -26,7 +26,7 @@ class NativeResponse(Response):
         super().__init__()
         sent_msgpack = wire.is_msgpack(headers.get("content-type", ""))
         body = (wire.from_msgpack if sent_msgpack else wire.from_json)(raw)
-        check_model(body, engine.model_name)
+        check_model(body, engine.model_name, engine.intake.adapters)
         self._engine = engine
         self._msgpack = wire.wants_msgpack(headers.get("accept", ""), sent_msgpack)
         self._stream = boolean("stream", body.pop("stream", False))

@@ -18,6 +18,7 @@ _TEXT, _INTEGER, _NUMBER, _FLAG = map(schema_of, (str, int, float, bool))
 _IDS, _OBJECT = list_of(_INTEGER), {"type": "object"}
 _HELLO = [{"role": "user", "content": "Name a moth."}]
 _ARGUMENTS = {"request_id": "mine", "input_len": 100, "output_len": 20, "path": "/models/next"}
+_ARGUMENTS["name"] = "tuned"
 
 
 def openapi_document() -> Json:

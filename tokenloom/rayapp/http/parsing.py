@@ -1,5 +1,6 @@
 """From OpenAI's request bodies to `Request`s. The engine validates the fields that it shares."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,9 +67,11 @@ class Call:
         return RequestError(error.code, "response_format", message)
 
 
-def parse_call(raw: bytes, chat: bool, model_name: str, client_id: str | None) -> Call:
+def parse_call(
+    raw: bytes, chat: bool, model_name: str, client_id: str | None, loras: Container[str] = ()
+) -> Call:
     body = from_json(raw)
-    check_model(body, model_name)
+    check_model(body, model_name, loras)
     _drop_idle_fields(body)
     prompts = None
     if chat:
@@ -83,10 +86,13 @@ def parse_call(raw: bytes, chat: bool, model_name: str, client_id: str | None) -
     return Call(request, stream, include_usage, return_token_ids, prompts, formatted)
 
 
-def check_model(body: dict[str, Any], model_name: str) -> None:
-    """Takes `model` out of the body."""
+def check_model(body: dict[str, Any], model_name: str, loras: Container[str] = ()) -> None:
+    """Takes `model` out of the body. An adapter's name goes back in as `lora`."""
     model = body.pop("model", model_name)
-    if not isinstance(model, str) or model != model_name:
+    if model in loras:
+        if body.setdefault("lora", model) != model:
+            raise RequestError("conflict", "lora", "model and lora name different adapters")
+    elif not isinstance(model, str) or model != model_name:
         message = f"the model {quoted(model)} is not served here, only {model_name!r}"
         raise RequestError("model_not_found", "model", message)
 

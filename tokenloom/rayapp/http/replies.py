@@ -25,7 +25,7 @@ class Reply(ABC):
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if call.stream else self.whole_object,
             "created": int(time.time()),
-            "model": engine.model_name,
+            "model": call.request.lora if type(call.request.lora) is str else engine.model_name,
         }
 
     def whole(self, result: Result) -> Json:

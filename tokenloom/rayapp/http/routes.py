@@ -38,9 +38,14 @@ def build_http_app(engine: EngineClient, admin_digest: bytes | None = None) -> F
         "owned_by": "tokenloom",
     }
 
+    def adapted(name: str) -> dict[str, object]:
+        return model | {"id": name, "parent": engine.model_name}
+
     async def generate(http: Request, chat: bool) -> Response:
         client_id = http.headers.get("x-request-id") or None
-        call = parse_call(await _body(http), chat, engine.model_name, client_id)
+        call = parse_call(
+            await _body(http), chat, engine.model_name, client_id, engine.intake.adapters
+        )
         if call.prompts:
             return PromptListResponse(engine, call)
         return GenerationResponse(
@@ -79,10 +84,13 @@ def build_http_app(engine: EngineClient, admin_digest: bytes | None = None) -> F
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model]})
+        names = await asyncio.to_thread(engine.intake.adapters.names)
+        return json_response({"object": "list", "data": [model, *map(adapted, names)]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
+        if name in engine.intake.adapters:
+            return json_response(adapted(name))
         if name != engine.model_name:
             raise RequestError("model_not_found", "model", f"no model is named {quoted(name)}")
         return json_response(model)

@@ -36,5 +36,6 @@ def detokenize(engine: EngineClient, raw: bytes) -> str:
 
 def _body(engine: EngineClient, raw: bytes, fields: tuple[str, ...]) -> Json:
     body = from_json(raw)
-    check_model(body, engine.model_name)
+    check_model(body, engine.model_name, engine.intake.adapters)
+    body.pop("lora", None)  # an adapter has its model's tokenizer
     return checked_object("body", body, fields)
