@@ -161,7 +161,7 @@ class Intake:
             raise invalid("prompt_table", table.shape, f"of shape [rows, {self.info.hidden_size}]")
         sampling.needs_host = bool(grammar or callback)
         vocabulary = self._grammars.vocabulary if grammar else None
-        return Preparation(grammar, vocabulary, callback, table)
+        return Preparation(grammar, vocabulary, callback, table, draft_logits=request.draft_logits)
 
     def _callback(self, request: Request, request_id: str) -> Callback | None:
         processor, batched = request.logits_processor, request.batched_logits_processor
