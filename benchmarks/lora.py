@@ -37,12 +37,12 @@ LINEARS = [
     (INNER, (HIDDEN,)),
 ]
 FEW_CHOICES = [
-    {}, {"beside": False}, {"splits": 4}, {"splits": 2}, {"splits": 16}, {"stages": 5},
+    {}, {"beside": False}, {"splits": 8}, {"splits": 2}, {"stages": 3},
     {"outputs": 128}, {"outputs": 64}, {"gated_outputs": 128}, {"warps": 8},
     {"outputs": 128, "gated_outputs": 128, "warps": 2},
 ]  # fmt: skip
 MANY_CHOICES = [
-    {}, {"splits": 1}, {"splits": 4}, {"warps": 4}, {"gated_outputs": 128},
+    {}, {"splits": 1}, {"splits": 4}, {"warps": 8}, {"gated_outputs": 128},
     {"rows": 32, "gated_outputs": 128, "warps": 4},
 ]  # fmt: skip
 

@@ -4,8 +4,6 @@ import torch
 from tests.support.triton_kernels import HALF, assert_near, randn, triton_kernels
 from tokenloom.kernels.cpu.linear import linear
 from tokenloom.kernels.data import Activation, Norm
-from tokenloom.kernels.gpu.matmul_skinny import skinny_matmul
-from tokenloom.kernels.gpu.tiling import SkinnyTile
 
 USES = {
     "qkv": {"norm": "rms", "bias": True},
@@ -55,12 +53,3 @@ def test_linear_matches_its_reference_in_float64(use, rows, dtype):
     assert got.dtype == use.get("dtype", dtype)
     assert_near(got, run(linear, torch.float64, None), dtype)
     assert not kernels.gpu.counters.any()
-
-
-def test_a_few_rows_are_normalised_inside_their_product():
-    x, norm = randn(5, 296, dtype=HALF, scale=30), Norm(randn(296, dtype=HALF), None, 1e-5)
-    weight, gated = randn(176, 296, dtype=HALF, scale=0.05), Activation.SWIGLU
-    tile, out = SkinnyTile(16, 64, 128, 1, 3, 16), x.new_empty(5, 88)
-    skinny_matmul(triton_kernels().gpu, x, weight, None, norm, gated, False, out, tile)
-    wide = Norm(norm.weight.double(), None, norm.eps)
-    assert_near(out, linear(x.double(), weight.double(), norm=wide, activation=gated), HALF)

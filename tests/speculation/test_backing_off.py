@@ -49,3 +49,8 @@ def test_a_batch_that_fills_the_device_gets_none():
 
 def test_a_batch_above_the_setting_gets_none():
     assert not sum(drafts_by_step(lambda _: True, 3, tokens=20, max_batch_size=2, adaptive=False))
+
+
+def test_a_crowd_with_useless_drafts_takes_turns_at_trials():
+    drafts = drafts_by_step(lambda _: False, 16, tokens=120)
+    assert sum(drafts[30:]) > 0 and max(drafts[30:]) < 16

@@ -31,17 +31,14 @@ def linear(
             return residual
         return x.new_empty(rows, outputs // 2 if gated else outputs, dtype=dtype)
 
-    problem = gpu.hardware, rows, outputs, inputs
-    skinny = tiling.skinny(*problem) if half and rows > 1 else None
-    # The norm's scale follows the product, and until then float16 could overflow.
-    fused = rows == 1 or (skinny and skinny.norms and x.dtype == torch.bfloat16)
-    if norm is not None and (norm.bias is not None or not fused):
+    if norm is not None and (rows > 1 or norm.bias is not None):
         x, norm = normalize(gpu, x, norm), None
+    problem = gpu.hardware, rows, outputs, inputs
     if rows == 1:
         vector = tiling.vector(*problem)
         return vector_matmul(gpu, x, weight, bias, norm, activation, add, target(), vector)
-    if skinny:
-        return skinny_matmul(gpu, x, weight, bias, norm, activation, add, target(), skinny)
+    if half and (skinny := tiling.skinny(*problem)):
+        return skinny_matmul(gpu, x, weight, bias, activation, add, target(), skinny)
     aligned = inputs % 8 == 0 and outputs % 16 == 0  # TMA moves rows of whole 16 bytes
     if half and gated and aligned and bias is None and (tile := tiling.gated(*problem)):
         return gated_matmul(gpu, x, weight, target(), tile)

@@ -31,7 +31,7 @@ class LoraTile(NamedTuple):
 
 
 FEW_TOKENS = 512
-FEW, MANY = LoraTile(16, 256, 8, 3, 256, 256, 4), LoraTile(64, 128, 2, 4, 128, 64, 8)
+FEW, MANY = LoraTile(16, 256, 4, 5, 256, 256, 4), LoraTile(64, 128, 2, 4, 128, 64, 4)
 
 
 class TiledAdapters:

@@ -78,7 +78,7 @@ def _vector_matmul(
 
 @triton.jit(do_not_specialize=["rows", "splits"])
 def _skinny_matmul(
-    x, weight, bias, gain, out, partials, counters, eps, rows, width, inputs, share, splits,
+    x, weight, bias, out, partials, counters, rows, width, inputs, share, splits,
     ACTIVATION: tl.constexpr, ADD: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr,
     TILE_IN: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -92,25 +92,14 @@ def _skinny_matmul(
     # The weights go on the left: the matrix unit wants 64 rows there but only 8 on the right.
     row = tl.arange(0, TILE_ROWS)
     sums = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32)
-    squares = tl.zeros((TILE_ROWS, TILE_IN), tl.float32)
     for start in range(first, end, TILE_IN):
         lanes = start + tl.arange(0, TILE_IN)[None, :]
         left = tl.load(weights + lanes, lanes < end, 0.0, eviction_policy="evict_first")
         right = tl.load(
             x + row[:, None] * inputs + lanes, (row[:, None] < rows) & (lanes < end), 0.0
         )
-        if gain is not None:
-            wide = right.to(tl.float32)
-            squares += wide * wide
-            # As a whole tile, or its load would not be pipelined.
-            gains = tl.load(
-                gain + lanes + row[:, None] * 0, (row[:, None] < rows) & (lanes < end), 0.0
-            )
-            right = (wide * gains).to(right.dtype)
         sums = tl.dot(left, tl.trans(right), sums)
     y = tl.trans(sums)
-    if gain is not None:
-        y *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / inputs + eps)
     if partials is None:
         _finish(y, tile, weight_rows, bias, out, rows, width, ACTIVATION, ADD)
     else:
@@ -154,21 +143,19 @@ def skinny_matmul(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    norm: Norm | None,
     activation: Activation,
     add: bool,
     out: Tensor,
     tile: SkinnyTile,
 ) -> Tensor:
-    """Up to `tile.rows` rows of a 16-bit type. An RMS norm needs a tile that is not split."""
-    gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+    """Up to `tile.rows` rows of a 16-bit type."""
     outputs, inputs = weight.shape
     share = triton.cdiv(inputs, tile.splits * tile.inputs) * tile.inputs
     tiles, splits = triton.cdiv(outputs, tile.outputs), triton.cdiv(inputs, share)
     assert splits == 1 or tiles * splits * tile.rows * tile.outputs <= gpu.scratch.numel()
     gpu.chain(
         _skinny_matmul, (tiles, splits),
-        x, weight, bias, gain, out, gpu.scratch if splits > 1 else None, gpu.counters, eps,
+        x, weight, bias, out, gpu.scratch if splits > 1 else None, gpu.counters,
         x.shape[0], out.shape[1], inputs, share, splits,
         ACTIVATION=activation.value, ADD=add, TILE_ROWS=tile.rows, TILE_OUT=tile.outputs,
         TILE_IN=tile.inputs, PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,

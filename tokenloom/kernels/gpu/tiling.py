@@ -25,7 +25,6 @@ class SkinnyTile(NamedTuple):
     stages: int
     prefetch: int  # 128-byte lines of each weight row asked for before the input is ready
     warps: int = 4
-    norms: bool = False  # an RMS norm is faster inside it than before it
 
 
 class GatedTile(NamedTuple):
@@ -62,7 +61,7 @@ def skinny(hardware: Hardware, rows: int, outputs: int, inputs: int) -> SkinnyTi
     # A deep pipeline fills a multiprocessor's shared memory. Over many waves it is better to have
     # several programs on each, so that one starts while another ends.
     stages = 3 if waves > 4 else 4 if rows == 64 and waves <= 1 else 6
-    return SkinnyTile(rows, 64, 128, splits, stages, 16, norms=splits == 1 and rows <= NORMED_ROWS)
+    return SkinnyTile(rows, 64, 128, splits, stages, 16)
 
 
 def gated(hardware: Hardware, rows: int, outputs: int, inputs: int) -> GatedTile | None:
@@ -95,4 +94,3 @@ def attention_programs(hardware: Hardware) -> int:
 
 
 SHORTEST_SPLIT = 128  # keys: below this, merging the parts costs more than sharing the work saves
-NORMED_ROWS = 16
