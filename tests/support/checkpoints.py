@@ -16,6 +16,17 @@ _SMALL = {
     "vocab_size": VOCAB, "hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2,
     "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512,
 }  # fmt: skip
+_T5 = {
+    "vocab_size": VOCAB, "d_model": 96, "d_kv": 32, "d_ff": 160, "num_heads": 4, "num_layers": 2,
+    "num_decoder_layers": 3, "relative_attention_num_buckets": 16,
+    "relative_attention_max_distance": 40, "decoder_start_token_id": 0, "pad_token_id": 0,
+}  # fmt: skip
+_BART = {
+    "vocab_size": VOCAB, "d_model": 96, "encoder_layers": 1, "decoder_layers": 2,
+    "encoder_attention_heads": 6, "decoder_attention_heads": 6, "encoder_ffn_dim": 128,
+    "decoder_ffn_dim": 160, "decoder_start_token_id": 2, "pad_token_id": 0, "bos_token_id": 0,
+    "eos_token_id": 1, "forced_eos_token_id": None,
+}  # fmt: skip
 _TRAINED = {"rope_theta": 250000.0, "original_max_position_embeddings": 64}
 ROPES = {
     "linear": {"rope_type": "linear", "factor": 4.0, "rope_theta": 250000.0},
@@ -46,6 +57,13 @@ FAMILIES = {
         vocab_size=9000, hidden_size=1024, intermediate_size=2816, num_hidden_layers=3,
         num_attention_heads=16, num_key_value_heads=4, max_position_embeddings=4096,
     ),
+    "t5": lambda: hf.T5Config(**_T5),
+    "flan-t5": lambda: hf.T5Config(**_T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
+    "bart": lambda: hf.BartConfig(**_BART, max_position_embeddings=256, scale_embedding=True),
+    "whisper": lambda: hf.WhisperConfig(
+        **_BART, num_mel_bins=8, max_source_positions=75, max_target_positions=64,
+        begin_suppress_tokens=None,
+    ),
 } | {
     f"rope-{kind}": lambda rope=rope: hf.LlamaConfig(**_SMALL, rope_parameters=dict(rope))
     for kind, rope in ROPES.items()
@@ -57,16 +75,35 @@ def write(name, folder):
     config.bos_token_id, config.eos_token_id = 0, 1
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = hf.AutoModelForCausalLM.from_config(config)
+        model = auto_class(config).from_config(config)
+        if name == "flan-t5":
+            model.lm_head.weight = torch.nn.Parameter(model.shared.weight.clone())
         # Large weights, and norms and biases that differ: or a swapped one would go unnoticed.
         for key, parameter in model.named_parameters():
             if parameter.dim() > 1:
                 parameter.normal_(0, 1.5 / config.hidden_size**0.5)
             else:
                 parameter.normal_(0 if key.endswith("bias") else 1, 0.2)
+        if config.is_encoder_decoder:
+            _sharpen(model)
     model.save_pretrained(folder, max_shard_size="200KB" if name == "llama" else "1GB")
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def auto_class(config):
+    if config.model_type == "whisper":
+        return hf.AutoModelForSpeechSeq2Seq
+    return hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+
+
+def _sharpen(model):
+    """So that a wrong bias shows, and T5's unscaled attention does not amplify rounding."""
+    for key, tensor in model.state_dict().items():
+        if key.endswith(("relative_attention_bias.weight", "final_logits_bias")):
+            tensor.normal_(0, 1)
+        elif key.endswith(".q.weight"):
+            tensor /= 6
 
 
 def byte_tokenizer():

@@ -14,7 +14,6 @@ from tokenloom.engine.models.spec import ModelSpec
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
-_UNSUPPORTED_RULES = ("forced_bos_token_id",)
 
 
 @dataclass(frozen=True)
@@ -31,23 +30,13 @@ class Checkpoint:
         folder = find_folder(config.model, config.revision, _SMALL_FILES)
         described = Overridden(read_json(folder / "config.json"), config.hf_overrides or {})
         spec = read_spec(described)
-        if (config.max_model_len or 0) > spec.max_positions:
-            raise ConfigError(
-                f"max_model_len {config.max_model_len} is above the model's {spec.max_positions}; "
-                "to go past it, give RoPE scaling or max_position_embeddings in hf_overrides"
-            )
-        if config.tp > spec.query_heads:
-            raise ConfigError(f"tp {config.tp} is above the model's {spec.query_heads} query heads")
-        if config.pp > len(spec.windows):
-            raise ConfigError(f"pp {config.pp} is above the model's {len(spec.windows)} layers")
+        _check_settings(config, spec)
         path = folder / "generation_config.json"
         generation = read_json(path) if path.exists() else dict(described)
-        if generation.get("eos_token_id") is None or "eos_token_id" in (config.hf_overrides or ()):
-            generation["eos_token_id"] = described.get("eos_token_id")
+        for name in "eos_token_id", *["decoder_start_token_id"] * bool(spec.encoder):
+            if generation.get(name) is None or name in (config.hf_overrides or ()):
+                generation[name] = described.get(name)
         described.check_all_read()
-        for name in _UNSUPPORTED_RULES:
-            if generation.get(name):
-                raise ConfigError(f"{path.name} sets {name}, which is not supported")
         return cls(config, folder, spec, generation)
 
     def tokenizer_folder(self) -> Path:
@@ -61,6 +50,24 @@ class Checkpoint:
     @cached_property
     def _weight_files(self) -> list[Path]:
         return safetensors_in(find_folder(self.config.model, self.config.revision, _WEIGHT_FILES))
+
+
+def _check_settings(config: Config, spec: ModelSpec) -> None:
+    if (config.max_model_len or 0) > spec.max_positions:
+        raise ConfigError(
+            f"max_model_len {config.max_model_len} is above the model's {spec.max_positions}; "
+            "to go past it, give RoPE scaling or max_position_embeddings in hf_overrides"
+        )
+    if config.tp > spec.query_heads:
+        raise ConfigError(f"tp {config.tp} is above the model's {spec.query_heads} query heads")
+    if config.pp > len(spec.windows):
+        raise ConfigError(f"pp {config.pp} is above the model's {len(spec.windows)} layers")
+    if config.dtype == "float16" and spec.overflows_float16:
+        raise ConfigError("this model's activations overflow float16: set dtype to bfloat16")
+    if config.max_encoder_tokens and not spec.encoder:
+        raise ConfigError("max_encoder_tokens applies only to an encoder-decoder model")
+    if config.prefixes and spec.encoder:
+        raise ConfigError("prefixes cannot go with an encoder, whose input shapes all of the KV")
 
 
 def safetensors_in(folder: Path) -> list[Path]:

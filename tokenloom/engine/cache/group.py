@@ -4,6 +4,7 @@ from tokenloom.engine.cache.pool import BlockPool
 
 # In a table, in place of a block.
 BEHIND, ON_HOST = -1, -2  # behind the window, so not needed; and found, but yet to be loaded
+DEVICE_ONLY = b"device only:"  # before the name of a block that is not worth keeping on the host
 
 
 class LayerGroup:
@@ -54,6 +55,8 @@ class LayerGroup:
 
     def _store(self, digest: bytes, block: int) -> None:
         host = self.host
+        if digest.startswith(DEVICE_ONLY):
+            return
         if (known := host.find(digest)) is not None:
             host.share([known])  # it only becomes the most recently used
             host.release([known])

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenloom.engine.cache.cross import CrossCache, Encoded
 from tokenloom.engine.cache.group import BEHIND, ON_HOST, LayerGroup
 from tokenloom.engine.cache.hashes import BlockHashes
 from tokenloom.engine.frames import Ints, Step, WorkerInfo
@@ -28,6 +29,7 @@ class Holding:
     borrowed: int = 0
     published: int = 0
     expected: int = 0
+    encoded: Encoded | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class KVCache:
         # The group that keeps the most runs short first, so room is counted in it.
         self._widest = info.windows.index(0 if 0 in info.windows else max(info.windows))
         self._prefix_cache, self._host_blocks = prefix_cache, info.host_blocks
+        self.cross = CrossCache(self._groups[0].device, info, prefix_cache)
         self._coming: dict[bytes, Holding] = {}  # blocks that a running prompt has yet to fill
         self._counts: Counter[str] = Counter()
         self._new_blocks: list[int] = []
@@ -188,6 +191,8 @@ class KVCache:
     def unseat(self, holding: Holding, computed: Ints | None) -> None:
         """`computed` are the tokens whose KV stays findable; None if any of it may be wrong."""
         digests = holding.hashes.known
+        if holding.encoded:
+            self.cross.release(holding.encoded, sound=computed is not None)
         if computed is not None:
             self.publish(holding, computed)
         for index in range(holding.borrowed, holding.published) if computed is None else ():
@@ -212,6 +217,7 @@ class KVCache:
         found = self.find_prefix(holding, tokens, wait=False)
         assert found is not None
         tables = [[block for block in table if block >= 0] for table in found.tables]
+        tables[0] += self.cross.find(holding.encoded.names) if holding.encoded else ()
         for group, table in zip(self._groups, tables, strict=True):
             group.device.share(table)
         return tables
@@ -238,6 +244,7 @@ class KVCache:
 
     def reset_counts(self) -> None:
         self._counts.clear()
+        self.cross.counts.clear()
 
     def stats(self, pinned: Iterable[Tables]) -> dict[str, Any]:
         group, counts = self._groups[self._widest], self._counts

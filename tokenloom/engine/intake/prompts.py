@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.engine.config import Config
+from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import ConfigError, RequestError, invalid, quoted, unknown_name
-from tokenloom.engine.frames import Ints, WorkerInfo
+from tokenloom.engine.frames import EncoderInput, Ints, WorkerInfo
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.layout import Layout, reply_layout
 from tokenloom.engine.text.tokenizer import Tokenizer
@@ -19,6 +19,7 @@ MAX_CHARACTERS_A_TOKEN = 32
 MAX_TOKENIZED = 1 << 20  # in `tokenize` and `detokenize`, unless a prompt may have more
 _CHAT_FIELDS = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message", "tools")
 _TOKENS_NEAR_A_CUT = 16
+_ENCODER_FIELDS = frozenset({"encoder_input", "encoder_features", "encoder_output_length"})
 
 
 @dataclass(slots=True)
@@ -27,10 +28,13 @@ class Prompt:
     tokens: Ints
     start: int  # of the caller's own, after a system prefix
     layout: Layout | None  # what the reply may hold
+    encoder_input: EncoderInput | None = None
+    forced: dict[int, int] | None = None  # by place: how the model has its output begin
 
 
 class Prompts:
-    def __init__(self, config: Config, tokenizer: Tokenizer, info: WorkerInfo) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, info: WorkerInfo) -> None:
+        config = checkpoint.config
         self._tokenizer, self._vocab_size = tokenizer, info.vocab_size
         self._context, self._reasoning_parser = info.max_model_len, config.reasoning_parser
         self._opening = tokenizer.encode([""], True)
@@ -42,6 +46,10 @@ class Prompts:
                 raise ConfigError(f"the prefix {quoted(name)}: {error}") from None
 
     def of(self, request: Request) -> Prompt:
+        for name in _ENCODER_FIELDS.intersection(vars(request)):
+            raise RequestError("unsupported", name, f"{name} needs a model with an encoder")
+        if "encoder_output" in request.returns:
+            raise RequestError("unsupported", "returns", "this model has no encoder_output")
         field = "prompt" if request.messages is None else "messages"
         pieces, layout = self._rendered(request)
         if request.prefix_name is None:

@@ -29,6 +29,13 @@ def max_length(
         raise RequestError("context_length_exceeded", prompt.field, message)
     reused = 0 if request.warmup or request.lora else min(prompt.start, length - 1) // size
     blocks = info.blocks - pinned + reused
+    encoded = -(-prompt.encoder_input.length // size) if prompt.encoder_input else 0
+    if encoded and (blocks := blocks - encoded) < request.beam_width:
+        message = (
+            f"the encoder's output takes {encoded} of the KV cache's {info.blocks} blocks, which "
+            "leaves the decoder too few; shorten the input, or start with a larger cache"
+        )
+        raise RequestError("kv_cache_exceeded", prompt.field, message)
     width, shared = request.beam_width, min((length - 1) // size, blocks)
     # Beams share only the prompt's full blocks. The last token needs no KV.
     longest = (shared + (blocks - shared) // width) * size + 1
@@ -43,8 +50,9 @@ def max_length(
         )
         culprit = prompt.field if length >= longest else "max_tokens"
         raise RequestError("kv_cache_exceeded", culprit, message)
-    if request.keep_cache and length // size > (budget := int(info.blocks * KEPT_SHARE)):
-        message = f"the prompt has {length} tokens, and keep_cache holds at most {budget * size}"
+    if request.keep_cache and length // size + encoded > (budget := int(info.blocks * KEPT_SHARE)):
+        kept = length + encoded * size
+        message = f"the prompt has {kept} tokens, and keep_cache holds at most {budget * size}"
         raise RequestError("kv_cache_exceeded", "keep_cache", message)
     wanted = wanted if request.max_tokens or request.scores_only else min(context, longest)
     if request.min_tokens > (most := 0 if request.scores_only else wanted - length):
@@ -58,6 +66,8 @@ def answer_bytes(prompt: Prompt, sampling: Sampling, outputs: int, info: WorkerI
     widths = {"logits": info.vocab_size, "all_probs": info.vocab_size}
     widths["hidden_states"] = info.hidden_size
     size = 4 * outputs * sum(widths.get(name, 0) for name in sampling.returns)
+    if prompt.encoder_input and prompt.encoder_input.returned:
+        size += 4 * prompt.encoder_input.length * info.hidden_size
     if scoring := sampling.scoring:
         each = 4 * info.vocab_size * scoring.logits + _ALTERNATIVE_BYTES * (
             scoring.alternatives or 0

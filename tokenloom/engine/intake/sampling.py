@@ -9,6 +9,7 @@ import numpy as np
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import ConfigError, RequestError, invalid
 from tokenloom.engine.frames import BeamSettings, Bias, Decay, Ints, Sampling, Scoring, WorkerInfo
+from tokenloom.engine.intake.model_tokens import follows_grammar, model_tokens
 from tokenloom.engine.intake.prompts import Prompt
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.tokenizer import Tokenizer
@@ -33,13 +34,11 @@ class Samplings:
         self._tokenizer, self._info = tokenizer, info
         self.max_beam_width = min(config.max_beam_width or DEFAULT_BEAM_LIMIT, info.max_batch_size)
         self._defaults: dict[str, Any] = dict(_DEFAULTS)
-        try:
-            self._suppressed = [
-                self._tokens(name, generation.get(name) or []).tolist()
-                for name in ("suppress_tokens", "begin_suppress_tokens")
-            ]
-        except RequestError as error:
-            raise ConfigError(f"generation_config.json: {error}") from None
+        self._suppressed = [
+            model_tokens(checkpoint, name) for name in ("suppress_tokens", "begin_suppress_tokens")
+        ]
+        self._first = model_tokens(checkpoint, "forced_bos_token_id")[:1]
+        self._last = model_tokens(checkpoint, "forced_eos_token_id")[:1]
         if config.model_sampling_defaults:
             try:
                 given = Request(**{name: generation.get(name) for name in _DEFAULTS})
@@ -65,9 +64,18 @@ class Samplings:
             processed=request.logprobs_mode == "processed",
             no_repeat_ngram_size=request.no_repeat_ngram_size,
         )
+        if self._first and len(prompt.tokens) == 1 and not follows_grammar(request):
+            sampling.forced = {1: self._first[0]}
+        sampling.forced = prompt.forced or sampling.forced
         if any(self._suppressed) or not _SELDOM.isdisjoint(chosen):
             self._add_the_rest(sampling, request, prompt, stops)
         return sampling
+
+    def force_end(
+        self, sampling: Sampling, request: Request, max_length: int, stops: list[list[int]]
+    ) -> None:
+        if self._last and self._last in stops and not follows_grammar(request):
+            sampling.forced = (sampling.forced or {}) | {max_length - 1: self._last[0]}
 
     def _add_the_rest(
         self, sampling: Sampling, request: Request, prompt: Prompt, stops: list[list[int]]
@@ -75,7 +83,8 @@ class Samplings:
         sampling.bias = self._bias(request.logit_bias)
         if request.allowed_token_ids is not None:
             sampling.allowed = self._tokens("allowed_token_ids", request.allowed_token_ids)
-        sampling.bans = self._bans(request, len(prompt.tokens), stops)
+        length = len(prompt.tokens)
+        sampling.bans = self._bans(request, length, max(sampling.forced or [length - 1]) + 1, stops)
         if request.top_p_decay < 1:
             reset = [] if request.top_p_reset_id is None else [request.top_p_reset_id]
             reset = [*self._tokens("top_p_reset_id", reset).tolist(), -1]
@@ -105,7 +114,7 @@ class Samplings:
         return Bias(ids, np.array(values, np.float32)) if len(ids) else None
 
     def _bans(
-        self, request: Request, length: int, stops: list[list[int]]
+        self, request: Request, length: int, first_free: int, stops: list[list[int]]
     ) -> list[tuple[int, list[int]]]:
         always, at_first = self._suppressed
         words = [[token] for token in always]
@@ -117,7 +126,7 @@ class Samplings:
             else:
                 words.append(list(word))
         bans = [(_EVER, self._tokens("bad_words", word).tolist()) for word in words if word]
-        bans += [(length + 1, [token]) for token in at_first]
+        bans += [(first_free + 1, [token]) for token in at_first]
         if request.min_tokens:
             bans += [(length + request.min_tokens, stop) for stop in stops if len(stop) == 1]
         return bans

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenloom.engine.errors import ConfigError, quoted
-from tokenloom.engine.models import gpt2, llama
+from tokenloom.engine.models import bart, gpt2, llama, t5
 from tokenloom.engine.models.spec import ModelSpec, Settings
 
 _FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
@@ -13,6 +13,11 @@ _FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "Qwen2ForCausalLM": llama.qwen2,
     "Qwen3ForCausalLM": llama.qwen3,
     "GPT2LMHeadModel": gpt2.gpt2,
+    "T5ForConditionalGeneration": t5.t5,
+    "T5WithLMHeadModel": t5.t5,
+    "BartForConditionalGeneration": bart.bart,
+    "BartModel": bart.bart,
+    "WhisperForConditionalGeneration": bart.whisper,
 }
 _BY_MODEL_TYPE = {family.__name__: family for family in _FAMILIES.values()}
 

@@ -1,12 +1,14 @@
-"""The decoder-only transformer that a `ModelSpec` describes. It knows nothing of requests."""
+"""The transformer that a `ModelSpec` describes. It knows nothing of requests."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from tokenloom.engine.models.encoder_parts import BiasByDistance, Convolutions
 from tokenloom.engine.models.spec import ModelSpec, Rope
 from tokenloom.kernels.data import Activation, Heads, LayerCache, Norm, Tokens
 from tokenloom.kernels.interface import Kernels
@@ -19,8 +21,76 @@ Attend = Callable[[Tensor, LayerCache], Tensor]
 Probe = Callable[[str, Tensor], None]  # gets the residual stream, and what has just added to it
 
 
-class Decoder:
-    """One rank's part of it: its share of `layers`, and of the ends that those touch."""
+class Stack:
+    """One rank's part of an encoder or a decoder: its share of `layers`, and of their ends."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        kernels: Kernels,
+        weights: Weights,
+        group: Group,
+        layers: range,
+        length: int,
+        embedding: VocabularyTable | None,
+    ) -> None:
+        names, size = spec.names, spec.hidden_size
+        self._spec, self._kernels, self._embedding = spec, kernels, embedding
+        self._positions = self._embedding_norm = self._norm = self._bias = None
+        if names.positions and layers.start == 0:
+            rows = spec.first_position + spec.max_positions
+            table = weights.whole(f"{names.positions}.weight", rows, size)
+            self._positions = table[spec.first_position :]
+        if names.embedding_norm and layers.start == 0:
+            self._embedding_norm = _norm(spec, weights, names.embedding_norm, size)
+        if spec.relative_bias:
+            heads, _ = head_share(spec.query_heads, spec.kv_heads, group.rank, group.size)
+            self._bias = BiasByDistance(spec.relative_bias, weights, spec.query_heads, heads)
+        self.convolutions = Convolutions(spec, weights) if spec.features else None
+        self._rotary = _rotary_table(spec.rope, length, weights.device) if spec.rope else None
+        self._layers = {
+            index: Layer(spec, names.layer.format(index), kernels, weights, group)
+            for index in layers
+        }
+        if names.final_norm and layers.stop == len(spec.windows):
+            self._norm = _norm(spec, weights, names.final_norm, size)
+        self.windows = [spec.windows[index] for index in layers]
+        self.group_heads = [_heads(spec, rank, group.size) for rank in range(group.size)]
+        self.heads = self.group_heads[group.rank]
+
+    def forward(
+        self, hidden: Tensor, tokens: Tokens, caches: list[LayerCache], attend: Attend, probe: Probe
+    ) -> None:
+        """Take `hidden`, [tokens, hidden size], through the layers. The first stage fills it."""
+        if self._embedding is not None:
+            self._embedding.embed(tokens.ids, hidden)
+            if self._spec.embedding_scale != 1:
+                hidden *= self._spec.embedding_scale
+        if self._positions is not None:
+            hidden += self._positions.index_select(0, tokens.positions)
+        if self._embedding_norm is not None:
+            hidden.copy_(self._kernels.normalize(hidden, self._embedding_norm))
+        if self._embedding is not None:
+            probe("embedding", hidden)
+        if self._bias is not None:
+            bias = self._bias()
+            caches = [replace(kv, bias=bias) for kv in caches]
+        for (index, layer), kv in zip(self._layers.items(), caches, strict=True):
+            layer.attention(hidden, tokens, kv, self._rotary, attend)
+            probe(f"layers.{index}.attention", hidden)
+            if kv.cross is not None:
+                layer.cross_attention(hidden, kv.cross, attend)
+                probe(f"layers.{index}.cross_attention", hidden)
+            layer.mlp(hidden)
+            probe(f"layers.{index}.mlp", hidden)
+
+    def normalize(self, hidden: Tensor) -> Tensor:
+        """What the output head sees, or the decoder of an encoder."""
+        return hidden if self._norm is None else self._kernels.normalize(hidden, self._norm)
+
+
+class Decoder(Stack):
+    """With the output head on the last stage, and any encoder on the first."""
 
     def __init__(
         self,
@@ -33,49 +103,30 @@ class Decoder:
     ) -> None:
         names, shape = spec.names, (spec.vocab_size, spec.hidden_size)
         table = cache(lambda name: VocabularyTable(kernels, weights, group, name, shape))
-        embedding = f"{names.embedding}.weight"
-        self._kernels = kernels
-        self._embedding = table(embedding) if layers.start == 0 else None
-        self._positions = None
-        if names.positions and layers.start == 0:
-            self._positions = weights.whole(
-                f"{names.positions}.weight", spec.max_positions, shape[1]
-            )
-        self._rotary = _rotary_table(spec.rope, length, weights.device) if spec.rope else None
-        self._layers = {
-            index: Layer(spec, names.layer.format(index), kernels, weights, group)
-            for index in layers
-        }
+        name = f"{names.embedding}.weight"
+        embedding = table(name) if layers.start == 0 else None
+        super().__init__(spec, kernels, weights, group, layers, length, embedding)
+        self.encoder = self._logit_bias = None
+        if (encoder := spec.encoder) and layers.start == 0:
+            own, shared = range(len(encoder.windows)), None if encoder.features else embedding
+            self.encoder = Stack(encoder, kernels, weights, group, own, length, shared)
         if layers.stop == len(spec.windows):
-            self._norm = _norm(spec, weights, names.final_norm, spec.hidden_size)
-            self._head = table(embedding if spec.tied else HEAD)
+            self._head = table(name if spec.tied else HEAD)
+            if names.logit_bias:
+                self._logit_bias = weights.whole(names.logit_bias, 1, spec.vocab_size)
         self.linears = weights.linears
-        self.windows = [spec.windows[index] for index in layers]
-        self.group_heads = [_heads(spec, rank, group.size) for rank in range(group.size)]
-        self.heads = self.group_heads[group.rank]
 
-    def forward(
-        self, hidden: Tensor, tokens: Tokens, caches: list[LayerCache], attend: Attend, probe: Probe
-    ) -> None:
-        """Take `hidden`, [tokens, hidden size], through the layers. The first stage fills it."""
-        if self._embedding is not None:
-            self._embedding.embed(tokens.ids, hidden)
-        if self._positions is not None:
-            hidden += self._positions.index_select(0, tokens.positions)
-        if self._embedding is not None:
-            probe("embedding", hidden)
-        for (index, layer), kv in zip(self._layers.items(), caches, strict=True):
-            layer.attention(hidden, tokens, kv, self._rotary, attend)
-            probe(f"layers.{index}.attention", hidden)
-            layer.mlp(hidden)
-            probe(f"layers.{index}.mlp", hidden)
+    def store_encoded(self, encoded: Tensor, tokens: Tokens, caches: list[LayerCache]) -> None:
+        """Cache the keys and values that each layer makes of the encoder's output."""
+        for layer, kv in zip(self._layers.values(), caches, strict=True):
+            assert kv.cross is not None
+            layer.store_encoded(encoded, tokens, kv.cross)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head.logits(hidden, self._norm)
-
-    def normalize(self, hidden: Tensor) -> Tensor:
-        """What the output head sees."""
-        return self._kernels.normalize(hidden, self._norm)
+        logits = self._head.logits(hidden, self._norm)
+        if self._spec.logit_scale != 1:
+            logits *= self._spec.logit_scale
+        return logits if self._logit_bias is None else logits.add_(self._logit_bias)
 
 
 class Layer:
@@ -86,24 +137,32 @@ class Layer:
         queries, kv = head_share(spec.query_heads, spec.kv_heads, group.rank, group.size)
         inner = aligned_share(spec.inner_size, group.rank, group.size)
         self._heads = _heads(spec, group.rank, group.size)
-        self._kernels = kernels
+        self._kernels, self._post_norm = kernels, spec.post_norm
 
         self._attention_norm = _norm(spec, weights, at + names.attention_norm, hidden)
-        qkv = _qkv_outputs(spec, at, queries, kv)
+        qkv = _qkv_outputs(spec, at, names.qkv, queries, kv)
         self._qkv = ColumnLinear(kernels, weights, hidden, qkv, spec.qkv_bias)
         self._qk_norms = names.qk_norms and (
             _norm(spec, weights, at + names.qk_norms[0], dim),
             _norm(spec, weights, at + names.qk_norms[1], dim),
         )
-        self._attention_out = RowLinear(
-            kernels, weights, group, at + names.attention_out, (hidden, spec.query_heads * dim),
-            qkv[0].share, spec.attention_out_bias,
-        )  # fmt: skip
+
+        def attention_out(name: str) -> RowLinear:
+            shape, bias = (hidden, spec.query_heads * dim), spec.attention_out_bias
+            return RowLinear(kernels, weights, group, at + name, shape, qkv[0].share, bias)
+
+        self._attention_out = attention_out(names.attention_out)
+        if cross := names.cross:
+            query, *keys = _qkv_outputs(spec, at, cross[1:4], queries, kv)
+            self._cross_norm = _norm(spec, weights, at + cross.norm, hidden)
+            self._cross_query = ColumnLinear(kernels, weights, hidden, [query], spec.qkv_bias)
+            self._cross_keys = ColumnLinear(kernels, weights, hidden, keys, spec.qkv_bias)
+            self._cross_out = attention_out(cross.out)
 
         self._mlp_norm = _norm(spec, weights, at + names.mlp_norm, hidden)
         mlp_in = [Outputs(at + name, spec.inner_size, inner) for name in names.mlp_in]
         self._mlp_in = ColumnLinear(kernels, weights, hidden, mlp_in, spec.mlp_bias)
-        self._activation = Activation.SWIGLU if len(mlp_in) == 2 else Activation.GELU_TANH
+        self._activation = Activation[spec.activation or ("SWIGLU" if mlp_in[1:] else "GELU_TANH")]
         self._mlp_out = RowLinear(
             kernels, weights, group, at + names.mlp_out, (hidden, spec.inner_size),
             inner, spec.mlp_bias,
@@ -117,19 +176,38 @@ class Layer:
         rotary: Tensor | None,
         attend: Attend,
     ) -> None:
-        qkv = self._qkv(hidden, self._attention_norm)
+        qkv = self._qkv(hidden, self._before(self._attention_norm))
         query = self._kernels.rope_and_store(
             qkv, self._heads, tokens, cache, rotary, self._qk_norms
         )
-        self._attention_out.add_to(hidden, attend(query, cache))
+        self._add(hidden, self._attention_out, attend(query, cache), self._attention_norm)
+
+    def store_encoded(self, encoded: Tensor, tokens: Tokens, cache: LayerCache) -> None:
+        heads = replace(self._heads, query=0)
+        self._kernels.rope_and_store(
+            self._cross_keys(encoded, None), heads, tokens, cache, None, None
+        )
+
+    def cross_attention(self, hidden: Tensor, cache: LayerCache, attend: Attend) -> None:
+        query = self._cross_query(hidden, self._before(self._cross_norm))
+        self._add(hidden, self._cross_out, attend(query, cache), self._cross_norm)
 
     def mlp(self, hidden: Tensor) -> None:
-        self._mlp_out.add_to(hidden, self._mlp_in(hidden, self._mlp_norm, self._activation))
+        inner = self._mlp_in(hidden, self._before(self._mlp_norm), self._activation)
+        self._add(hidden, self._mlp_out, inner, self._mlp_norm)
+
+    def _before(self, norm: Norm) -> Norm | None:
+        return None if self._post_norm else norm
+
+    def _add(self, hidden: Tensor, out: RowLinear, x: Tensor, norm: Norm) -> None:
+        out.add_to(hidden, x)
+        if self._post_norm:
+            hidden.copy_(self._kernels.normalize(hidden, norm))
 
 
 def _heads(spec: ModelSpec, rank: int, size: int) -> Heads:
     queries, kv = head_share(spec.query_heads, spec.kv_heads, rank, size)
-    return Heads(len(queries), len(kv), spec.head_dim)
+    return Heads(len(queries), len(kv), spec.head_dim, spec.scaled_attention)
 
 
 def _norm(spec: ModelSpec, weights: Weights, name: str, size: int) -> Norm:
@@ -137,8 +215,10 @@ def _norm(spec: ModelSpec, weights: Weights, name: str, size: int) -> Norm:
     return Norm(weights.whole(f"{name}.weight", size), bias, spec.norm_eps)
 
 
-def _qkv_outputs(spec: ModelSpec, at: str, queries: range, kv: range) -> list[Outputs]:
-    names, dim = spec.names.qkv, spec.head_dim
+def _qkv_outputs(
+    spec: ModelSpec, at: str, names: tuple[str, ...], queries: range, kv: range
+) -> list[Outputs]:
+    dim = spec.head_dim
     totals = [spec.query_heads * dim, spec.kv_heads * dim, spec.kv_heads * dim]
     starts = [0, 0, 0]
     if len(names) == 1:

@@ -27,6 +27,10 @@ class StoredWeights:
             for name in file.keys():  # noqa: SIM118
                 if not name.endswith(names.derived):
                     self._stored[name.removeprefix(names.prefix)] = file.get_slice(name)
+        for alias, name in names.aliases:
+            if alias in self._stored:
+                self._stored.setdefault(name, self._stored.pop(alias))
+        self._zeros = names.zeros
 
     def ties(self, embedding: str, head: str) -> bool:
         """Whether just one of the two is stored. It then stands under the embedding's name."""
@@ -43,7 +47,7 @@ class StoredWeights:
 
     def check(self, weights: Weights, elsewhere: set[str]) -> None:
         """Every parameter must be stored, and all that is stored must be used by some rank."""
-        wanted = {piece.name: piece for piece, _ in weights.pieces}
+        wanted = {piece.name: piece for piece, _ in weights.pieces if not self._is_zero(piece)}
         if missing := sorted(wanted.keys() - self._stored.keys()):
             raise ConfigError(f"the checkpoint lacks {_some(missing)}")
         if unused := sorted(self._stored.keys() - wanted.keys() - elsewhere):
@@ -64,12 +68,18 @@ class StoredWeights:
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             list(pool.map(self._copy, *zip(*weights.pieces, strict=True)))
 
+    def _is_zero(self, piece: Piece) -> bool:
+        return piece.name.endswith(self._zeros) and piece.name not in self._stored
+
     def _copy(self, piece: Piece, target: Tensor) -> None:
         if not target.numel():  # a rank's stretch of a small vocabulary may be all padding
             return
-        stored = self._stored[piece.name]
-        index = tuple(slice(part.start, part.stop) for part in piece.part)
-        source = stored[index[::-1]].T if piece.transposed else stored[index]
+        if self._is_zero(piece):
+            source = torch.zeros(target.shape)
+        else:
+            stored = self._stored[piece.name]
+            index = tuple(slice(part.start, part.stop) for part in piece.part)
+            source = stored[index[::-1]].T if piece.transposed else stored[index]
         # A stream each, or the copies would queue behind one another.
         with torch.cuda.stream(torch.cuda.Stream(target.device) if target.is_cuda else None):
             target.copy_(source)

@@ -1,12 +1,16 @@
-"""A decoder-only transformer, described without torch."""
+"""A transformer, described without torch."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.parallel.shards import stage_layers
 
 T = TypeVar("T")
+FRAMES_A_POSITION = 2  # of an encoder that takes features
+SHARED_EMBEDDINGS = tuple(
+    (f"{stack}.embed_tokens.weight", "shared.weight") for stack in ("decoder", "encoder")
+)
 
 
 @dataclass(frozen=True)
@@ -49,23 +53,56 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class RelativeBias:
+    """A learned score for each head and each bucket of distances, the same in all layers."""
+
+    name: str
+    buckets: int
+    reach: int  # keys further away than this are all alike
+    both_ways: bool
+
+    def __post_init__(self) -> None:
+        if not 4 <= self.buckets < 2 * self.reach <= 1 << 20:
+            raise ConfigError(
+                f"config.json: {self.buckets} relative attention buckets cannot cover a distance "
+                f"of {self.reach}"
+            )
+
+
+class Cross(NamedTuple):
+    """Where a layer keeps its attention to the encoder's output."""
+
+    norm: str
+    query: str
+    key: str
+    value: str
+    out: str
+
+
+@dataclass(frozen=True)
 class Names:
-    """Where a checkpoint keeps things. Those after `layer` are inside each layer."""
+    """Where a checkpoint keeps things. From `attention_norm` to `mlp_out`, inside each layer."""
 
     prefix: str  # which checkpoints may or may not put before the rest
     embedding: str
     positions: str | None
-    final_norm: str
+    final_norm: str | None
     layer: str
     attention_norm: str
     qkv: tuple[str, ...]  # three tensors, or one that holds all
     qk_norms: tuple[str, str] | None
     attention_out: str
     mlp_norm: str
-    mlp_in: tuple[str, ...]  # gate and up for SwiGLU; one for GELU
+    mlp_in: tuple[str, ...]  # gate and up, or just one
     mlp_out: str
     derived: tuple[str, ...]  # endings of tensors that old checkpoints hold and nothing needs
     transposed_linears: bool = False
+    cross: Cross | None = None
+    embedding_norm: str | None = None
+    convolutions: tuple[str, ...] = ()  # in place of the embedding
+    logit_bias: str | None = None
+    aliases: tuple[tuple[str, str], ...] = ()  # a tensor, and the one that it may stand in for
+    zeros: tuple[str, ...] = ()  # endings of tensors that are zero unless they are stored
 
 
 @dataclass(frozen=True)
@@ -87,6 +124,16 @@ class ModelSpec:
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
+    activation: str | None = None  # an `Activation`'s name; otherwise SWIGLU, or GELU_TANH ungated
+    post_norm: bool = False  # a layer's norms follow its sums
+    first_position: int = 0  # the row of `names.positions`
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    scaled_attention: bool = True
+    relative_bias: RelativeBias | None = None
+    overflows_float16: bool = False
+    features: int = 0  # of a frame, if it takes frames and not tokens
+    encoder: "ModelSpec | None" = None
 
     def __post_init__(self) -> None:
         if self.query_heads % self.kv_heads:
@@ -100,6 +147,7 @@ class ModelSpec:
     @property
     def layer_parameters(self) -> int:
         attention = 2 * (self.query_heads + self.kv_heads) * self.head_dim
+        attention += 2 * self.query_heads * self.head_dim if self.names.cross else 0
         return self.hidden_size * (attention + (len(self.names.mlp_in) + 1) * self.inner_size)
 
     def layers_by_stage(self, stages: int) -> list[range]:

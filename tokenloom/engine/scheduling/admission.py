@@ -7,6 +7,7 @@ from tokenloom.engine.frames import Join, WorkerInfo
 from tokenloom.engine.results import State
 from tokenloom.engine.scheduling.capacity import Policy
 from tokenloom.engine.scheduling.chunking import Chunking
+from tokenloom.engine.scheduling.encoder_stage import EncoderStage
 from tokenloom.engine.scheduling.promises import Promises
 from tokenloom.engine.scheduling.roster import Roster
 from tokenloom.engine.scheduling.sequence import Sequence
@@ -32,6 +33,7 @@ class Admission:
     ) -> None:
         self._roster, self._policy, self._chunking = roster, policy, chunking
         self._promises = Promises(info, roster, policy)
+        self.encoders = EncoderStage(info, roster)
         self._table, self._kv, self._queue = roster.table, roster.kv, roster.queue
         self.closed = False  # to all but those that have begun, and the scheduler's own
         self.weights_version = 0
@@ -52,6 +54,7 @@ class Admission:
         idle = not (self._roster.flights or table.owed(table.order).any())
         round_ = _Round(budget, idle)
         self._queue.wake()
+        self.encoders.begin_step()
         while (sequence := self._queue.first()) and self._consider(sequence, round_):
             pass
         for sequence in round_.passed:
@@ -73,6 +76,8 @@ class Admission:
             round_.promised = None
             return not round_.forks and self._preempt(sequence)
         if not (self._has_budget(sequence.job.priority, round_) or lock_step or parent):
+            return False
+        if sequence.job.encoder_input and not (lock_step or self.encoders.has_room(sequence)):
             return False
         if round_.promised is None:
             round_.promised = self._promises.to_running()
@@ -174,8 +179,10 @@ class Admission:
         self._queue.discard(sequence)
         roster.states.move(sequence, State.RUNNING)
         sequence.weights_version = self.weights_version
+        # Whatever it reuses must be held before any block is allocated, which might evict it.
+        encoded = self.encoders.share(sequence) if job.encoder_input else 0
         if sequence.wait_time_us is None:
-            sequence.wait_time_us, sequence.cached_tokens = sequence.age_us, reuse.tokens
+            sequence.wait_time_us, sequence.cached_tokens = sequence.age_us, reuse.tokens + encoded
             roster.ledger.admitted(sequence)
             if not sample and job.counted:
                 self._kv.count_lookup(reuse.tokens, len(job.prompt))
@@ -190,6 +197,9 @@ class Admission:
         self._kv.seat(sequence.holding, slot, sequence.tokens[:-1])
         self._table.room[slot] = self._kv.room(sequence.holding)
         standing = team.standing(sample) if team else ()
-        return Join(
+        join = Join(
             slot, sequence.tokens, len(job.prompt), reuse.tokens, sample, job.sampling, standing
         )
+        if job.encoder_input:
+            join.cross = self.encoders.seat(sequence)
+        return join

@@ -32,6 +32,8 @@ class Promises:
         """With those that it takes at once."""
         needs = max(self._blocks(sequence) - len(reuse.tables[0]), 0)
         taken = 0 if sequence.kept else self._kv.cost(reuse)
+        if sequence.job.encoder_input:
+            taken += self._kv.cross.cost(sequence.job)
         if not self._most:
             return taken + needs
         singly_held = self._kv.count_holders(reuse.tables, 1)

@@ -1,11 +1,13 @@
 """The KV cache's memory and block tables. Layers that keep the same tokens form a group."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.kernels.data import Heads, LayerCache
-from tokenloom.kernels.transfer import upload
+from tokenloom.kernels.transfer import SlotSettings, upload
 
 
 class KVStore:
@@ -22,6 +24,10 @@ class KVStore:
         width = limits.max_model_len // limits.block_size + 2
         self.host_tables = np.zeros((len(self.windows), limits.max_batch_size, width), np.int32)
         self.tables = upload(self.host_tables, limits.device)
+        # By slot, the blocks that hold the keys and values of an encoder's output, and how many.
+        width = limits.max_encoder_len and limits.max_encoder_len // limits.block_size + 2
+        self.cross_table = SlotSettings(limits.max_batch_size, width, np.int32, limits.device)
+        self.cross_lengths = SlotSettings(limits.max_batch_size, 1, np.int32, limits.device)
         self.allocate(1)
 
     def allocate(self, blocks: int) -> None:
@@ -39,7 +45,13 @@ class KVStore:
         for window in self._layer_windows:
             group = self.windows.index(window)
             keys, values = next(unused[group])
-            self.layers.append(LayerCache(keys, values, self.tables[group], window))
+            layer = LayerCache(keys, values, self.tables[group], window)
+            if self._limits.max_encoder_len:
+                cross = LayerCache(
+                    keys, values, self.cross_table.tensor, 0, self.cross_lengths.tensor[:, 0]
+                )
+                layer = replace(layer, cross=cross)
+            self.layers.append(layer)
 
     def assign(self, entries: list[int]) -> None:
         *where, blocks = np.array(entries).reshape(-1, 4).T

@@ -23,6 +23,8 @@ class Limits:
     max_num_tokens: int
     max_graph_tokens: int
     block_size: int
+    max_encoder_len: int = 0  # of one input; 0 without an encoder
+    max_encoder_tokens: int = 0  # of a step
 
 
 def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Limits:
@@ -36,7 +38,8 @@ def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Lim
     checked_config(config, device="cuda" if gpu else "cpu")
     dtype = config.dtype
     if dtype == "auto":
-        dtype = ("float16" if spec.dtype == "float16" else "bfloat16") if gpu else "float32"
+        half = "float16" if spec.dtype == "float16" and not spec.overflows_float16 else "bfloat16"
+        dtype = half if gpu else "float32"
 
     length = config.max_model_len or spec.max_positions
     graphed = _GRAPHED_LAYER_FLOP * config.tp // (2 * spec.layer_parameters)
@@ -45,6 +48,7 @@ def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Lim
     step = 512 if not gpu else graphed if serving and graphed == _MOST_GRAPHED else 8192
     tokens = config.max_num_tokens or max(step, config.max_batch_size or 0)
     batch = min(1024 if gpu else 64, tokens, max(_HISTORY_ENTRIES // length, 16))
+    encoder = spec.encoder
     return Limits(
         device=torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu"),
         dtype=getattr(torch, dtype),
@@ -53,4 +57,6 @@ def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Lim
         max_num_tokens=tokens,
         max_graph_tokens=graphed,
         block_size=config.block_size or (64 if gpu else 16),
+        max_encoder_len=(encoder.max_positions if encoder.features else length) if encoder else 0,
+        max_encoder_tokens=(config.max_encoder_tokens or tokens) if encoder else 0,
     )

@@ -17,7 +17,7 @@ class _Gather:
 
     rows: Tensor  # [sequences, queries]: index among the step's tokens
     entries: Tensor  # [sequences * kv heads * keys]: row of the flattened cache
-    mask: Tensor  # [sequences, 1, queries, keys]: 0, or minus infinity
+    mask: Tensor  # [sequences, 1 or heads, queries, keys]: the bias or 0, or minus infinity
 
 
 class GatheredAttention:
@@ -60,11 +60,13 @@ class GatheredAttention:
         )
         if count == 1:  # a group's heads stand in for queries, so its keys are read once
             queries = query.view(sequences, heads.kv, heads.group, heads.dim)
-            mixed = F.scaled_dot_product_attention(queries, keys, values, gather.mask)
+            mask = gather.mask
+            mask = mask.reshape(*queries.shape[:3], -1) if mask.shape[1] > 1 else mask
+            mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=heads.scale)
         else:
             queries = query.view(sequences, count, heads.query, heads.dim).transpose(1, 2)
             mixed = F.scaled_dot_product_attention(
-                queries, keys, values, gather.mask, enable_gqa=True
+                queries, keys, values, gather.mask, scale=heads.scale, enable_gqa=True
             )
             mixed = mixed.transpose(1, 2)
         return mixed.reshape(query.shape)
@@ -72,16 +74,22 @@ class GatheredAttention:
     def _gather(self, rows: Tensor, cache: LayerCache, tokens: Tokens) -> _Gather:
         device, block_size = cache.keys.device, cache.keys.shape[2]
         rows = rows.to(device)
-        places = tokens.places[rows].long()
+        slots, places = tokens.slots[rows[:, :1]], tokens.places[rows].long()
+        # A token that sees all keys is masked as if it were the last.
+        seen_from = places if cache.lengths is None else cache.lengths[slots].long() - 1
         window = cache.window or cache.table.shape[1] * block_size
-        oldest, newest = (places[:, :1] - window + 1).clamp(min=0), places[:, -1:]
+        oldest, newest = (seen_from[:, :1] - window + 1).clamp(min=0), seen_from[:, -1:]
         key_places = oldest + torch.arange(int((newest - oldest).max()) + 1, device=device)
-        ages = places[:, None, :, None] - key_places[:, None, None, :]
+        ages = seen_from[:, None, :, None] - key_places[:, None, None, :]
         # Padding repeats the newest key: what lies behind it may be another request's NaN.
-        entries = cache_entries(cache, tokens.slots[rows[:, :1]], torch.minimum(key_places, newest))
+        entries = cache_entries(cache, slots, torch.minimum(key_places, newest))
         visible = (ages >= 0) & (ages < window)
-        if tokens.blinds is not None:
+        if tokens.blinds is not None and cache.lengths is None:
             nearest, beyond = tokens.blinds[rows][:, None].split(1, dim=3)
             visible &= (ages < nearest) | (ages >= beyond)
-        mask = torch.where(visible, 0, -torch.inf).to(cache.keys.dtype)
-        return _Gather(rows, entries.flatten(), mask)
+        mask = torch.where(visible, 0, -torch.inf)
+        if cache.bias is not None:
+            reach, ahead = cache.bias.shape[1] // 2, key_places[:, None, :] - places[:, :, None]
+            bias = cache.bias[:, ahead.clamp_(-reach, reach).add_(reach)].transpose(0, 1)
+            mask = bias.mul_(self._heads.scale).add_(mask)
+        return _Gather(rows, entries.flatten(), mask.to(cache.keys.dtype))

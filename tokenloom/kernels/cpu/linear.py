@@ -1,6 +1,8 @@
 """A linear layer with the norm before it and the activation or residual after it."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,13 @@ from torch import Tensor
 from tokenloom.kernels.data import Activation, Norm
 
 _FEW_ROWS = 64
+_CURVES: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.NONE: lambda x: x,
+    Activation.SWIGLU: F.silu,
+    Activation.GELU: F.gelu,
+    Activation.RELU: F.relu,
+    **dict.fromkeys((Activation.GELU_TANH, Activation.GEGLU), partial(F.gelu, approximate="tanh")),
+}
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -18,10 +27,10 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    if activation is Activation.SWIGLU:
+    if activation.gated:
         gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate).mul_(up)
-    return F.gelu(x, approximate="tanh") if activation is Activation.GELU_TANH else x
+        return _CURVES[activation](gate).mul_(up)
+    return _CURVES[activation](x)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

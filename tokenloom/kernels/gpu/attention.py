@@ -68,12 +68,14 @@ class PagedAttention:
 
     def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
         heads, out = self._limits.heads, query.new_empty(query.shape)
-        common = (out, cache.table, tokens.places)
-        scratch = (self._partials, self._partial_lses, math.log2(math.e) / math.sqrt(heads.dim))
+        common = (out, cache.table, tokens.places, cache.lengths, cache.bias)
+        blinds = tokens.blinds if cache.lengths is None else None
+        scratch = (self._partials, self._partial_lses, math.log2(math.e) * heads.scale)
         constants: dict[str, Any] = {
             "QUERY_STRIDE": query.stride(0), "KV_HEADS": heads.kv, "GROUP": heads.group,
             "DIM": heads.dim, "TABLE": cache.table.stride(0), "BLOCK": self._limits.block_size,
             "WINDOW": cache.window, "TILE_DIM": self._tile_dim,
+            "REACH": 0 if cache.bias is None else cache.bias.shape[1] // 2,
         }  # fmt: skip
         tile = self._prefill
         for count, items, members in (
@@ -95,7 +97,7 @@ class PagedAttention:
             tile = tiling.decode(self._gpu.hardware, programs, *self._sizes)
             self._gpu.chain(
                 decode_attention, (programs,),
-                query, cache.keys, cache.values, *common, tokens.blinds, self._decode_items,
+                query, cache.keys, cache.values, *common, blinds, self._decode_items,
                 self._counters, *scratch, **constants,
                 TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
                 PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,

@@ -3,6 +3,7 @@
 The query heads of a group share a tile, so its keys are read once. Scores are in base 2. A tile of
 keys never crosses a block. `attention_plan.py` writes the items and says what their fields are.
 A *partial* is the attention over some of a token's keys, with its log-sum-exp for merging.
+`lengths` and `bias` are `LayerCache`'s, and are compiled out where they are None.
 """
 
 import triton
@@ -31,11 +32,20 @@ def _cache_row(blocks, start, kv_head, KV_HEADS: tl.constexpr, BLOCK: tl.constex
 
 
 @triton.jit
+def _bias(bias, head, ahead, REACH: tl.constexpr):
+    """For keys that lie so far after their queries."""
+    return tl.load(
+        bias + head * (2 * REACH + 1) + REACH + tl.minimum(tl.maximum(ahead, -REACH), REACH)
+    )
+
+
+@triton.jit
 def prefill_attention(
-    query, keys, values, out, table, places, items, members, partials, partial_lses, scale,
+    query, keys, values, out, table, places, lengths, bias, items, members,
+    partials, partial_lses, scale,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
-    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Many queries against one sequence's keys. Bound by the matrix units.
 
@@ -54,9 +64,14 @@ def prefill_attention(
         oldest, unmasked = tl.load(item + 3), tl.load(item + 4)
     else:
         token, place = first + offset, tl.load(places + first)
-        oldest, unmasked = 0, (place + 1) // TILE_KEYS * TILE_KEYS
+        oldest, unmasked, end = 0, (place + 1) // TILE_KEYS * TILE_KEYS, place + count
+        if lengths is not None:
+            end = tl.load(lengths + tl.load(item + 2))
+            unmasked = end // TILE_KEYS * TILE_KEYS
         if WINDOW > 0:
             oldest = tl.maximum(place - WINDOW + 1, 0) // TILE_KEYS * TILE_KEYS
+    if bias is not None:
+        ahead = tl.arange(0, TILE_KEYS)[None, :] - tl.load(places + token)[:, None]
     token = token.to(tl.int64)
     queries = tl.load(query + (token * QUERY_STRIDE + head * DIM)[:, None] + dims, dims < DIM, 0.0)
 
@@ -67,6 +82,8 @@ def prefill_attention(
     row = _cache_row(blocks, oldest, kv_head, KV_HEADS, BLOCK)
     for start in range(oldest, unmasked, TILE_KEYS):
         scores = tl.dot(queries, tl.trans(keys.load([row, 0])), input_precision="ieee")
+        if bias is not None:
+            scores += _bias(bias, head[:, None], start + ahead, REACH)
         if WINDOW > 0:
             ages = (place + offset)[:, None] - (start + tl.arange(0, TILE_KEYS))[None, :]
             scores = tl.where(ages < WINDOW, scores, -float("inf"))
@@ -80,16 +97,21 @@ def prefill_attention(
         tl.store(partials + cell[:, None] * DIM + dims, mixed / total[:, None], inside)
         tl.store(partial_lses + cell, peak + tl.log2(total), lanes < count * GROUP)
     else:
-        for start in tl.range(unmasked, place + count, TILE_KEYS, num_stages=1):
+        for start in tl.range(unmasked, end, TILE_KEYS, num_stages=1):
             row = _cache_row(blocks, start, kv_head, KV_HEADS, BLOCK)
             key_places = start + tl.arange(0, TILE_KEYS)
             key_tile, value_tile = keys.load([row, 0]), values.load([row, 0])
             scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
-            ages = (place + offset)[:, None] - key_places[None, :]
-            visible = (ages >= 0) & (ages < WINDOW) if WINDOW > 0 else ages >= 0
+            if bias is not None:
+                scores += _bias(bias, head[:, None], start + ahead, REACH)
+            if lengths is not None:
+                visible = (key_places < end)[None, :]
+            else:
+                ages = (place + offset)[:, None] - key_places[None, :]
+                visible = (ages >= 0) & (ages < WINDOW) if WINDOW > 0 else ages >= 0
             scores = tl.where(visible, scores, -float("inf"))
             # What lies past the sequence's end may be NaN, which a weight of 0 would not remove.
-            value_tile = tl.where((key_places < place + count)[:, None], value_tile, 0.0)
+            value_tile = tl.where((key_places < end)[:, None], value_tile, 0.0)
             peak, total, mixed = _accumulate(scores, value_tile, peak, total, mixed, scale)
         target = out + ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + dims
         tl.store(target, mixed / total[:, None], inside)
@@ -126,10 +148,11 @@ def _merge(
 
 @triton.jit
 def decode_attention(
-    query, keys, values, out, table, places, blinds, items, counters, partials, partial_lses, scale,
+    query, keys, values, out, table, places, lengths, bias, blinds, items, counters,
+    partials, partial_lses, scale,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
-    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_GROUP: tl.constexpr,
+    REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_GROUP: tl.constexpr,
     PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One token against a part of its sequence's keys. Bound by reading them.
@@ -141,7 +164,8 @@ def decode_attention(
     parts, token, blocks = tl.load(item), tl.load(item + 1), table + tl.load(item + 2) * TABLE
     part, oldest = tl.load(item + 3), tl.load(item + 4)
     first_entry, shared_entries = tl.load(item + 5), tl.load(item + 6)
-    length = tl.load(places + token) + 1
+    place = tl.load(places + token)
+    length = place + 1 if lengths is None else tl.load(lengths + tl.load(item + 2))
     if WINDOW > 0:
         oldest = tl.maximum(length - WINDOW, 0) // TILE_KEYS * TILE_KEYS
     share = tl.cdiv(tl.cdiv(length - oldest, TILE_KEYS), tl.maximum(parts, 1)) * TILE_KEYS
@@ -182,6 +206,9 @@ def decode_attention(
         key_tile = tl.load(keys + cells, wanted, 0.0)
         value_tile = tl.load(values + cells, wanted, 0.0)
         scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
+        if bias is not None:  # a group of one head has a bias for all lanes
+            head = kv_head * GROUP + (tl.minimum(lanes, GROUP - 1)[:, None] if GROUP > 1 else 0)
+            scores += _bias(bias, head, (start + key_lanes - place)[None, :], REACH)
         scores = tl.where(visible[None, :], scores, -float("inf"))
         peak, total, mixed = _accumulate(scores, value_tile, peak, total, mixed, scale)
         row = _cache_row(blocks, start + TILE_KEYS, kv_head, KV_HEADS, BLOCK)

@@ -10,6 +10,9 @@ from tokenloom.kernels.gpu.device import Gpu, await_inputs
 
 SWIGLU = tl.constexpr(Activation.SWIGLU.value)
 GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
+GELU = tl.constexpr(Activation.GELU.value)
+RELU = tl.constexpr(Activation.RELU.value)
+GEGLU = tl.constexpr(Activation.GEGLU.value)
 
 
 @triton.jit
@@ -18,9 +21,17 @@ def swiglu(gate, up):
 
 
 @triton.jit
-def gelu_tanh(x):
-    # (1 + tanh(z)) / 2 is sigmoid(2z).
-    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+def curve(x, ACTIVATION: tl.constexpr):
+    """The activation of float32 `x`; for a gated one, of its gate."""
+    if ACTIVATION == SWIGLU:
+        x = x * tl.sigmoid(x)
+    elif ACTIVATION == GELU_TANH or ACTIVATION == GEGLU:  # (1 + tanh(z)) / 2 is sigmoid(2z)
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == GELU:
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == RELU:
+        x = tl.where(x < 0, 0.0, x)  # a maximum would hide NaN
+    return x
 
 
 @triton.jit
@@ -50,11 +61,11 @@ def _activate(
     columns = program % tiles * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
     await_inputs(CHAINED)
-    if ACTIVATION == SWIGLU:
+    if ACTIVATION == SWIGLU or ACTIVATION == GEGLU:
         gate = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32)
-        y = swiglu(gate, tl.load(x + (row * 2 + 1) * WIDTH + columns, inside))
+        y = curve(gate, ACTIVATION) * tl.load(x + (row * 2 + 1) * WIDTH + columns, inside)
     else:
-        y = gelu_tanh(tl.load(x + row * WIDTH + columns, inside).to(tl.float32))
+        y = curve(tl.load(x + row * WIDTH + columns, inside).to(tl.float32), ACTIVATION)
     tl.store(out + row * WIDTH + columns, y, inside)
 
 
@@ -71,7 +82,7 @@ def normalize(gpu: Gpu, x: Tensor, norm: Norm) -> Tensor:
 def activate(gpu: Gpu, x: Tensor, activation: Activation) -> Tensor:
     if activation is Activation.NONE:
         return x
-    rows, width = x.shape[0], x.shape[1] // (2 if activation is Activation.SWIGLU else 1)
+    rows, width = x.shape[0], x.shape[1] // (2 if activation.gated else 1)
     out = x.new_empty(rows, width)
     gpu.chain(
         _activate, (rows * triton.cdiv(width, 1024),), x, out,

@@ -1,0 +1,103 @@
+"""The blocks that hold the keys and values of an encoder's output.
+
+They have the shape of the decoder's own, so both come from one pool, and neither has to be sized.
+A sequence holds them only while it has a slot. They are all of use or none is, and the host never
+takes them: running the encoder again is faster than loading them back.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from tokenloom.engine.cache.group import DEVICE_ONLY
+from tokenloom.engine.cache.pool import BlockPool
+from tokenloom.engine.frames import EncoderInput, Job, WorkerInfo
+
+
+@dataclass(slots=True)
+class Encoded:
+    """A request's blocks, which all of its sequences share."""
+
+    key: int  # the job's
+    names: list[bytes]  # none if others may not find them
+    blocks: list[int]
+    sequences: int = 1
+    step: int = -1  # in which the encoder fills them
+
+
+class CrossCache:
+    def __init__(self, pool: BlockPool, info: WorkerInfo, prefix_cache: bool) -> None:
+        self._pool, self._info, self._prefix_cache = pool, info, prefix_cache
+        self._held: dict[int, Encoded] = {}
+        self.counts: Counter[str] = Counter()
+
+    def reusable(self, job: Job) -> list[int]:
+        """The blocks that one more of its sequences would share. Without any, it needs its own."""
+        if held := self._held.get(job.key):
+            return held.blocks
+        return [] if encoder_input(job).returned else self.find(self._names(job))
+
+    def find(self, names: list[bytes]) -> list[int]:
+        blocks = [block for name in names if (block := self._pool.find(name)) is not None]
+        return blocks if len(blocks) == len(names) else []
+
+    def cost(self, job: Job) -> int:
+        """Free blocks that seating one more of its sequences uses up."""
+        blocks = self.reusable(job)
+        return sum(not self._pool.holders(b) for b in blocks) if blocks else self._size(job)
+
+    def share(self, job: Job) -> Encoded | None:
+        if held := self._held.get(job.key):
+            held.sequences += 1
+        elif blocks := self.reusable(job):
+            self._pool.share(blocks)
+            held = self._hold(job, blocks, "reused")
+        return held
+
+    def allocate(self, job: Job) -> Encoded:
+        """Others find the blocks at once, so the step being launched must fill them."""
+        for name in self._names(job):
+            self._pool.erase(name)
+        held = self._hold(job, [self._pool.allocate() for _ in range(self._size(job))], "missed")
+        for block, name in zip(held.blocks, held.names, strict=False):
+            self._pool.publish(block, name)
+        return held
+
+    def release(self, held: Encoded, sound: bool) -> None:
+        for name in () if sound else held.names:
+            self._pool.erase(name)
+        held.sequences -= 1
+        if not held.sequences:
+            self._pool.release(self._held.pop(held.key).blocks)
+
+    def stats(self) -> dict[str, Any]:
+        reused, missed = self.counts["reused"], self.counts["missed"]
+        return {
+            "total_blocks": self._info.blocks,
+            "used_blocks": len({block for held in self._held.values() for block in held.blocks}),
+            "free_blocks": self._pool.free,
+            "block_size": self._info.block_size,
+            "reused_blocks": reused,
+            "missed_blocks": missed,
+            "hit_rate": reused / max(reused + missed, 1),
+        }
+
+    def _hold(self, job: Job, blocks: list[int], how: str) -> Encoded:
+        self.counts[how] += len(blocks) * job.counted
+        held = self._held[job.key] = Encoded(job.key, self._names(job), blocks)
+        return held
+
+    def _size(self, job: Job) -> int:
+        return -(-encoder_input(job).length // self._info.block_size)
+
+    def _names(self, job: Job) -> list[bytes]:
+        if not self._prefix_cache or (job.cache_use and job.cache_use.private):
+            return []
+        stem = DEVICE_ONLY + sha256(encoder_input(job).digest + job.salt.encode()).digest()
+        return [stem + b"%d" % index for index in range(self._size(job))]
+
+
+def encoder_input(job: Job) -> EncoderInput:
+    assert job.encoder_input is not None
+    return job.encoder_input

@@ -1,0 +1,57 @@
+"""The encoder's part of a step: the inputs of those that join in it, under a budget of its own.
+
+An input cannot be cut into chunks, since each of its positions sees all others. The worker encodes
+before it decodes, so a sequence may draw its first token in the step that it joins.
+"""
+
+from tokenloom.engine.cache.cross import encoder_input
+from tokenloom.engine.frames import CrossKV, WorkerInfo
+from tokenloom.engine.scheduling.roster import Roster
+from tokenloom.engine.scheduling.sequence import Sequence
+
+
+class EncoderStage:
+    def __init__(self, info: WorkerInfo, roster: Roster) -> None:
+        self._budget, self._roster, self._cache = info.max_encoder_tokens, roster, roster.kv.cross
+        self._taken = 0  # of the present step's budget
+        self._next: int | None = None  # the key of the sequence that found none left
+
+    def begin_step(self) -> None:
+        self._taken, self._next = 0, None
+
+    def has_room(self, sequence: Sequence) -> bool:
+        """The first of a step always has, however long it is."""
+        fits = not self._taken or self._taken + encoder_input(sequence.job).length <= self._budget
+        if fits or (self._cache.reusable(sequence.job) and not _owes_output(sequence)):
+            return True
+        self._next = sequence.key
+        return False
+
+    def share(self, sequence: Sequence) -> int:
+        """Hold what the encoder has already made of its input. Gives the positions of that."""
+        sequence.holding.encoded = self._cache.share(sequence.job)
+        return encoder_input(sequence.job).length if sequence.holding.encoded else 0
+
+    def seat(self, sequence: Sequence) -> CrossKV:
+        """After `share`."""
+        job, held, roster = sequence.job, sequence.holding.encoded, self._roster
+        given, returned = encoder_input(job), _owes_output(sequence)
+        if held and not returned:
+            return CrossKV(held.blocks, given.length)
+        held = sequence.holding.encoded = held or self._cache.allocate(job)
+        held.step = roster.flights.next_number
+        self._taken += given.length
+        roster.ledger.encoded(given.length * job.counted)
+        return CrossKV(held.blocks, given.length, given.content, returned)
+
+    def has(self, sequence: Sequence) -> bool:
+        """Whether its input is being encoded, or waits only for the next step's budget."""
+        if sequence.slot is None:
+            return sequence.key == self._next and not sequence.held
+        held = sequence.holding.encoded
+        return held is not None and held.step >= self._roster.flights.landed
+
+
+def _owes_output(sequence: Sequence) -> bool:
+    """The first sample delivers it. A pause before its first token may have lost it."""
+    return encoder_input(sequence.job).returned and not (sequence.sample or sequence.output_length)
