@@ -52,11 +52,18 @@ class Scene:
             blind = range(0) if self.tokens.blinds is None else range(*self.tokens.blinds[row])
             ages = range(min(cache.window or place + 1, place + 1))
             seen = [place - age for age in ages if age not in blind]
+            if cache.lengths is not None:
+                seen = list(range(cache.lengths[slot]))
             keys, values = (
                 part[cache.table[slot]].transpose(0, 1).flatten(1, 2)[:, seen].double()
                 for part in (cache.keys, cache.values)
             )
-            scores = query.view(heads.kv, heads.group, -1) @ keys.mT / heads.dim**0.5
+            scores = query.view(heads.kv, heads.group, -1) @ keys.mT
+            if cache.bias is not None:
+                reach = cache.bias.shape[1] // 2
+                columns = [reach + max(-reach, min(key - place, reach)) for key in seen]
+                scores += cache.bias[:, columns].view(scores.shape)
+            scores /= heads.dim**0.5 if heads.scaled else 1
             rows.append((scores.softmax(-1) @ values).flatten())
         return torch.stack(rows)
 
@@ -103,6 +110,30 @@ def test_drafts_see_their_own_branches_and_share_only_settled_blocks():
     lengths, settled = scene.batch.lengths + 70, scene.batch.lengths - scene.batch.counts
     scene.batch = replace(scene.batch, lengths=lengths, drafts=drafts, settled=settled)
     scene.tokens = replace(scene.tokens, blinds=ints(blinds))
+    for kernels in TorchKernels(), triton_kernels():
+        assert_near(scene.attend(kernels), scene.textbook(), torch.float32)
+    assert scene.shape.shared_items
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    ("heads", "dtype"), [(Heads(2, 2, 64, scaled=False), HALF), (Heads(3, 1, 16), torch.float32)]
+)
+def test_a_bias_by_distance(heads, dtype, causal):
+    scene = Scene([(1, 1), (260, 1), (70, 70), (150, 9)], heads, 64, dtype)
+    lengths = None if causal else ints(scene.batch.lengths)
+    scene.cache = replace(scene.cache, lengths=lengths, bias=randn(heads.query, 41, scale=3))
+    scene.query /= 1 if heads.scaled else 8
+    for kernels in TorchKernels(), triton_kernels():
+        assert_near(scene.attend(kernels), scene.textbook(), dtype)
+
+
+def test_tokens_see_all_the_keys_of_another_sequence_wherever_they_stand():
+    sequences = [(1500, 1)] * 8 + [(3, 1), (64, 1), (128, 5), (33, 30)]
+    scene = Scene(sequences, Heads(1, 1, 32), 64, torch.float32, shared=[(list(range(8)), 24)])
+    places, blinds = ints(np.arange(45) + 10), ints([(0, 2)] * 45)
+    scene.tokens = replace(scene.tokens, places=places, blinds=blinds)
+    scene.cache = replace(scene.cache, lengths=ints(scene.batch.lengths), bias=randn(1, 41))
     for kernels in TorchKernels(), triton_kernels():
         assert_near(scene.attend(kernels), scene.textbook(), torch.float32)
     assert scene.shape.shared_items

@@ -58,7 +58,9 @@ FAMILIES = {
         num_attention_heads=16, num_key_value_heads=4, max_position_embeddings=4096,
     ),
     "t5": lambda: hf.T5Config(**_T5),
-    "flan-t5": lambda: hf.T5Config(**_T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
+    "flan-t5": lambda: hf.T5Config(
+        **_T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False
+    ),
     "bart": lambda: hf.BartConfig(**_BART, max_position_embeddings=256, scale_embedding=True),
     "whisper": lambda: hf.WhisperConfig(
         **_BART, num_mel_bins=8, max_source_positions=75, max_target_positions=64,

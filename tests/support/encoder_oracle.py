@@ -10,6 +10,10 @@ from tests.support.checkpoints import auto_class
 from tests.support.oracle import random_ids
 
 GREEDY = {"temperature": 0, "logprobs": 0}
+SMALL = {
+    "dtype": "float32", "block_size": 16, "kv_cache_tokens": 512, "max_batch_size": 16,
+    "max_num_tokens": 32, "max_encoder_tokens": 100,
+}  # fmt: skip
 
 
 @cache
@@ -25,22 +29,41 @@ def source(family, length, seed=0):
     return {"encoder_input": random_ids(length, length + seed)}
 
 
-def _inputs(given):
+def _inputs(given, dtype=torch.float32):
     if "encoder_features" in given:
-        return {"input_features": torch.tensor(given["encoder_features"]).float().T[None]}
+        return {"input_features": torch.tensor(given["encoder_features"]).to(dtype).T[None]}
     return {"input_ids": torch.tensor([given["encoder_input"]])}
 
 
 @torch.no_grad()
+def run(module, given, decoder_ids):
+    return module(**_inputs(given, module.dtype), decoder_input_ids=torch.tensor([decoder_ids]))
+
+
 def forward(model, given, decoder_ids):
-    return reference(model)(**_inputs(given), decoder_input_ids=torch.tensor([decoder_ids]))
+    return run(reference(model), given, decoder_ids)
 
 
 def generate(model, given, **settings):
-    """The plain loop: Whisper's own wraps it in its prompts and segments."""
+    """The plain loop: Whisper's own wraps it in prompts and segments. transformers' cache fails
+    on a T5 whose decoder is deeper than its encoder.
+    """
     return GenerationMixin.generate(
-        reference(model), **_inputs(given), return_dict_in_generate=True, **settings
+        reference(model),
+        **_inputs(given),
+        return_dict_in_generate=True,
+        use_cache=False,
+        **settings,
     )
+
+
+def assert_beams_match(model, given, result, **settings):
+    count = len(result.outputs)
+    found = generate(model, given, num_return_sequences=count, output_scores=True, **settings)
+    lengths, start = (found.beam_indices >= 0).sum(1), -found.beam_indices.shape[1]
+    expected = [row[start:][:n].tolist() for row, n in zip(found.sequences, lengths, strict=True)]
+    assert [output.token_ids for output in result.outputs] == expected
+    np.testing.assert_allclose([o.score for o in result.outputs], found.sequences_scores, rtol=1e-3)
 
 
 def assert_greedy_matches(model, given, result, start=None):

@@ -8,7 +8,7 @@ import numpy as np
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.frames import EncoderInput, Floats, Ints, WorkerInfo
-from tokenloom.engine.intake.model_tokens import decoder_opening, follows_grammar, model_tokens
+from tokenloom.engine.intake.model_tokens import ModelTokens, follows_grammar
 from tokenloom.engine.intake.prompts import Prompt, Prompts
 from tokenloom.engine.models.spec import FRAMES_A_POSITION
 from tokenloom.engine.request import Request
@@ -19,6 +19,7 @@ _NEVER = {
     "prefix_name": "the encoder's input shapes all of the decoder's KV",
     "position_ids": "its positions are fixed",
     "prompt_table": "its embeddings are fixed",
+    "lora": "it takes no adapters",
     "pooling": "ask for encoder_output in returns",
 }
 _OF_THE_ENCODERS_TEXT = ("add_special_tokens", "truncate_prompt_tokens")
@@ -29,8 +30,9 @@ class EncoderPrompts(Prompts):
         super().__init__(checkpoint, tokenizer, info)
         assert checkpoint.spec.encoder is not None
         self._features, self._longest = checkpoint.spec.encoder.features, info.max_encoder_len
-        self._forced = decoder_opening(checkpoint)
-        self._first = model_tokens(checkpoint, "forced_bos_token_id")[:1]
+        named = ModelTokens(checkpoint.generation, info.vocab_size)
+        self._forced, self._first = named.decoder_opening(), named.first
+        self._start_token = self._forced.pop(0)
 
     def of(self, request: Request) -> Prompt:
         self._check_fields(request)
@@ -109,8 +111,8 @@ class EncoderPrompts(Prompts):
         """The decoder's prompt, and the tokens forced on what follows."""
         forced = {} if own else dict(self._forced)
         # A transcript's start token comes after any earlier text.
-        started = self._forced[0] in (own if self._features else own[:1])
-        tokens = own.copy() if started else [self._forced[0], *own]
+        started = self._start_token in (own if self._features else own[:1])
+        tokens = own.copy() if started else [self._start_token, *own]
         while len(tokens) in forced:
             tokens.append(forced.pop(len(tokens)))
         if guided:

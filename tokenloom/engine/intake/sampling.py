@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import ConfigError, RequestError, invalid
 from tokenloom.engine.frames import BeamSettings, Bias, Decay, Ints, Sampling, Scoring, WorkerInfo
-from tokenloom.engine.intake.model_tokens import follows_grammar, model_tokens
+from tokenloom.engine.intake.model_tokens import ModelTokens, follows_grammar
 from tokenloom.engine.intake.prompts import Prompt
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.tokenizer import Tokenizer
@@ -34,11 +34,9 @@ class Samplings:
         self._tokenizer, self._info = tokenizer, info
         self.max_beam_width = min(config.max_beam_width or DEFAULT_BEAM_LIMIT, info.max_batch_size)
         self._defaults: dict[str, Any] = dict(_DEFAULTS)
-        self._suppressed = [
-            model_tokens(checkpoint, name) for name in ("suppress_tokens", "begin_suppress_tokens")
-        ]
-        self._first = model_tokens(checkpoint, "forced_bos_token_id")[:1]
-        self._last = model_tokens(checkpoint, "forced_eos_token_id")[:1]
+        named = ModelTokens(generation, info.vocab_size)
+        self._suppressed = named.suppressed, named.suppressed_at_first
+        self._first, self._last = named.first, named.last
         if config.model_sampling_defaults:
             try:
                 given = Request(**{name: generation.get(name) for name in _DEFAULTS})

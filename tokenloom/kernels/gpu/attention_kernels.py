@@ -34,9 +34,8 @@ def _cache_row(blocks, start, kv_head, KV_HEADS: tl.constexpr, BLOCK: tl.constex
 @triton.jit
 def _bias(bias, head, ahead, REACH: tl.constexpr):
     """For keys that lie so far after their queries."""
-    return tl.load(
-        bias + head * (2 * REACH + 1) + REACH + tl.minimum(tl.maximum(ahead, -REACH), REACH)
-    )
+    ahead = tl.minimum(tl.maximum(ahead, -REACH), REACH)
+    return tl.load(bias + head * (2 * REACH + 1) + REACH + ahead)
 
 
 @triton.jit
@@ -152,8 +151,8 @@ def decode_attention(
     partials, partial_lses, scale,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
-    REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_GROUP: tl.constexpr,
-    PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
+    REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
+    TILE_GROUP: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One token against a part of its sequence's keys. Bound by reading them.
 

@@ -25,7 +25,8 @@ def curve(x, ACTIVATION: tl.constexpr):
     """The activation of float32 `x`; for a gated one, of its gate."""
     if ACTIVATION == SWIGLU:
         x = x * tl.sigmoid(x)
-    elif ACTIVATION == GELU_TANH or ACTIVATION == GEGLU:  # (1 + tanh(z)) / 2 is sigmoid(2z)
+    elif ACTIVATION == GELU_TANH or ACTIVATION == GEGLU:  # noqa: SIM109
+        # (1 + tanh(z)) / 2 is sigmoid(2z).
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == GELU:
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
@@ -61,7 +62,7 @@ def _activate(
     columns = program % tiles * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
     await_inputs(CHAINED)
-    if ACTIVATION == SWIGLU or ACTIVATION == GEGLU:
+    if ACTIVATION == SWIGLU or ACTIVATION == GEGLU:  # noqa: SIM109
         gate = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32)
         y = curve(gate, ACTIVATION) * tl.load(x + (row * 2 + 1) * WIDTH + columns, inside)
     else:
