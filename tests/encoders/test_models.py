@@ -104,6 +104,16 @@ def test_on_the_triton_kernels_in_the_interpreter(tiny, monkeypatch):
         checked(llm, tiny("bart"), "bart", [1, 3], max_tokens=1, returns=["encoder_output"])
 
 
+@pytest.mark.parametrize(("family", "method"), [("t5", "ngram"), ("bart", "lookahead")])
+def test_drafts_change_no_token(tiny, family, method):
+    with LLM(tiny(family), **SMALL, speculation={"method": method, "adaptive": False}) as llm:
+        results = checked(llm, tiny(family), family, [3, 150], max_tokens=24)
+        assert all(result.aux.accepted_tokens for result in results)
+        drafts = [*results[1].outputs[0].token_ids[:3], 5]
+        (result,) = checked(llm, tiny(family), family, [150], max_tokens=6, draft_tokens=drafts)
+        assert result.aux.accepted_tokens == 3
+
+
 def test_any_one_copy_of_the_embedding_will_do_and_the_logit_bias_may_be_missing(edited):
     folder = edited("bart", "config.json", architectures=["BartModel"])
     tensors = load_file(folder / "model.safetensors")

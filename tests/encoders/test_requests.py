@@ -123,6 +123,8 @@ def test_refusals(engine_of, llm, family, fields, code, field):
         ("t5", {"prefixes": {"a": "b"}}, "prefixes cannot go with an encoder"),
         ("t5", {"hf_overrides": {"feed_forward_proj": "gated-mish"}}, "feed_forward_proj"),
         ("t5", {"hf_overrides": {"relative_attention_max_distance": 2}}, "buckets"),
+        ("t5", {"speculation": {"method": "lookahead"}}, "ngram speculation can"),
+        ("bart", {"speculation": {"method": "draft_model", "model": "x"}}, "ngram speculation can"),
         ("bart", {"hf_overrides": {"encoder_attention_heads": 3}}, "must equal"),
         ("llama", {"max_encoder_tokens": 9}, "only to an encoder-decoder"),
     ],

@@ -1,5 +1,7 @@
 """The encoder's budget and the cross-attention cache, seen through an engine."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -62,7 +64,8 @@ def test_a_paused_request_is_encoded_again_and_loses_nothing(tiny, llm):
 
 
 def test_a_running_request_holds_its_blocks_until_it_is_cancelled(llm):
-    stream = llm.stream(random_ids(40, 0), max_tokens=400, ignore_eos=True, request_id="long")
+    slow = {"logits_processor": lambda *_: time.sleep(0.02), "ignore_eos": True}
+    stream = llm.stream(random_ids(40, 0), max_tokens=400, request_id="long", **slow)
     next(stream)
     assert llm.stats()["cross_kv"]["used_blocks"] == 3
     assert llm.cancel("long") and list(stream)[-1].outputs[0].finish_reason == "cancelled"
@@ -70,6 +73,7 @@ def test_a_running_request_holds_its_blocks_until_it_is_cancelled(llm):
 
 def test_keep_cache_pins_the_encoders_blocks(llm):
     llm.generate(random_ids(40, 0), max_tokens=1, keep_cache=True, request_id="kept")
+    llm.generate(random_ids(40, 0), max_tokens=0, returns=["encoder_output"])
     llm.generate([random_ids(400, seed) for seed in (1, 2)], max_tokens=1)
     assert llm.generate(random_ids(40, 0), max_tokens=1).aux.cached_tokens == 40
     assert llm.stats()["kv"]["pinned_blocks"] == 3 and llm.release_cache("kept")

@@ -23,7 +23,7 @@ class Encoded:
     names: list[bytes]  # none if others may not find them
     blocks: list[int]
     sequences: int = 1
-    step: int = -1  # in which the encoder fills them
+    step: int = -1  # in which the encoder fills them; -1 if they were found
 
 
 class CrossCache:
@@ -57,16 +57,18 @@ class CrossCache:
 
     def allocate(self, job: Job) -> Encoded:
         """Others find the blocks at once, so the step being launched must fill them."""
-        for name in self._names(job):
-            self._pool.erase(name)
         held = self._hold(job, [self._pool.allocate() for _ in range(self._size(job))], "missed")
-        for block, name in zip(held.blocks, held.names, strict=False):
-            self._pool.publish(block, name)
+        if not self.find(held.names):  # a whole set stays, as it may be pinned; part of one goes
+            for block, name in zip(held.blocks, held.names, strict=False):
+                self._pool.erase(name)
+                self._pool.publish(block, name)
         return held
 
     def release(self, held: Encoded, sound: bool) -> None:
-        for name in () if sound else held.names:
-            self._pool.erase(name)
+        """Unless it is sound, nobody finds what the encoder has made for this request."""
+        if not sound and held.step >= 0 and self.find(held.names) == held.blocks:
+            for name in held.names:
+                self._pool.erase(name)
         held.sequences -= 1
         if not held.sequences:
             self._pool.release(self._held.pop(held.key).blocks)

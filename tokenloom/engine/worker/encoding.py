@@ -17,12 +17,13 @@ from tokenloom.engine.features.protocols import Gathered
 from tokenloom.engine.frames import CrossKV, Join
 from tokenloom.engine.models.decoder import Decoder
 from tokenloom.engine.models.spec import FRAMES_A_POSITION, ModelSpec
+from tokenloom.engine.worker.forward import Forward
 from tokenloom.engine.worker.graphs import Graphs
 from tokenloom.engine.worker.kv_store import KVStore
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.engine.worker.stages import Stages
-from tokenloom.kernels.data import AttentionLimits, Batch, LayerCache, Shape, Tokens
-from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.data import Batch, LayerCache, Shape, Tokens
+from tokenloom.kernels.interface import Attention, Kernels
 from tokenloom.kernels.transfer import download, upload, upload_into
 
 Inputs = list[tuple[int, CrossKV]]  # with their slots
@@ -31,11 +32,9 @@ Inputs = list[tuple[int, CrossKV]]  # with their slots
 class SelfAndCross:
     """A decoder's two attentions as one. A step takes a shape with room for the work of both."""
 
-    def __init__(
-        self, kernels: Kernels, limits: AttentionLimits, dtype: torch.dtype, kv: KVStore
-    ) -> None:
-        self._self, self._cross = kernels.attention(limits, dtype), kernels.attention(limits, dtype)
-        self._kv, self.graph_shapes = kv, self._self.graph_shapes
+    def __init__(self, own: Attention, cross: Attention, kv: KVStore) -> None:
+        self._self, self._cross, self._kv = own, cross, kv
+        self.graph_shapes = own.graph_shapes
 
     def plan(self, batch: Batch) -> Shape:
         lengths = np.maximum(self._kv.cross_lengths.host[batch.slots, 0], 1)
@@ -53,17 +52,20 @@ class Encoding:
     def __init__(
         self,
         model: Decoder,
-        spec: ModelSpec,
+        spec: ModelSpec,  # the encoder's
         kernels: Kernels,
         limits: Limits,
-        attention: AttentionLimits,
+        forward: Forward,
         kv: KVStore,
         stages: Stages,
     ) -> None:
         self._model, self._kv, self._stages, self._limits = model, kv, stages, limits
-        self._features = spec.encoder.features if spec.encoder else 0
+        self._features = spec.features
         self._most = most = max(limits.max_encoder_tokens, limits.max_encoder_len)
-        self._attention = kernels.attention(replace(attention, max_tokens=most), limits.dtype)
+        sizes = replace(forward.sizes, max_tokens=most, max_sequences=limits.max_batch_size)
+        self._attention = kernels.attention(sizes, limits.dtype)
+        cross = kernels.attention(forward.sizes, limits.dtype)
+        forward.attention = SelfAndCross(forward.attention, cross, kv)
         # The buffers never move. The rows, of whole 16 bytes, are ids, slots, places and the count.
         self._plan = torch.zeros(4, -(-most // 4) * 4, dtype=torch.int32, device=limits.device)
         self._hidden = torch.zeros(most, spec.hidden_size, dtype=limits.dtype, device=limits.device)
@@ -90,16 +92,20 @@ class Encoding:
         self._pass(inputs)
         self._assign([(slot, CrossKV([], 1)) for slot in range(self._limits.max_batch_size)])
 
-    def visit_graph_shapes(self) -> None:
+    def visit(self) -> None:
         for shape in self._attention.graph_shapes:
             for graphs in self.graphs:
                 graphs(shape)
 
-    def capture_graphs(self) -> None:
+    def capture(self) -> None:
         self._upload([])
         shapes = [shape for shape in self._attention.graph_shapes if shape.prefill_items]
         for graphs in self.graphs if self._model.encoder else self.graphs[1:]:
             graphs.capture(sorted(shapes, reverse=True))
+
+    def close(self) -> None:
+        for graphs in self.graphs:
+            graphs.clear()
 
     def _assign(self, inputs: Inputs) -> None:
         table, lengths = self._kv.cross_table, self._kv.cross_lengths
