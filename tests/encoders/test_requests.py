@@ -55,6 +55,8 @@ def test_forced_and_suppressed_tokens_act_as_in_transformers(edited, engine_of):
             llm.generate(**given, max_tokens=3, ignore_eos=True, seed=0).outputs[0].token_ids[-1]
             != 1
         )
+        spoil = {"logits_processor": lambda _, logits, *__: logits.fill_(np.nan)}
+        assert llm.generate(**given, max_tokens=1, **spoil).state == "STOPPED"
         pytest.importorskip("llguidance")
         guided = llm.generate(**given, max_tokens=9, structured_outputs={"choice": ["moth"]})
         assert guided.outputs[0].text == "moth"

@@ -22,6 +22,6 @@ class ForcedTokens(BySlot[dict[int, int]]):
             rows.prepared = rows.upload(table)
         places, tokens = rows.prepared
         token = torch.where(places == logits.draws.places[:, None], tokens, -1).amax(1, True)
-        logits.values.masked_fill_(token >= 0, -torch.inf)
+        logits.values.add_(torch.where(token >= 0, -torch.inf, 0.0))  # NaN stays, and fails it
         floor = torch.where(token >= 0, 0.0, -torch.inf)
         logits.values.scatter_reduce_(1, token.clamp(min=0), floor, "amax")

@@ -11,7 +11,7 @@ from tokenloom.engine.frames import EncoderInput, Floats, Ints, WorkerInfo
 from tokenloom.engine.intake.model_tokens import ModelTokens, follows_grammar
 from tokenloom.engine.intake.prompts import Prompt, Prompts
 from tokenloom.engine.models.spec import FRAMES_A_POSITION
-from tokenloom.engine.request import Request
+from tokenloom.engine.request import Request, as_request
 from tokenloom.engine.text.layout import Layout
 from tokenloom.engine.text.tokenizer import Tokenizer
 
@@ -103,7 +103,7 @@ class EncoderPrompts(Prompts):
 
     def _own_start(self, given: dict[str, Any]) -> list[int]:
         """The tokenizer's special tokens would end it."""
-        request = Request(**{"prompt": [], "add_special_tokens": False} | given)
+        request = as_request(given, {"prompt": [], "add_special_tokens": False})
         own: list[int] = self._tokens("prompt", request, self._rendered(request)[0], 0).tolist()
         return own
 

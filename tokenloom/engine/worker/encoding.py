@@ -143,7 +143,7 @@ class Encoding:
         plan, at = np.zeros(self._plan.shape, np.int32), 0
         for slot, cross in inputs:
             own = plan[:, at : (at := at + cross.length)]
-            own[0] = 0 if self._features else cross.content
+            own[0] = 0 if self._features else np.asarray(cross.content)
             own[1], own[2] = slot, np.arange(cross.length)
         plan[3, 0] = at
         upload_into(self._plan, plan)
