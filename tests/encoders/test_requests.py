@@ -26,6 +26,11 @@ def test_a_bare_prompt_or_a_chat_is_the_encoders_input(tiny, engine_of):
     assert llm.generate("moth", echo=True, max_tokens=1).outputs[0].text.startswith("moth")
 
 
+def test_no_adapter_can_be_loaded(engine_of, tmp_path):
+    with pytest.raises(RequestError, match="takes no adapters"):
+        engine_of("bart").load_lora("a", tmp_path)
+
+
 def test_the_decoders_text_gets_its_start_token_once_and_no_other(engine_of):
     llm, own = engine_of("bart"), engine_of("bart").generate("ab", max_tokens=0).prompt_token_ids
     for prompt in "ab", own[1:], [2, *own[1:]]:
@@ -98,6 +103,7 @@ def test_whisper_opens_as_its_settings_say_unless_it_has_a_prompt(edited, entrie
         ("t5", {"prompt": "a", "returns": ["loss"]}, "conflict", "returns"),
         ("t5", {"prompt": "a", "pooling": "mean"}, "unsupported", "pooling"),
         ("t5", {"prompt": [3], "position_ids": [1]}, "unsupported", "position_ids"),
+        ("t5", {"prompt": "a", "lora": "b"}, "unsupported", "lora"),
         ("t5", {"encoder_features": FRAMES}, "unsupported", "encoder_features"),
         ("whisper", {"prompt": "a"}, "invalid_value", "encoder_features"),
         ("whisper", {"encoder_input": "a"}, "unsupported", "encoder_input"),
@@ -127,6 +133,7 @@ def test_refusals(engine_of, llm, family, fields, code, field):
         ("t5", {"hf_overrides": {"relative_attention_max_distance": 2}}, "buckets"),
         ("t5", {"speculation": {"method": "lookahead"}}, "ngram speculation can"),
         ("bart", {"speculation": {"method": "draft_model", "model": "x"}}, "ngram speculation can"),
+        ("bart", {"max_loras": 2}, "takes no adapters"),
         ("bart", {"hf_overrides": {"encoder_attention_heads": 3}}, "must equal"),
         ("llama", {"max_encoder_tokens": 9}, "only to an encoder-decoder"),
     ],

@@ -68,6 +68,8 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         raise ConfigError("max_encoder_tokens applies only to an encoder-decoder model")
     if config.prefixes and spec.encoder:
         raise ConfigError("prefixes cannot go with an encoder, whose input shapes all of the KV")
+    if config.expects_loras and spec.encoder:
+        raise ConfigError("an encoder-decoder model takes no adapters: merge them into its weights")
     method = config.drafting and config.drafting.method
     if (method == "draft_model" and spec.encoder) or (method == "lookahead" and spec.relative_bias):
         raise ConfigError(f"{method} speculation cannot go with this model; ngram speculation can")

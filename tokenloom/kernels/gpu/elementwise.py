@@ -21,13 +21,18 @@ def swiglu(gate, up):
 
 
 @triton.jit
+def gelu_tanh(x):
+    # (1 + tanh(z)) / 2 is sigmoid(2z).
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
 def curve(x, ACTIVATION: tl.constexpr):
     """The activation of float32 `x`; for a gated one, of its gate."""
     if ACTIVATION == SWIGLU:
         x = x * tl.sigmoid(x)
     elif ACTIVATION == GELU_TANH or ACTIVATION == GEGLU:  # noqa: SIM109
-        # (1 + tanh(z)) / 2 is sigmoid(2z).
-        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        x = gelu_tanh(x)
     elif ACTIVATION == GELU:
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == RELU:
