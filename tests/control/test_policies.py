@@ -174,6 +174,7 @@ def test_every_statistic_of_a_small_run(clock):
         "micro_batch": [0, 0, 0],
         "scheduled": [["r0", "r1"], ["r0", "r1"], ["r0", "r2"]],
         "paused": [[], [], []],
+        "encoder_tokens": [0, 0, 0],
         "context_requests": [2, 1, 1],
         "context_tokens": [12, 3, 2],
         "generation_requests": [0, 1, 1],

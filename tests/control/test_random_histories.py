@@ -10,7 +10,7 @@ from tests.support.fake_beams import undisturbed_search
 from tests.support.fake_worker import POISON, job, undisturbed
 from tests.support.rig import Rig
 from tokenloom import Request, RequestError
-from tokenloom.engine.frames import BeamSettings, CacheUse, DraftUse, Query, Sampling
+from tokenloom.engine.frames import BeamSettings, CacheUse, DraftUse, EncoderInput, Query, Sampling
 from tokenloom.engine.intake import room
 
 
@@ -22,18 +22,21 @@ class History:
         self.caching = self.policy != "static" and pick.random() < 0.85
         self.depth = depth = pick.choice([0, 1, 4])
         drafting = {"method": "ngram", "draft_len": depth, "adaptive": pick.random() < 0.5}
+        self.encodes = seed % 4 == 3
         self.rig = Rig(
+            max_encoder_len=12 * self.encodes, max_encoder_tokens=8 * self.encodes,
             policy=self.policy, prefix_cache=self.caching, chunking=pick.choice(["fcfs", "equal"]),
             auto_tune=pick.random() < 0.15, max_batch_size=batch, stages=stages,
             max_num_tokens=pick.choice([batch, batch + 1, 16, 40]), block_size=pick.choice([2, 4]),
             blocks=pick.choice([8, 12, 20, 40]), host_blocks=pick.choice([0, 0, 3, 30]),
-            windows=pick.choice([[0], [0], [0], [6], [0, 6], [3, 9]]),
+            windows=pick.choice([[0], [0], [0], [6], [0, 6], [3, 9]][: 1 if self.encodes else 6]),
             steps_in_flight=stages + pick.randint(0, 1),
             speculation=drafting if depth else None, draft_depth=depth,
         )  # fmt: skip
         self.info, self.jobs, self.held, self.ever_held = self.rig.worker.info, [], set(), set()
         self.starts = [pick.choices(range(POISON), k=20) for _ in range(2)]
         self.prefix = self.starts[0][: pick.choice([0, 0, 3, 7])] if self.caching else []
+        self.prefix *= not self.encodes
         self.spread = pick.choice([0, 1])  # of priorities
         if self.prefix:
             use = CacheUse({}, pin="prefix", forever=True)
@@ -54,7 +57,12 @@ class History:
         private, count = pick.random() < 0.1, pick.randint(1, 14)
         keep = self.caching and not private and pick.random() < 0.2
         request = Request(beam_width=width, max_tokens=count, warmup=private, keep_cache=keep)
-        given = SimpleNamespace(tokens=prompt, start=len(prefix), field="prompt")
+        given = SimpleNamespace(
+            tokens=prompt, start=len(prefix), field="prompt", encoder_input=None
+        )
+        if self.encodes:
+            size, returned = pick.choice([1, 4, 7, 12]), pick.random() < 0.2
+            given.encoder_input = EncoderInput(np.zeros(size), size, bytes(size), True, returned)
         try:
             room.max_length(
                 request, given, Sampling(), self.info, len(self.prefix) // self.info.block_size
@@ -68,6 +76,7 @@ class History:
             priority=pick.randint(-self.spread, self.spread),
             cache_use=CacheUse({}, scored, private, f"r{key}" if keep else None),
         )  # fmt: skip
+        new.encoder_input = given.encoder_input
         new.sampling.beams = BeamSettings(ends, 1.0, False, 0.0) if width > 1 else None
         if width == 1 and pick.random() < 0.3:
             right = undisturbed(new, 0)[0][: pick.randint(0, 4)]

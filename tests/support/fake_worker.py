@@ -10,6 +10,7 @@ from itertools import product
 import numpy as np
 
 from tests.support.fake_beams import choose
+from tests.support.fake_encoder import FakeEncoder
 from tokenloom.engine.frames import Job, Sampling, StepResult, WorkerInfo
 from tokenloom.kernels.codes import UNUSED_DRAW
 
@@ -57,6 +58,7 @@ class FakeWorker:
         self.host, self.beams, self.version = {}, {}, 0  # beams: by slot, its join and total
         self.tables, self.tokens, self.lengths, self.seeds = {}, {}, {}, {}
         self.given, self.guesses_well = {}, lambda tokens: fingerprint(tokens) % 4 > 0
+        self.encoder = FakeEncoder(self)
         self.in_flight = deque()  # (slots, blocks, result)
 
     def launch(self, step):
@@ -89,6 +91,7 @@ class FakeWorker:
         for group, source, target in np.reshape(step.copies, (-1, 3)).tolist():
             for offset in range(self.info.block_size):
                 self.cells[group, target, offset] = self.cells.get((group, source, offset))
+        self.encoder.join(step.joins)
         self._run(step)
 
     def collect(self):
@@ -115,6 +118,7 @@ class FakeWorker:
             drafts = self._drafts(step, index)
             tokens, start = self.tokens[slot] + drafts, self.lengths[slot]
             assert start + count <= len(tokens) and (not drafts or start + count == len(tokens))
+            used |= self.encoder.attend(slot)
             mark = self.version
             for place in range(start + count):
                 mark = hash((mark, tokens[place]))

@@ -63,6 +63,11 @@ class Config:
     max_model_len: int | None = _setting(None, "Most tokens of prompt and output together.")
     max_batch_size: int | None = _setting(None, "Most sequences that run at once.", most=8192)
     max_num_tokens: int | None = _setting(None, "Most tokens in one step.", most=1 << 17)
+    max_encoder_tokens: int | None = _setting(
+        None,
+        "Most positions that an encoder takes in one step; a longer input goes alone.",
+        most=1 << 17,
+    )
     max_queued: int | None = _setting(None, "Most sequences that may wait beyond max_batch_size.")
     max_priority: int = _setting(100, "A request's priority may be this far from 0.", most=1 << 30)
     policy: str = _setting(

@@ -11,9 +11,14 @@ from tokenloom.parallel.shards import vocabulary_rows
 def described(config: Config, spec: ModelSpec, info: WorkerInfo) -> dict[str, Any]:
     sizes = "vocab_size", "hidden_size", "inner_size", "query_heads", "kv_heads", "head_dim"
     stages = [[layers.start, layers.stop] for layers in spec.layers_by_stage(config.pp)]
-    parts = (
-        f"layers.{n}.{part}" for n in range(len(spec.windows)) for part in ("attention", "mlp")
-    )
+    kinds = "attention", *["cross_attention"] * bool(spec.encoder), "mlp"
+    parts = (f"layers.{n}.{kind}" for n in range(len(spec.windows)) for kind in kinds)
+    encoder = spec.encoder and {
+        "layers": len(spec.encoder.windows),
+        "features": spec.encoder.features,
+        "max_len": info.max_encoder_len,
+        "max_num_tokens": info.max_encoder_tokens,
+    }
     tensors = {name: _tensor(spec.hidden_size) for name in ("embedding", *parts)}
     return {
         "model": {
@@ -23,6 +28,7 @@ def described(config: Config, spec: ModelSpec, info: WorkerInfo) -> dict[str, An
             **{name: getattr(spec, name) for name in sizes},
             "windows": list(spec.windows),
         },
+        "encoder": encoder,
         "world": {
             "tp": config.tp,
             "pp": config.pp,
@@ -34,7 +40,7 @@ def described(config: Config, spec: ModelSpec, info: WorkerInfo) -> dict[str, An
         "chunking": config.chunking,
         "max_batch_size": info.max_batch_size,
         "max_num_tokens": info.max_num_tokens,
-        "max_input_len": info.max_model_len - 1,
+        "max_input_len": info.max_encoder_len or info.max_model_len - 1,
         "max_model_len": info.max_model_len,
         "hidden_size": spec.hidden_size,
         "padded_vocab_size": vocabulary_rows(spec.vocab_size, config.tp) * config.tp,

@@ -77,6 +77,7 @@ class Sampling:
     draft_threshold: float | None = None
     lookahead: Sequence[int] | None = None  # window, ngram, candidates
     adapter: bytes | None = None  # its digest
+    forced: dict[int, int] | None = None  # by place, the token that must stand there
 
     @property
     def scores_tokens(self) -> bool:
@@ -107,6 +108,22 @@ class Job:
     timeout: float | None = None
     scores_only: bool = False  # its one token is no output
     drafts: "DraftUse | None" = None
+    encoder_input: "EncoderInput | None" = None
+
+    @property
+    def input_tokens(self) -> int:
+        """Those of an encoder too, but not a decoder's start that the model supplies."""
+        given = self.encoder_input
+        return given.length + len(self.prompt) * given.prompted if given else len(self.prompt)
+
+
+@dataclass(slots=True)
+class EncoderInput:
+    content: Ints | Floats  # token ids, or [frames, features]
+    length: int  # of the encoder's output
+    digest: bytes
+    prompted: bool  # the decoder's prompt is the caller's
+    returned: bool  # the caller wants the encoder's output
 
 
 @dataclass(slots=True)
@@ -216,6 +233,17 @@ class Join:
     sample: int  # which of its request's samples
     sampling: Sampling
     standing: Sequence[float] = ()  # in a team: the team's key, then what the team adds
+    cross: "CrossKV | None" = None
+
+
+@dataclass(slots=True)
+class CrossKV:
+    """Where a sequence finds the keys and values of its encoder's output."""
+
+    blocks: list[int]
+    length: int
+    content: Ints | Floats | None = None  # if the encoder must fill them, in this very step
+    returned: bool = False
 
 
 @dataclass(slots=True)
@@ -304,6 +332,8 @@ class WorkerInfo:
     host_blocks: int = 0
     draft_depth: int = 0  # of the server's own drafts
     draft_costs: DraftCosts = DraftCosts()
+    max_encoder_len: int = 0  # of one input; 0 without an encoder
+    max_encoder_tokens: int = 0  # of a step
 
     @property
     def most_blocks_held(self) -> int:
@@ -313,7 +343,9 @@ class WorkerInfo:
         return 0 if 0 in self.windows else -(-tokens // self.block_size) + 1
 
     def capacity(self, input_len: int, output_len: int) -> int:
-        """The last token needs no KV."""
+        """The last token needs no KV. With an encoder, the input is the encoder's."""
+        if self.max_encoder_len:  # it takes whole blocks, and the decoder has a start token
+            input_len += -input_len % self.block_size + 1
         blocks = -(-(input_len + max(output_len, 1) - 1) // self.block_size)
         return self.blocks // min(blocks, self.most_blocks_held or blocks)
 
@@ -322,6 +354,6 @@ CODEC = Codec(
     [
         Sampling, Job, Cancel, Query, Report, Updates, Mirrored, Join, Step, StepResult,
         Parting, Heartbeat, WorkerInfo, Bias, Decay, Scoring, BeamSettings, CacheUse,
-        PromptPart, Answer, DraftUse, Drafting, DraftCosts,
+        PromptPart, Answer, DraftUse, Drafting, DraftCosts, EncoderInput, CrossKV,
     ]
 )  # fmt: skip

@@ -60,13 +60,15 @@ class Generation:
         sampling = ticket.job.sampling
         samples = [s for s in self.samples if s.shown] if sampling.beams else self.samples
         early = sampling.beams or (sampling.scoring and not self.prompt_outputs.complete)
+        if "encoder_output" in ticket.request.returns and not self._begun:
+            early = early or "encoder_output" not in samples[0].extras
         outputs = [] if early and not done else [new for s in samples if (new := s.take())]
         if done:
             whole = all(sample.finish_reason in ("stop", "length") for sample in samples)
             state = State.FINISHED if whole else State.STOPPED
         prompt, fields = [], {}
         if outputs and not self._begun:
-            self._begun, prompt = True, ticket.job.prompt[ticket.start :].tolist()
+            self._begun, prompt = True, ticket.prompt_token_ids
             fields = self._of_the_prompt()
         if ticket.request.pad_id is not None:
             fields["padded_token_ids"] = _padded(outputs, ticket.request.pad_id)
@@ -89,6 +91,8 @@ class Generation:
         if self.ticket.request.pooling == "last":
             for state in self.samples[0].extras.get("hidden_states", ()):
                 fields["embedding"] = np.array(state)
+        for output in self.samples[0].extras.pop("encoder_output", ()):
+            fields["encoder_output"] = np.array(output)
         return fields
 
     def _aux(self, samples: list[Sample], tells: bool) -> Aux:
@@ -108,7 +112,7 @@ class Generation:
             first_token_time_us=first.first_token_time_us,
             wait_time_us=first.wait_time_us,
             steps=steps,
-            input_tokens=len(ticket.job.prompt) - ticket.start,
+            input_tokens=ticket.job.input_tokens - ticket.start,
             cached_tokens=first.cached_tokens,
             output_tokens=tokens,
             new_tokens=new_tokens,

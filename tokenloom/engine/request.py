@@ -25,6 +25,9 @@ class Request:
     prompt_table: np.ndarray | None = None
     prompt_extra_ids: Sequence[int] | None = None
     lora: str | Mapping[str, Any] | None = None
+    encoder_input: str | Sequence[int] | None = None
+    encoder_features: np.ndarray | None = None
+    encoder_output_length: int | None = None
 
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None

@@ -24,7 +24,7 @@ def log_ending(generation: Generation) -> None:
         "state": State.FINISHED if whole else State.STOPPED,
         "finish_reasons": reasons,
         "error_code": generation.error and generation.error.code,
-        "input_tokens": len(ticket.job.prompt) - ticket.start,
+        "input_tokens": ticket.job.input_tokens - ticket.start,
         "prefix_tokens": ticket.start,
         "cached_tokens": first.cached_tokens,
         "output_tokens": sum(len(sample.tokens) for sample in samples),

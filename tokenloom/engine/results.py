@@ -112,6 +112,7 @@ class Result(_Brief):
     perplexity: float | None = None
     embedding: np.ndarray | None = None
     padded_token_ids: np.ndarray | None = None
+    encoder_output: np.ndarray | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""

@@ -73,7 +73,9 @@ class Sample:
             stop_reason = stop if len(stop) > 1 else stop[0]
             hidden = 0 if self._request.include_stop_str_in_output else len(stop)
         elif matched_stop is not None:
-            hidden = 1  # an end token
+            hidden, job = 1, self.generation.ticket.job  # an end token
+            place = len(job.prompt) + len(self.tokens) + len(tokens) - 1
+            reason = "length" if place in (job.sampling.forced or ()) else reason
         self.tokens += tokens[: self._text.finish(tokens, hidden)]
         if self._text.stop is None:
             self.finish_reason, self._stop_reason = reason, stop_reason
@@ -133,7 +135,7 @@ class Sample:
 
     def _echoed(self, output: Output) -> Output:
         generation, request = self.generation, self._request
-        ids = generation.ticket.job.prompt[generation.ticket.start :].tolist()
+        ids = generation.ticket.prompt_token_ids
         text = request.prompt
         if not isinstance(text, str) or request.truncate_prompt_tokens:
             text = generation.tokenizer.decode(ids, request.skip_special_tokens)

@@ -17,6 +17,13 @@ class Activation(enum.IntEnum):
     NONE = 0
     SWIGLU = 1  # silu(first half of the outputs) * second half
     GELU_TANH = 2
+    GELU = 3
+    RELU = 4
+    GEGLU = 5  # as SWIGLU, with GELU_TANH
+
+    @property
+    def gated(self) -> bool:
+        return self in (Activation.SWIGLU, Activation.GEGLU)
 
 
 @dataclass(frozen=True)
@@ -33,10 +40,15 @@ class Heads:
     query: int
     kv: int
     dim: int
+    scaled: bool = True  # their scores are divided by the root of `dim`
 
     @property
     def group(self) -> int:
         return self.query // self.kv
+
+    @property
+    def scale(self) -> float:
+        return self.dim**-0.5 if self.scaled else 1.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,12 @@ class LayerCache:
     values: Tensor
     table: Tensor  # int32 [slots, blocks of the longest sequence]
     window: int  # a token sees this many, itself included; 0 for all
+    # int32 [slots]. With it, a token sees so many keys, wherever it stands, and is blind to none.
+    lengths: Tensor | None = None
+    # float32 [query heads, 2 * reach + 1]: added to a score before its scale, by how far the key
+    # lies after the token, from -reach to reach. Keys beyond that count as at the ends.
+    bias: Tensor | None = None
+    cross: "LayerCache | None" = None  # of the encoder's output: other blocks of the same memory
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from tokenloom.kernels.data import (
 
 
 class Attention(Protocol):
-    """Causal attention over the paged cache: planned once a step, called once a layer."""
+    """Attention over the paged cache: planned once a step, called once a layer."""
 
     @property
     def graph_shapes(self) -> list[Shape]:

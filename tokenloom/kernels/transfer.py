@@ -35,14 +35,14 @@ class SlotSettings:
     """A small table with a row a slot, written on the host. `tensor` never moves."""
 
     def __init__(self, slots: int, width: int, dtype: type, device: torch.device) -> None:
-        self._host: NDArray[Any] = np.zeros((slots, width), dtype)
-        self.tensor = upload(self._host, device)
+        self.host: NDArray[Any] = np.zeros((slots, width), dtype)
+        self.tensor = upload(self.host, device)
         self._changed = False
 
     def __setitem__(self, slot: int, row: Sequence[float]) -> None:
-        self._host[slot], self._changed = row, True
+        self.host[slot], self._changed = row, True
 
     def flush(self) -> None:
         if self._changed:
-            upload_into(self.tensor, self._host)
+            upload_into(self.tensor, self.host)
             self._changed = False

@@ -82,7 +82,9 @@ class ColumnLinear(Linear):
         biases = (Piece(f"{p.layer}.bias", (p.total,), (p.share,)) for p in parts)
         self._bias = weights.stacked(*biases) if bias else None
 
-    def __call__(self, x: Tensor, norm: Norm, activation: Activation = Activation.NONE) -> Tensor:
+    def __call__(
+        self, x: Tensor, norm: Norm | None, activation: Activation = Activation.NONE
+    ) -> Tensor:
         return self.product(x, self._weight, self._bias, norm=norm, activation=activation)
 
 
@@ -131,7 +133,7 @@ class VocabularyTable:
         self._kernels.embed(ids, self._weight, self._first, self._vocab_size, out)
         self._group.all_reduce(out)
 
-    def logits(self, hidden: Tensor, norm: Norm) -> Tensor:
+    def logits(self, hidden: Tensor, norm: Norm | None) -> Tensor:
         """float32 [rows, vocabulary], whole on every rank."""
         part = self._kernels.linear(hidden, self._weight, norm=norm, dtype=torch.float32)
         if self._group.size == 1:

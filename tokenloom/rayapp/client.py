@@ -24,7 +24,7 @@ _SLOW_FIELDS = frozenset(
     {
         "structured_outputs", "tools", "logits_processor", "batched_logits_processor",
         "prompt_table", "prompt_extra_ids", "position_ids", "logit_bias", "allowed_token_ids",
-        "bad_words", "lora",
+        "bad_words", "lora", "encoder_input", "encoder_features",
     }
 )  # fmt: skip
 

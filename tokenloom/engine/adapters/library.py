@@ -90,6 +90,8 @@ class Library:
             raise invalid("path", path, "a folder or a Hugging Face name")
         with self._turns(name), _blaming("path", name):
             folder = adapter_folder(path)
+            if self._target.spec.encoder:
+                raise AdapterError("an encoder-decoder model takes no adapters")
             lease = self._add(read_adapter(folder, self._target))
             self._bind(name, _Source(folder, lease.digest, loaded=True))
 

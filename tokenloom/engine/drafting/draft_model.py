@@ -147,6 +147,8 @@ class DraftModel(Drafter):
             Config(speculation.model, revision=speculation.revision, tp=tools.world.tp)
         )
         spec = checkpoint.spec
+        if spec.encoder:
+            raise ConfigError("it must have no encoder")
         if abs(spec.vocab_size - tools.vocab_size) > _VOCABULARY_PADDING:
             raise ConfigError(
                 f"it has {spec.vocab_size} tokens and the target {tools.vocab_size}, but they must "

@@ -12,6 +12,7 @@ from tokenloom.engine.features.beams import Beams
 from tokenloom.engine.features.bias import AllowedTokens, LogitBias
 from tokenloom.engine.features.callbacks import Callbacks
 from tokenloom.engine.features.draft_logits import DraftLogits
+from tokenloom.engine.features.forced import ForcedTokens
 from tokenloom.engine.features.guided import Guided
 from tokenloom.engine.features.host_tokens import HostTokens
 from tokenloom.engine.features.logprobs import Logprobs
@@ -40,6 +41,7 @@ WARM_UP = (
         temperature=1.0, top_p=0.9, logprobs=1, processed=True, returns=("hidden_states",),
         bias=Bias(_ONE, np.ones(1, np.float32)), allowed=_ONE, bans=[(9, [2, 3])],
         no_repeat_ngram_size=2, decay=Decay(0.9, 0.1, -1), scoring=Scoring(0, 1, False, True),
+        forced={9: 1},
     ),
     Sampling(logprobs=0, beams=BeamSettings([1], 1.0, False, 0.0)),
 )  # fmt: skip
@@ -84,6 +86,7 @@ def build_features(tools: Toolkit, preparations: Preparations) -> Features:
             Penalties(tools),
             BannedWords(tools),
             RepeatedNgrams(tools),
+            ForcedTokens(),
             TopPDecay(tools),
         ],
         collectors=[

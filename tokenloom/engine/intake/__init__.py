@@ -3,7 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tokenloom.engine.intake import room
 from tokenloom.engine.intake.cache_use import cache_use
 from tokenloom.engine.intake.conflicts import check_conflicts
 from tokenloom.engine.intake.drafts import Drafts
+from tokenloom.engine.intake.encoder_prompts import EncoderPrompts
 from tokenloom.engine.intake.prompts import Prompts
 from tokenloom.engine.intake.sampling import Samplings
 from tokenloom.engine.preparation import Callback, Preparation
@@ -40,6 +41,14 @@ class Ticket:
     answer_bytes: int = 0
     lease: Lease | None = None  # on its adapter
 
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        """As results show them: the encoder's, if the caller gave the decoder none."""
+        given = self.job.encoder_input
+        if given and not given.prompted and given.content.ndim == 1:
+            return cast(list[int], given.content.tolist())
+        return cast(list[int], self.job.prompt[self.start :].tolist())
+
 
 class Intake:
     """Holds nothing of any request, so any thread may call it."""
@@ -54,7 +63,8 @@ class Intake:
         ends = tokenizer.end_id if ends is None else ends
         ends = ends if isinstance(ends, list) else [ends]
         self.end_ids: list[int] = [end for end in ends if end in range(info.vocab_size)]
-        self.prompts = Prompts(checkpoint.config, tokenizer, info)
+        prompts = EncoderPrompts if info.max_encoder_len else Prompts
+        self.prompts = prompts(checkpoint, tokenizer, info)
         self.adapters = Library(checkpoint.config, checkpoint.spec, info.dtype)
         self._samplings = Samplings(checkpoint, tokenizer, info)
         self._drafts = Drafts(checkpoint.config, info)
@@ -74,7 +84,8 @@ class Intake:
         sampling = self._samplings.of(request, prompt, stops)
         max_length = room.max_length(request, prompt, sampling, info, self._pinned)
         samples, answer = request.beam_width if sampling.beams else request.n, 0
-        if sampling.returns or sampling.scoring:
+        self._samplings.force_end(sampling, request, max_length, stops)
+        if request.returns or sampling.returns or sampling.scoring:
             outputs = samples * (max_length - len(prompt.tokens))
             room.check_answer(answer := room.answer_bytes(prompt, sampling, outputs, info))
         drafts = self._drafts.of(request, sampling, max_length - len(prompt.tokens))
@@ -99,6 +110,7 @@ class Intake:
             timeout=request.timeout,
             scores_only=request.scores_only,
             drafts=drafts,
+            encoder_input=prompt.encoder_input,
         )
         return Ticket(
             request, request_id, job, prompt.layout, preparation, prompt.start, answer, lease

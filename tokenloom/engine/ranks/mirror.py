@@ -17,6 +17,7 @@ _DIVERGED = (
 
 def fingerprint(job: Job) -> bytes:
     shape = f"{job.samples} {job.max_length} {job.stops} {job.streamed} {job.sampling.adapter!r} "
+    shape += job.encoder_input.digest.hex() if job.encoder_input else ""
     return sha256(shape.encode() + job.prompt.tobytes()).digest()
 
 

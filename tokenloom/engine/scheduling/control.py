@@ -61,6 +61,7 @@ class Control:
             "paused": counts[State.PAUSED],
             "kv": roster.kv.stats(roster.pins.tables),
             "adapters": {"device": self._adapters.stats()},
+            **({"cross_kv": roster.kv.cross.stats()} if self._info.max_encoder_len else {}),
             "memory": dict(self._info.memory),
             "limits": roster.limits.stats(),
             "start_seconds": dict(self._info.start_seconds),
@@ -142,15 +143,16 @@ class Control:
 
     def _described(self, sequence: Sequence) -> dict[str, Any]:
         table, kv, slot = self._roster.table, self._roster.kv, sequence.slot
-        prompt = len(sequence.job.prompt)
+        prompt, inputs = len(sequence.job.prompt), sequence.job.input_tokens
         computed = sequence.kept if slot is None else int(table.computed[slot])
         known = len(sequence.tokens) if slot is None else int(table.known[slot])
         stage = "generation" if known > prompt else "context"
+        stage = "queued" if sequence.wait_time_us is None else stage
         return {
             "request_id": sequence.job.request_id,
             "index": sequence.sample,
             "state": sequence.state.value,
-            "stage": "queued" if sequence.wait_time_us is None else stage,
+            "stage": "encoder" if self._admission.encoders.has(sequence) else stage,
             "priority": sequence.job.priority,
             "prompt_tokens": prompt,
             "prefill_position": min(computed, prompt),
@@ -159,7 +161,7 @@ class Control:
             "paused": sequence.state is State.PAUSED,
             "held": sequence.held,
             "blocks": kv.held(sequence.holding.tables),
-            "hit_rate": sequence.cached_tokens // kv.block_size / kv.blocks_for(prompt),
+            "hit_rate": sequence.cached_tokens // kv.block_size / kv.blocks_for(inputs),
         }
 
     def _answer(self, query: Query, value: Any, error: RequestError | None = None) -> None:

@@ -29,6 +29,7 @@ class Events:
     paused: list[str] = field(default_factory=list)
     waits_us: list[int] = field(default_factory=list)  # of those admitted for the first time
     completed: int = 0
+    encoded: int = 0  # positions
 
 
 @dataclass(slots=True)
@@ -82,8 +83,11 @@ class Ledger:
         if sequence.job.counted:
             self._events.waits_us.append(sequence.wait_time_us or 0)
             if not sequence.sample:
-                self._totals["prompt_tokens"] += len(sequence.job.prompt)
+                self._totals["prompt_tokens"] += sequence.job.input_tokens
                 self._totals["cached_tokens"] += sequence.cached_tokens
+
+    def encoded(self, positions: int) -> None:
+        self._events.encoded += positions
 
     def paused(self, sequence: Sequence) -> None:
         if sequence.job.counted:
@@ -147,6 +151,7 @@ class Ledger:
             "micro_batch": record.number % self._stages,
             "scheduled": list(dict.fromkeys(record.ids)),
             "paused": list(dict.fromkeys(events.paused)),
+            "encoder_tokens": events.encoded,
             "context_requests": len(context),
             "context_tokens": int(context.sum()),
             "generation_requests": len(generation),

@@ -119,7 +119,7 @@ class Roster:
             if job.cache_use and job.cache_use.pin is not None:
                 self.pins.pin(job.cache_use, sequence.holding, findable)
             if job.counted:
-                self.limits.observe(len(job.prompt), max(sequence.output_length, 1))
+                self.limits.observe(job.input_tokens, max(sequence.output_length, 1))
         self._end(sequence)
 
     def reclaim(self, sparing: Sequence | None = None) -> bool:

@@ -31,18 +31,16 @@ class Forward:
     ) -> None:
         self._model, self._inputs, self._caches = model, inputs, caches
         self.graphs = Graphs(self.run)
-        self.attention = kernels.attention(
-            AttentionLimits(
-                heads=model.heads,
-                block_size=limits.block_size,
-                max_sequences=sequences,
-                max_tokens=limits.max_num_tokens,
-                max_graph_tokens=limits.max_graph_tokens,
-                windowed=any(spec.windows),
-                peer_heads=tuple(model.group_heads),
-            ),
-            limits.dtype,
+        self.sizes = AttentionLimits(
+            heads=model.heads,
+            block_size=limits.block_size,
+            max_sequences=sequences,
+            max_tokens=limits.max_num_tokens,
+            max_graph_tokens=limits.max_graph_tokens,
+            windowed=any(spec.windows),
+            peer_heads=tuple(model.group_heads),
         )
+        self.attention = kernels.attention(self.sizes, limits.dtype)
         self.hidden = torch.zeros(
             limits.max_num_tokens, spec.hidden_size, dtype=limits.dtype, device=limits.device
         )

@@ -19,6 +19,7 @@ from tokenloom.engine.frames import Ints, Step, StepResult
 from tokenloom.engine.models.decoder import Decoder
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.speculation import MOST_DRAFTED
+from tokenloom.engine.worker.encoding import Encoding
 from tokenloom.engine.worker.forward import Forward
 from tokenloom.engine.worker.graphs import Graphs
 from tokenloom.engine.worker.host_tier import HostTier
@@ -91,6 +92,9 @@ class Runner:
         self.probes = Probes(limits.device, len(model.windows), meeting.world.tensor_rank == 0)
         self._stream = torch.cuda.current_stream() if limits.device.type == "cuda" else None
         self.stages = Stages(meeting.groups)
+        self.encoding = spec.encoder and Encoding(
+            model, spec.encoder, kernels, limits, self.forward, self.kv, self.stages
+        )
         self._sampler = Sampler(kernels, inputs.history)
         tools = Toolkit(
             config, meeting.world, meeting.groups.tensor, kernels, model, spec.vocab_size,
@@ -109,6 +113,8 @@ class Runner:
         launched = Launched()
         self.stages.receive_tokens(step)
         self.apply_changes(step)
+        if step.joins and self.encoding:
+            launched.of_prompts.append((self.encoding.name, self.encoding.run(step.joins)))
         if len(step.slots):
             self._run(step, launched)
         if self.probes.on:
@@ -155,7 +161,7 @@ class Runner:
         else:
             self.forward.graphs(shape)
         stages.send_hidden(self.hidden, inputs.token_count)
-        launched.of_prompts = [
+        launched.of_prompts += [
             (c.name, c.read(batch)) for c in features.prompt_collectors if c.users
         ]
         if not (rows := len(inputs.draw_slots)):

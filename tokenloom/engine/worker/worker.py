@@ -104,6 +104,8 @@ class Worker:
         for graphs in self.runner.forward.graphs, self.runner.plain_draw:
             graphs.clear()
         self.runner.drafter.close()
+        if self.runner.encoding:
+            self.runner.encoding.close()
         self._meeting.groups.close()
 
     def _start(self, checkpoint: Checkpoint, limits: Limits) -> WorkerInfo:
@@ -163,6 +165,8 @@ class Worker:
             host_blocks=host_blocks,
             draft_depth=drafting.depth if drafting else 0,
             draft_costs=draft_costs(spec, drafter.spec, gpu, self.world.tp),
+            max_encoder_len=limits.max_encoder_len,
+            max_encoder_tokens=limits.max_encoder_tokens,
             step_timeout=config.step_timeout or max(step_seconds, _SILENCE_SECONDS),
             silence_timeout=config.step_timeout or _SILENCE_SECONDS,
         )

@@ -24,12 +24,12 @@ def linear(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     rows, (outputs, inputs) = x.shape[0], weight.shape
-    gated, add, half = activation is Activation.SWIGLU, residual is not None, x.itemsize == 2
+    swiglu, add, half = activation is Activation.SWIGLU, residual is not None, x.itemsize == 2
 
     def target() -> Tensor:
         if residual is not None:
             return residual
-        return x.new_empty(rows, outputs // 2 if gated else outputs, dtype=dtype)
+        return x.new_empty(rows, outputs // 2 if activation.gated else outputs, dtype=dtype)
 
     if norm is not None and (rows > 1 or norm.bias is not None):
         x, norm = normalize(gpu, x, norm), None
@@ -40,7 +40,7 @@ def linear(
     if half and (skinny := tiling.skinny(*problem)):
         return skinny_matmul(gpu, x, weight, bias, activation, add, target(), skinny)
     aligned = inputs % 8 == 0 and outputs % 16 == 0  # TMA moves rows of whole 16 bytes
-    if half and gated and aligned and bias is None and (tile := tiling.gated(*problem)):
+    if half and swiglu and aligned and bias is None and (tile := tiling.gated(*problem)):
         return gated_matmul(gpu, x, weight, target(), tile)
 
     if residual is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloom.kernels.data import Activation, Norm
 from tokenloom.kernels.gpu.device import Gpu, arrives_last, await_inputs, prefetch
-from tokenloom.kernels.gpu.elementwise import GELU_TANH, SWIGLU, gelu_tanh, swiglu
+from tokenloom.kernels.gpu.elementwise import GEGLU, SWIGLU, curve
 from tokenloom.kernels.gpu.tiling import SkinnyTile, VectorTile
 
 
@@ -18,7 +18,7 @@ from tokenloom.kernels.gpu.tiling import SkinnyTile, VectorTile
 def _weight_rows(tile, width, TILE: tl.constexpr, ACTIVATION: tl.constexpr):
     """Gate and up rows alternate, so a tile holds both. Past the edge the last row repeats."""
     lanes = tile * TILE + tl.arange(0, TILE)
-    if ACTIVATION == SWIGLU:
+    if ACTIVATION == SWIGLU or ACTIVATION == GEGLU:  # noqa: SIM109
         rows = tl.minimum(lanes // 2, width - 1) + lanes % 2 * width
     else:
         rows = tl.minimum(lanes, width - 1)
@@ -32,13 +32,11 @@ def _finish(
     """`y` is float32 [rows, the tile's weight rows]."""
     if bias is not None:
         y += tl.load(bias + weight_rows)[None, :]
-    if ACTIVATION == SWIGLU:
+    if ACTIVATION == SWIGLU or ACTIVATION == GEGLU:  # noqa: SIM109
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        result = swiglu(gate, up)
-    elif ACTIVATION == GELU_TANH:
-        result = gelu_tanh(y)
+        result = curve(gate, ACTIVATION) * up
     else:
-        result = y
+        result = curve(y, ACTIVATION)
     row = tl.arange(0, result.shape[0])[:, None]
     column = tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
     inside = (row < rows) & (column < width)

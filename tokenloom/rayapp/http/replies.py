@@ -113,6 +113,7 @@ class CompletionReply(Reply):
         self._offsets: dict[int, int] = {}  # by choice
         self._of_prompts: dict[str, list[Json | None]] = {}  # by request id
         self._told_of_prompt: set[int] = set()
+        self._lengths: dict[str, int] = {}  # of prompts: only a request's first result has its ids
 
     def choice(self, output: Output, result: Result) -> Json:
         choice = super().choice(output, result)
@@ -127,6 +128,7 @@ class CompletionReply(Reply):
         return {"text": output.text}
 
     def _logprobs(self, output: Output, result: Result) -> Json:
+        length = self._lengths.setdefault(result.request_id, len(result.prompt_token_ids))
         return {
             "tokens": [self._name(token) for token in output.token_ids],
             "token_logprobs": output.logprobs,
@@ -136,7 +138,7 @@ class CompletionReply(Reply):
                 else {self._name(id_): value for id_, value in (top | {token: logprob}).items()}
                 for token, logprob, top in _by_token(output)
             ],
-            "text_offset": self._text_offsets(output, result.aux.input_tokens),
+            "text_offset": self._text_offsets(output, length),
         }
 
     def _text_offsets(self, output: Output, prompt_length: int) -> list[int]:
