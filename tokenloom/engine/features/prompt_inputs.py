@@ -15,14 +15,23 @@ class Positions(BySlot[Ints]):
     def __init__(self, tools: Toolkit) -> None:
         super().__init__()
         self._shifts = tools.shifts
+        # By slot: the last shift, which holds for the output, and the count of those before it.
+        self._last, self._others = np.zeros((2, len(tools.top_p)), np.int32)
 
     def state(self, join: Join) -> Ints | None:
-        return join.sampling.shifts
+        if (shifts := join.sampling.shifts) is not None:
+            self._last[join.slot], self._others[join.slot] = shifts[-1], len(shifts) - 1
+        return shifts
+
+    def leave(self, slots: list[int]) -> None:
+        super().leave(slots)
+        self._last[slots] = self._others[slots] = 0
 
     def provide(self, batch: Batch) -> None:
-        shifts = np.zeros(batch.counts.sum(), np.int32)
-        for (_, first, start, size), own in self.chunks(batch):
-            shifts[first : first + size] = own.take(range(start, start + size), mode="clip")
+        shifts, starts = self._last[batch.slots].repeat(batch.counts), batch.lengths - batch.counts
+        for row in np.flatnonzero(starts < self._others[batch.slots]).tolist():
+            own = self.users[batch.slots[row]][starts[row] :][: batch.counts[row]]
+            shifts[batch.counts[:row].sum() :][: len(own)] = own
         upload_into(self._shifts[: len(shifts)], shifts)
 
 

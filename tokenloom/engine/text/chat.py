@@ -1,5 +1,6 @@
 """Brings chat messages into the one shape that templates expect."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,10 @@ _KEYS_BY_ROLE = {
     "tool": ("tool_call_id",),
 }
 _FUNCTION_KEYS = ("name", "arguments", "parsed_arguments")
+_MEDIA = ("image", "video", "audio")
+PART_TYPES = ("text", *_MEDIA, *(f"{kind}_url" for kind in _MEDIA), "input_audio")
+_DETAILS = ("auto", "low", "high", "original")
+_LOW_DETAIL = {"max_pixels": 512 * 512}
 
 
 def checked_messages(field: str, value: Any) -> list[dict[str, Any]]:
@@ -48,7 +53,11 @@ def _message(field: str, message: Any) -> dict[str, Any]:
     content = message.get("content")
     if content is None and extras:
         content = ""  # a template would print None
-    plain = {"role": _ROLES[role], "content": _content(f"{field}.content", content), **extras}
+    content = _content(f"{field}.content", content)
+    if isinstance(content, list) and role not in ("user", "tool"):
+        problem = f"{field} has media, which only a user's or a tool's turn may have"
+        raise RequestError("unsupported", f"{field}.content", problem)
+    plain = {"role": _ROLES[role], "content": content, **extras}
     for key in "name", "tool_call_id":
         if message.get(key) is not None:
             plain[key] = checked_text(f"{field}.{key}", message[key])
@@ -92,12 +101,45 @@ def _call(field: str, call: Any) -> dict[str, Any]:
     return {**named, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _content(field: str, content: Any) -> str:
+def _content(field: str, content: Any) -> str | list[dict[str, Any]]:
+    """It stays in parts only if it has media."""
     if not isinstance(content, list | tuple):
         return checked_text(field, content)
-    for part in content:
-        if not isinstance(part, Mapping) or part.get("type") != "text":
-            kind = part.get("type") if isinstance(part, Mapping) else part
-            message = f"{field} may hold only parts of type 'text', not {quoted(kind)}"
+    parts = []
+    for at, part in enumerate(content):
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if not isinstance(kind, str) or kind not in PART_TYPES:
+            found = quoted(kind if isinstance(part, Mapping) else part)
+            message = f"{field} may hold parts of the types {', '.join(PART_TYPES)}, not {found}"
             raise RequestError("unsupported", field, message)
-    return "\n".join(checked_text(field, part.get("text")) for part in content)
+        if kind == "text":
+            parts.append({"type": kind, "text": checked_text(field, part.get("text"))})
+        else:
+            parts.append(_media_part(f"{field}[{at}]", kind, part))
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts
+
+
+def _media_part(field: str, kind: str, part: Mapping[str, Any]) -> dict[str, Any]:
+    """As an item of `media`, which is checked with those. Templates know that shape."""
+    item = {key: value for key, value in part.items() if value is not None}
+    if kind in _MEDIA:  # transformers has two more names for the source
+        for name in {kind, "path"} & item.keys():
+            named = isinstance(item[name], str | os.PathLike)
+            if (key := "url" if named else "tensor") not in item:
+                item[key] = item.pop(name)
+        return item
+    if (given := item.pop(kind, None)) is None:
+        raise RequestError("invalid_value", field, f"{field} lacks its {kind!r}")
+    inner = f"{field}.{kind}"
+    if kind == "input_audio":  # the bytes tell their format
+        data = checked_object(inner, given, ("data", "format")).get("data")
+        return item | {"type": "audio", "url": "data:;base64," + checked_text(f"{inner}.data", data)}
+    given = checked_object(inner, {"url": given} if isinstance(given, str) else given, ("url", "detail"))
+    if not isinstance(detail := given.get("detail", "auto"), str) or detail not in _DETAILS:
+        raise invalid(f"{inner}.detail", detail, " or ".join(_DETAILS))
+    if detail == "low" and item.setdefault("preprocess", _LOW_DETAIL) is not _LOW_DETAIL:
+        raise RequestError("conflict", field, f"{field} has both a low detail and preprocess")
+    url = checked_text(f"{inner}.url", given.get("url"))
+    return item | {"type": kind.removesuffix("_url"), "url": url}

@@ -23,7 +23,9 @@ _WAY_OUT = "start with a chat_template that has tools"
 class ChatTemplate:
     """Any thread may call it."""
 
-    def __init__(self, config: Config, wrapper: Any, special_tokens: list[str]) -> None:
+    def __init__(
+        self, config: Config, wrapper: Any, special_tokens: list[str], placeholders: list[str]
+    ) -> None:
         self._wrapper = wrapper
         self.source = _source(config.chat_template, wrapper)
         # Some checkpoints keep a second template for requests with tools.
@@ -31,9 +33,10 @@ class ChatTemplate:
         self._tool_source = wrapper.get_chat_template(tools=[]) if has_several else self.source
         self.tool_format = tool_format(config.tool_call_parser, self._tool_source or "")
         self._reserved = {"messages", *inspect.signature(wrapper.apply_chat_template).parameters}
-        special = [token for token in special_tokens if len(token) > 1]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._special, self._placeholder = _any_of(special_tokens + placeholders), _any_of(placeholders)
         self._cut = secrets.token_hex(16)
+        self._takes_media = bool(placeholders)
+        self._needs_parts = self._takes_media and not self._takes_text()
 
     def render(self, request: Request, use: ToolUse | None) -> list[str]:
         """The prompt, cut inside each special token that a user or tool wrote: so it stays text."""
@@ -43,6 +46,15 @@ class ChatTemplate:
         if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
             turns = self._with_nothing_dropped(request, turns, tools, use)
         return checked_text("messages", self._apply(request, turns, tools)).split(self._cut)
+
+    def _takes_text(self) -> bool:
+        """Some templates for media read only parts, and pass over plain content."""
+        turns = [{"role": "user", "content": self._cut}]
+        try:
+            text = self._wrapper.apply_chat_template(turns, chat_template=self.source, tokenize=False)
+        except Exception:
+            return False
+        return self._cut in text
 
     def _check_options(self, request: Request) -> None:
         source = self._tool_source if request.tools else self.source
@@ -59,6 +71,8 @@ class ChatTemplate:
 
     def _apply(self, request: Request, turns: Turns, tools: Turns | None) -> str:
         continuing = request.continue_final_message
+        if self._needs_parts:
+            turns = [{**turn, "content": _as_parts(turn["content"])} for turn in turns]
         try:
             text: str = self._wrapper.apply_chat_template(
                 turns,
@@ -77,13 +91,18 @@ class ChatTemplate:
     def _guarded(self, turn: Mapping[str, Any]) -> Any:
         if turn["role"] in ("user", "tool"):
             return {key: self._as_text(value) for key, value in turn.items()}
+        if self._takes_media:  # whoever wrote it, no item is there for it
+            turn = {**turn, "content": self._placeholder.sub(self._with_cut, turn["content"])}
         if "tool_calls" in turn:  # arguments quote users and tools
             return {**turn, "tool_calls": self._as_text(turn["tool_calls"])}
         return turn
 
+    def _with_cut(self, found: re.Match[str]) -> str:
+        return found[0][0] + self._cut + found[0][1:]
+
     def _as_text(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._special.sub(lambda found: found[0][0] + self._cut + found[0][1:], value)
+            return self._special.sub(self._with_cut, value)
         if isinstance(value, dict):
             return {self._as_text(key): self._as_text(item) for key, item in value.items()}
         return [self._as_text(item) for item in value] if isinstance(value, list) else value
@@ -116,8 +135,8 @@ class ChatTemplate:
                 )
                 raise RequestError("unsupported", "tools", message)
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            content = f"You can call these functions:\n{listed}\n\n{kept[0]['content']}"
-            kept[0] = {**kept[0], "content": content}
+            told, own = f"You can call these functions:\n{listed}\n\n", kept[0]["content"]
+            kept[0] = {**kept[0], "content": (told if isinstance(own, str) else _as_parts(told)) + own}
         return kept
 
     def _dropped(
@@ -144,6 +163,14 @@ class ChatTemplate:
         tools = tools and [_changed(tool, description=tracer(None)) for tool in tools]
         found = set(re.findall(rf"{self._cut}_(\d+)_", self._apply(request, traced, tools)))
         return {owner for at, owner in enumerate(owners) if str(at) not in found}
+
+
+def _any_of(tokens: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(token) for token in tokens if len(token) > 1) or "(?!)")
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _changed(tool_or_call: Mapping[str, Any], **values: Any) -> Mapping[str, Any]:

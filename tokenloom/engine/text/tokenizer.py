@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenloom.engine.checkpoint import Checkpoint, read_json
 from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models.vision import VisionSpec
 from tokenloom.engine.text.template import ChatTemplate
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
@@ -41,7 +42,23 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         self._special = {id_: token.content for id_, token in added.items() if token.special}
-        self.template = ChatTemplate(checkpoint.config, self._wrapper, [*self._special.values()])
+        placeholders = self._take_up_media(checkpoint)
+        self.template = ChatTemplate(
+            checkpoint.config, self._wrapper, [*self._special.values()], placeholders
+        )
+
+    def _take_up_media(self, checkpoint: Checkpoint) -> list[str]:
+        """Gives the placeholders. The template that writes them may be the processor's alone."""
+        if not isinstance(checkpoint.spec, VisionSpec):
+            return []
+        folder = checkpoint.tokenizer_folder()
+        if (path := folder / "chat_template.json").exists() and not path.with_suffix(".jinja").exists():
+            self._wrapper.chat_template = read_json(path).get("chat_template")
+        texts = {id_: text for text, id_ in self._added.items()}
+        for kind, id_ in checkpoint.spec.vision.placeholders.items():
+            if id_ not in texts:
+                raise ConfigError(f"the tokenizer has no added token {id_}, the model's for {kind}")
+        return [texts[id_] for id_ in checkpoint.spec.vision.placeholders.values()]
 
     def encode(self, pieces: list[str], add_special_tokens: bool) -> list[int]:
         # Only the batch calls release the GIL.
