@@ -1,4 +1,4 @@
-"""Runs the vision tower beside the steps: on a thread of its own and, on a GPU, a stream of its own.
+"""Runs the vision tower beside the steps: on its own thread and, on a GPU, its own stream.
 
 Its rows wait on the host. However many requests are queued, the device holds only one pass.
 """

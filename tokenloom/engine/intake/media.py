@@ -26,6 +26,7 @@ from tokenloom.engine.media.reader import Reader
 from tokenloom.engine.models.vision import VisionSpec
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.tokenizer import Tokenizer
+from tokenloom.engine.validation import checked_fields
 
 _FIELDS = ("media", "media_features")
 _BY_TOKEN = ("position_ids", "prompt_extra_ids", "truncate_prompt_tokens")
@@ -60,7 +61,7 @@ class Media:
         return request, prompt
 
     def tokenize(self, request: Request) -> list[int]:
-        request, given = self._taken_out(request)
+        request, given = self._taken_out(checked_fields(request))
         ids = self._prompts.tokenize(request)
         if given and self._vision:
             prompt = Prompt("messages", np.array(ids, np.int32), 0, None)
@@ -92,7 +93,9 @@ class Media:
         types, info = self.reader.types, self._info
         if not types or (field.startswith("media_features") and not self._vision):
             takes = "encoder_features, or audio as media" if types else "only text"
-            raise RequestError("unsupported", field, f"{field} cannot apply: the model takes {takes}")
+            raise RequestError(
+                "unsupported", field, f"{field} cannot apply: the model takes {takes}"
+            )
         given: Given | GivenFeatures
         if field.startswith("media_features"):
             given = checked_features(field, entry, info.vocab_size, info.max_model_len)

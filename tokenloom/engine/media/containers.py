@@ -47,6 +47,8 @@ def opened(field: str, data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
             raise refusal(field, f"is damaged {kind}: {quoted(reason)}") from None
 
 
-def check_duration(field: str, seconds: float, most: float = MAX_SECONDS, way_out: str = "") -> None:
+def check_duration(
+    field: str, seconds: float, most: float = MAX_SECONDS, way_out: str = ""
+) -> None:
     if seconds > most:
         raise refusal(field, f"lasts longer than the limit of {most:g} s{way_out}")

@@ -23,7 +23,9 @@ _MAX_ASPECT = 200
 
 def cutter_for(folder: Path, vision: Vision, tokenizer: Tokenizer) -> "Tiles | Grids":
     of_images, of_videos = read_processors(folder, vision)
-    return Tiles(vision, of_images, tokenizer) if vision.tile else Grids(vision, of_images, of_videos)
+    return (
+        Tiles(vision, of_images, tokenizer) if vision.tile else Grids(vision, of_images, of_videos)
+    )
 
 
 class Tiles:

@@ -67,7 +67,9 @@ def checked_item(field: str, value: Any, default_type: str) -> Given:
         raise RequestError("invalid_value", field, f"{field} needs one of url, file and tensor")
     source, inner = item[sources[0]], f"{field}.{sources[0]}"
     if "url" in item:
-        source = checked_text(inner, os.fspath(source) if isinstance(source, os.PathLike) else source)
+        source = checked_text(
+            inner, os.fspath(source) if isinstance(source, os.PathLike) else source
+        )
     elif "file" in item and not isinstance(source, bytes):
         raise invalid(inner, source, "a file's bytes; in JSON, give a data: URL as url")
     elif "tensor" in item and not (kind == "image" and hasattr(source, "getexif")):

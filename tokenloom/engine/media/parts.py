@@ -34,7 +34,9 @@ def taken_out(
                 entries.append(left.pop() if len(part) == 1 else (field, part))
     users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
     if left and (entries or not users):
-        problem = "has no place in messages: give a user's turn a part like {'type': 'image'} for it"
+        problem = (
+            "has no place in messages: give a user's turn a part like {'type': 'image'} for it"
+        )
         raise refusal(left[-1][0], problem)
     if left:
         text = {"type": "text", "text": (turn := turns[users[-1]])["content"]}

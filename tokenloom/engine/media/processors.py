@@ -52,7 +52,9 @@ def _read(entries: dict[str, Any], vision: Vision, most_pixels: int) -> Processo
     given.require("patch_size", vision.patch)
     given.require("merge_size", vision.merge)
     given.require("temporal_patch_size", vision.frames)
-    scale = given.get("rescale_factor", float, 1 / 255) if given.get("do_rescale", bool, True) else 1
+    scale = (
+        given.get("rescale_factor", float, 1 / 255) if given.get("do_rescale", bool, True) else 1
+    )
     mean, deviation = given.get("image_mean", list, mean), given.get("image_std", list, deviation)
     if not given.get("do_normalize", bool, True):
         mean, deviation = [0] * 3, [1] * 3

@@ -55,7 +55,9 @@ class Reader:
             started, key = time.monotonic(), None
             source = self._source(given, seconds)
             seconds -= time.monotonic() - started
-            if isinstance(source, bytes) and not request.warmup:  # each turn of a chat sends it again
+            if (
+                isinstance(source, bytes) and not request.warmup
+            ):  # each turn of a chat sends it again
                 size = given.preprocess, share if given.type == "video" else 0
                 key = sha256(source).digest(), given.type, size, request.cache_salt
 

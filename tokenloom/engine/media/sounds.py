@@ -41,7 +41,7 @@ def samples_of(
 
 
 def cuts(samples: Floats, rate: int, longest: int) -> list[int]:
-    """The bounds of parts of at most `longest` samples, each cut where its last third is quietest."""
+    """Bounds of parts of at most `longest` samples, each cut where its last third is quietest."""
     step, span = (round(seconds * rate) for seconds in _QUIET_SECONDS)
     bounds = [0]
     while len(samples) - bounds[-1] > longest:

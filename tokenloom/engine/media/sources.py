@@ -119,7 +119,8 @@ def _data(given: Given, url: str) -> bytes:
             whole = len(text) // 4 * 4
             parts.append(binascii.a2b_base64(text[:whole], strict_mode=True))
             rest = text[whole:]
-        return b"".join([*parts, binascii.a2b_base64(rest + b"=" * (-len(rest) % 4))])
+        parts.append(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
+        return b"".join(parts)
     except binascii.Error as error:
         raise refusal(given.field, f"is not valid base64: {error}") from None
 

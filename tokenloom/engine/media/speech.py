@@ -28,7 +28,9 @@ class Speech:
             checkpoint.folder, "feature_extractor", "preprocessor_config.json"
         )
         try:
-            self._extractor = WhisperFeatureExtractor(**entries | {"feature_size": encoder.features})
+            self._extractor = WhisperFeatureExtractor(
+                **entries | {"feature_size": encoder.features}
+            )
         except (TypeError, ValueError, ArithmeticError) as error:
             raise ConfigError(f"the processor's settings in {checkpoint.folder}: {error}") from None
         self.rate: int = self._extractor.sampling_rate
@@ -76,7 +78,9 @@ class Speech:
 
     def timestamp_rules(self, start: int) -> "TimestampRules":
         latest = self._generation.get("max_initial_timestamp_index") or 50
-        return TimestampRules(start, self.token("endoftext"), self.token("notimestamps") + 1, latest)
+        return TimestampRules(
+            start, self.token("endoftext"), self.token("notimestamps") + 1, latest
+        )
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,11 @@ class _File:
         """By packet: from each wanted one back to a key frame that is shown before it."""
         if not self._timed:
             return self._times >= 0
-        needed, keys, key_times = np.zeros(len(self._times), bool), self._keys, self._times[self._keys]
+        needed, keys, key_times = (
+            np.zeros(len(self._times), bool),
+            self._keys,
+            self._times[self._keys],
+        )
         for last in wanted.tolist():
             before = keys[(keys <= last) & (key_times <= self._times[last])]
             needed[before.max(initial=keys[0]) : last + 1] = True

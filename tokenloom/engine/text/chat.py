@@ -135,8 +135,13 @@ def _media_part(field: str, kind: str, part: Mapping[str, Any]) -> dict[str, Any
     inner = f"{field}.{kind}"
     if kind == "input_audio":  # the bytes tell their format
         data = checked_object(inner, given, ("data", "format")).get("data")
-        return item | {"type": "audio", "url": "data:;base64," + checked_text(f"{inner}.data", data)}
-    given = checked_object(inner, {"url": given} if isinstance(given, str) else given, ("url", "detail"))
+        return item | {
+            "type": "audio",
+            "url": "data:;base64," + checked_text(f"{inner}.data", data),
+        }
+    given = checked_object(
+        inner, {"url": given} if isinstance(given, str) else given, ("url", "detail")
+    )
     if not isinstance(detail := given.get("detail", "auto"), str) or detail not in _DETAILS:
         raise invalid(f"{inner}.detail", detail, " or ".join(_DETAILS))
     if detail == "low" and item.setdefault("preprocess", _LOW_DETAIL) is not _LOW_DETAIL:

@@ -33,7 +33,10 @@ class ChatTemplate:
         self._tool_source = wrapper.get_chat_template(tools=[]) if has_several else self.source
         self.tool_format = tool_format(config.tool_call_parser, self._tool_source or "")
         self._reserved = {"messages", *inspect.signature(wrapper.apply_chat_template).parameters}
-        self._special, self._placeholder = _any_of(special_tokens + placeholders), _any_of(placeholders)
+        self._special, self._placeholder = (
+            _any_of(special_tokens + placeholders),
+            _any_of(placeholders),
+        )
         self._cut = secrets.token_hex(16)
         self._takes_media = bool(placeholders)
         self._needs_parts = self._takes_media and not self._takes_text()
@@ -51,7 +54,9 @@ class ChatTemplate:
         """Some templates for media read only parts, and pass over plain content."""
         turns = [{"role": "user", "content": self._cut}]
         try:
-            text = self._wrapper.apply_chat_template(turns, chat_template=self.source, tokenize=False)
+            text = self._wrapper.apply_chat_template(
+                turns, chat_template=self.source, tokenize=False
+            )
         except Exception:
             return False
         return self._cut in text
@@ -136,7 +141,10 @@ class ChatTemplate:
                 raise RequestError("unsupported", "tools", message)
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             told, own = f"You can call these functions:\n{listed}\n\n", kept[0]["content"]
-            kept[0] = {**kept[0], "content": (told if isinstance(own, str) else _as_parts(told)) + own}
+            kept[0] = {
+                **kept[0],
+                "content": (told if isinstance(own, str) else _as_parts(told)) + own,
+            }
         return kept
 
     def _dropped(

@@ -52,7 +52,9 @@ class Tokenizer:
         if not isinstance(checkpoint.spec, VisionSpec):
             return []
         folder = checkpoint.tokenizer_folder()
-        if (path := folder / "chat_template.json").exists() and not path.with_suffix(".jinja").exists():
+        if (path := folder / "chat_template.json").exists() and not path.with_suffix(
+            ".jinja"
+        ).exists():
             self._wrapper.chat_template = read_json(path).get("chat_template")
         texts = {id_: text for text, id_ in self._added.items()}
         for kind, id_ in checkpoint.spec.vision.placeholders.items():

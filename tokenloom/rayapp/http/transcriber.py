@@ -1,4 +1,4 @@
-"""Transcribes a recording of any length: it is cut at its pauses, and the parts run side by side."""
+"""Transcribes a recording of any length: it is cut at pauses, and the parts run side by side."""
 
 import re
 from collections.abc import AsyncGenerator, Sequence

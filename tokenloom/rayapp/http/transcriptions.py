@@ -94,12 +94,15 @@ class TranscriptionResponse(Response):
         fields = call.fields | ({"logprobs": 0} if call.format == "verbose_json" else {})
         transcriber = Transcriber(self._engine, speech, samples, fields)
         language = await transcriber.language(parts) if language is None else language
-        opening = speech.opening(language, call.hint, call.timed, self._engine.intake.info.max_model_len)
+        opening = speech.opening(
+            language, call.hint, call.timed, self._engine.intake.info.max_model_len
+        )
         if call.stream:
             await _stream(transcriber, parts, opening, send)
             return None
         if call.timed:
-            fields["logits_processor"] = speech.timestamp_rules(len(opening))
+            rules = {"logits_processor": speech.timestamp_rules(len(opening))}
+            transcriber = Transcriber(self._engine, speech, samples, fields | rules)
         parts, seconds = await transcriber.whole(parts, opening), len(samples) / speech.rate
         body: Json = {"text": "".join(part.text for part in parts).strip()}
         if call.format == "text":
@@ -159,7 +162,9 @@ async def _form(raw: bytes, headers: Headers) -> list[tuple[str, str | bytes]]:
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError, LookupError) as error:
-        raise RequestError("invalid_value", None, f"the form is malformed: {quoted(str(error))}") from None
+        raise RequestError(
+            "invalid_value", None, f"the form is malformed: {quoted(str(error))}"
+        ) from None
     return [
         (name, await value.read() if isinstance(value, UploadFile) else value)
         for name, value in form.multi_items()

@@ -1,0 +1,39 @@
+"""The HTTP app before a real engine in this process: an `LLM`'s, which it borrows."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import httpx2
+import openai
+
+from tokenloom.engine.frames import CODEC
+from tokenloom.rayapp.client import SocketEngine
+from tokenloom.rayapp.http.routes import build_http_app
+
+
+@asynccontextmanager
+async def bridged(llm):
+    """Gives a plain `http` client, and `openai`'s."""
+    local, loop = llm._engine, asyncio.get_running_loop()
+    engine = SocketEngine("tiny", local.frontend._tokenizer, local.intake, local.deliver)
+    engine.connection_made(
+        SimpleNamespace(
+            is_closing=lambda: False,
+            write=lambda data: local._inbox.put(CODEC.take_frames(bytearray(data))),
+        )
+    )
+
+    def send(updates):
+        loop.call_soon_threadsafe(engine.data_received, CODEC.frame(updates))
+
+    transport = httpx2.ASGITransport(build_http_app(engine))
+    with mock.patch.object(local, "send", send):
+        async with httpx2.AsyncClient(transport=transport, base_url="http://test") as http:
+            client = openai.AsyncOpenAI(
+                base_url="http://test/v1", api_key="none", max_retries=0, http_client=http
+            )
+            yield SimpleNamespace(http=http, openai=client)
+            while (stats := await engine.stats())["running"] + stats["waiting"]:
+                await asyncio.sleep(0.01)

@@ -1,0 +1,185 @@
+"""Tiny random vision-language checkpoints, pictures for them, and transformers as the reference."""
+
+import base64
+import io
+import json
+from functools import cache
+
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from tests.support.checkpoints import byte_tokenizer
+
+IMAGE, VIDEO = 259, 260
+MARKS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+_TEXT = {
+    "vocab_size": 272, "hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2,
+    "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 1024,
+    "bos_token_id": 0, "eos_token_id": 1,
+}  # fmt: skip
+
+
+def _template(parts):
+    """As SmolVLM's first, it passes over content that is not in parts."""
+    return (
+        "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}: {% for p in m.content %}"
+        "{% if p.type == 'text' %}{{ p.text }}{% elif p.type %}" + parts + "{% endif %}{% endfor %}"
+        "</s>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+    )
+
+
+def _qwen(kind, **vision):
+    rope = {"type": "mrope", "mrope_section": [2, 3, 3], "rope_theta": 1000.0}
+    return kind(
+        text_config=_TEXT | {"rope_parameters": rope}, image_token_id=IMAGE, video_token_id=VIDEO,
+        vision_config={"depth": 3, "num_heads": 2, **vision}, vision_start_token_id=261,
+        vision_end_token_id=262,
+    )  # fmt: skip
+
+
+FAMILIES = {
+    "qwen2-vl": lambda: _qwen(hf.Qwen2VLConfig, embed_dim=32, hidden_size=96),
+    "qwen2.5-vl": lambda: _qwen(
+        hf.Qwen2_5_VLConfig, hidden_size=32, intermediate_size=44, out_hidden_size=96,
+        window_size=56, fullatt_block_indexes=[1], tokens_per_second=2,
+    ),
+    "idefics3": lambda: hf.Idefics3Config(
+        text_config=_TEXT | {"model_type": "llama"}, image_token_id=IMAGE, pad_token_id=1,
+        vision_config={
+            "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+            "num_attention_heads": 2, "image_size": 32, "patch_size": 8,
+        },
+    ),
+}  # fmt: skip
+
+
+def write(name, folder, seed=0):
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = hf.AutoModelForImageTextToText.from_config(FAMILIES[name]())
+        for key, parameter in model.named_parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(0, 1.5 / parameter[0].numel() ** 0.5)
+            else:
+                parameter.normal_(0 if key.endswith("bias") else 1, 0.2)
+    model.save_pretrained(folder)
+    tokenizer = byte_tokenizer()
+    if name == "idefics3":
+        added, parts = ["<image>", "<fake_token_around_image>", "<global-img>"], "<image>"
+        sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+        Idefics3ImageProcessorPil(**sizes).save_pretrained(folder)
+    else:
+        added = [*MARKS.values(), "<|vision_start|>", "<|vision_end|>"]
+        parts = "<|vision_start|><|{{ p.type }}_pad|><|vision_end|>"
+        Qwen2VLImageProcessorPil().save_pretrained(folder)
+    tokenizer.add_tokens(added, special_tokens=True)
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(folder)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": _template(parts)}))
+    return folder
+
+
+def picture(width, height, seed=0):
+    """Smooth, as photographs are."""
+    corners = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    return Image.fromarray(corners).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def clip(frames, width, height):
+    return np.stack([picture(width, height, seed) for seed in range(frames)])
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return "data:application/octet-stream;base64," + base64.b64encode(data).decode()
+
+
+def image_part(image, **more):
+    return {"type": "image_url", "image_url": {"url": data_url(saved(image))}, **more}
+
+
+def user(*parts):
+    content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
+    return [{"role": "user", "content": content}]
+
+
+@cache
+def reference(folder):
+    return hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def _chat(folder, tokenizer, parts):
+    template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
+    return tokenizer.apply_chat_template(
+        user(*parts), chat_template=template, tokenize=False, add_generation_prompt=True
+    )
+
+
+def idefics_inputs(folder, *parts, **options):
+    """Of one user's turn of texts and Pillow's images."""
+    tokenizer, config = hf.AutoTokenizer.from_pretrained(folder), reference(folder).config
+    rows = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
+    processor = hf.Idefics3Processor(
+        Idefics3ImageProcessorPil.from_pretrained(folder), tokenizer, rows // config.scale_factor**2
+    )
+    text = _chat(folder, tokenizer, [p if isinstance(p, str) else {"type": "image"} for p in parts])
+    images = [[part for part in parts if not isinstance(part, str)]]
+    options |= {"add_special_tokens": False, "return_tensors": "pt"}
+    return dict(processor(text=text, images=images, **options))
+
+
+def video_patches(processor, frames, **options):
+    """The image processor gives each frame twice over; a video's patches hold two frames."""
+    each = [processor(frame, return_tensors="pt", **options) for frame in frames]
+    single = torch.stack([one["pixel_values"].unflatten(1, (3, 2, -1))[:, :, 0] for one in each])
+    pairs = torch.stack([single[0::2], single[1::2]], dim=3).flatten(0, 1).flatten(1)
+    return pairs, each[0]["image_grid_thw"] * torch.tensor([len(frames) // 2, 1, 1])
+
+
+def qwen_inputs(folder, *parts, before=(), seconds=1.0, **options):
+    """Of one user's turn of texts, Pillow's images and arrays of frames, after some ids."""
+    tokenizer, found = hf.AutoTokenizer.from_pretrained(folder), {}
+    processor, bare, counts = Qwen2VLImageProcessorPil.from_pretrained(folder), [], []
+    for part in parts:
+        if isinstance(part, str):
+            bare.append(part)
+            continue
+        if isinstance(part, np.ndarray):
+            kind, name = "video", "pixel_values_videos"
+            patches, grid = video_patches(processor, part, **options)
+            found.setdefault("second_per_grid_ts", []).append(torch.tensor([seconds]))
+        else:
+            kind, name = "image", "pixel_values"
+            patches, grid = processor(part, return_tensors="pt", **options).values()
+        found.setdefault(name, []).append(patches)
+        found.setdefault(f"{kind}_grid_thw", []).append(grid)
+        bare.append({"type": kind})
+        counts.append(int(grid.prod()) // 4)
+    ids = list(before)
+    for token in tokenizer.encode(_chat(folder, tokenizer, bare), add_special_tokens=False):
+        ids += [token] * (counts.pop(0) if token in (IMAGE, VIDEO) else 1)
+    if isinstance(reference(folder), hf.Qwen2VLForConditionalGeneration):
+        found.pop("second_per_grid_ts", None)
+    ids = torch.tensor([ids])
+    types = (ids == IMAGE).int() + 2 * (ids == VIDEO).int()
+    inputs = {"input_ids": ids, "mm_token_type_ids": types, "attention_mask": torch.ones_like(ids)}
+    return inputs | {name: torch.cat(values) for name, values in found.items()}
+
+
+def assert_matches(folder, inputs, result, prefix=0, **options):
+    """`result` is greedy, goes past end tokens, and has its logits."""
+    output = result.outputs[0]
+    expected = reference(folder).generate(
+        **inputs, max_new_tokens=len(output.token_ids), do_sample=False, eos_token_id=None,
+        output_logits=True, return_dict_in_generate=True, **options,
+    )  # fmt: skip
+    assert result.prompt_token_ids + output.token_ids == expected.sequences[0, prefix:].tolist()
+    np.testing.assert_allclose(output.logits, torch.cat(expected.logits), atol=2e-3)
