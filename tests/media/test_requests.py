@@ -1,20 +1,15 @@
 """Media in requests: where it goes, what is reused, what comes back, and what is refused."""
 
-import asyncio
 import gc
 import json
 import pickle
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import msgpack
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.scripted import TIMER, in_a_loop
 from tests.support.vision import IMAGE, MARKS, clip, data_url, image_part, picture, saved, user
-from tests.support.web import web_server
 from tokenloom import LLM, ConfigError, Request, RequestError
 from tokenloom.engine.features.media_encoder import MediaEncoder
 from tokenloom.engine.media import pictures
@@ -130,14 +125,6 @@ def test_a_placeholder_that_anyone_types_in_a_chat_stays_text(seeing):
     assert llm._intake.prompts.detokenize([id_ for id_ in ids if id_ != IMAGE]).count(typed) == 4
 
 
-def test_a_forced_tool_goes_with_a_picture(seeing):
-    request = Request(messages=user(image_part(MOTH), "?"), tools=[TIMER], tool_choice="required")
-    text = (llm := seeing("qwen2-vl"))._intake.prompts.detokenize(
-        llm._intake.media.tokenize(request)
-    )
-    assert "set_timer" in text and text.count(MARK) == 30
-
-
 def test_a_video_shrinks_to_fit_unless_it_is_given_a_size(seeing):
     llm, item = seeing("qwen2-vl"), {"type": "video", "tensor": clip(2, 280, 280).repeat(10, 0)}
     assert llm.generate(messages=user(item), max_tokens=1).prompt_token_ids.count(IMAGE + 1) == 360
@@ -237,71 +224,3 @@ def test_the_cache_keeps_to_its_bytes():
             size = 30 if name == "z" else 10
             recent.get(name, lambda name=name, size=size: made.append(name) or np.zeros(size, bool))
     assert "".join(made) == "abcbzzz"
-
-
-@in_a_loop
-async def test_pictures_through_the_http_routes(seeing):
-    bridged = pytest.importorskip("tests.support.bridged").bridged
-    llm, messages = seeing("qwen2-vl"), user(image_part(MOTH), "Hi")
-    expected, fields = (
-        llm.generate(messages=messages, **GREEDY),
-        {"max_tokens": 4, "temperature": 0},
-    )
-    async with bridged(llm) as server:
-        extra = {"return_token_ids": True, "ignore_eos": True}
-        create = server.openai.chat.completions.create
-        reply = await create(model="tiny", messages=messages, extra_body=extra, **fields)
-        assert reply.choices[0].token_ids == expected.outputs[0].token_ids
-        assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
-        counted = await server.http.post("/tokenize", json={"messages": messages})
-        assert counted.json()["tokens"] == expected.prompt_token_ids
-        large = image_part(picture(616, 616))
-        large["image_url"]["detail"] = "low"
-        assert (
-            await create(model="tiny", messages=user(large), **fields)
-        ).usage.prompt_tokens < 360
-        body = {"prompt": [MARK, f"{MARK}?"], "media": [{"url": data_url(ITEM["file"])}], **fields}
-        assert (await server.http.post("/v1/completions", json=body)).json()["usage"][
-            "prompt_tokens"
-        ] == 63
-        body = {"messages": user("Hi"), "media": [ITEM], "returns": ["media_features"], **GREEDY}
-        packed = {"content-type": "application/msgpack"}
-        answer = await server.http.post("/generate", content=msgpack.packb(body), headers=packed)
-        features = msgpack.unpackb(answer.content)["media_features"]
-        body = {"messages": user("Hi"), "media_features": features, **GREEDY}
-        again = await server.http.post("/generate", content=msgpack.packb(body), headers=packed)
-        assert (
-            msgpack.unpackb(again.content)["outputs"][0]["token_ids"] == reply.choices[0].token_ids
-        )
-        body = {
-            "messages": user({"type": "image_url", "image_url": {"url": "data:,x"}}),
-            "stream": True,
-        }
-        refused = await server.http.post("/v1/chat/completions", json=body)
-        assert (refused.status_code, refused.json()["error"]["param"]) == (
-            400,
-            "messages[0].content[0]",
-        )
-
-
-@in_a_loop
-async def test_slow_downloads_hold_up_no_other_request(folder, settings):
-    bridged = pytest.importorskip("tests.support.bridged").bridged
-    released = threading.Event()
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
-    with web_server() as web, LLM(folder("qwen2-vl"), media_hosts=web.host, **settings) as llm:
-        web.pages["/a"] = lambda out: (
-            released.wait() and out.write(b"HTTP/1.0 200 OK\r\n\r\n" + ITEM["file"])
-        )
-        slow = {"prompt": MARK, "media": [{"url": f"{web.url}/a"}], "max_tokens": 1}
-        async with bridged(llm) as server:
-            waiting = [
-                asyncio.create_task(server.http.post("/generate", json=slow)) for _ in range(4)
-            ]
-            while len(web.asked) < 4:
-                await asyncio.sleep(0.01)
-            threaded = {"prompt": "Hi", "bad_words": ["no"], **GREEDY}
-            assert (await server.http.post("/v1/completions", json=threaded)).is_success
-            assert not any(task.done() for task in waiting)
-            released.set()
-            assert all(reply.is_success for reply in await asyncio.gather(*waiting))

@@ -118,21 +118,26 @@ async def test_a_long_stereo_mp3_loses_no_word(whisper, speech, reference):
 
 @hub
 @in_a_loop
-async def test_a_part_that_overflows_the_context_is_cut_again(whisper):
-    """The scripted model is at a loss until it hears less."""
+async def test_what_the_model_leaves_over_or_cannot_fit_goes_again(whisper):
+    """The scripted model ends no recording of more than 15 s."""
     intake, noise = whisper._intake, np.random.default_rng(0).normal(0, 0.1, 16000 * 20)
     stand_in = type("", (), {"tokenizer": whisper._engine.frontend._tokenizer, "intake": intake})
-    (word,) = stand_in.tokenizer.encode([" moth"], False)
+    (word,) = stand_in.tokenizer.encode([" bird"], False)
 
     def script(job):
         heard = np.count_nonzero(job.encoder_input.content.max(1) > -0.3) / 100
-        return [word] * 448 if heard > 15 else [word, intake.end_ids[0]]
+        zero, end = intake.media.reader.speech.zero, intake.end_ids[0]
+        if job.prompt[-1] == zero - 1:  # no timestamps
+            return [word] * 448 if heard > 15 else [word, end]
+        return [zero, word, zero + 350, *[zero + 350, word] * int(heard > 15), end]
 
     given = {"model": "tiny", "file": sound_file(noise), "language": "en"}
     async with serving(stand_in, script, step=500) as server:
         create = server.openai.audio.transcriptions.create
-        assert (await create(**given)).text == "moth moth"
-        assert (await create(**given, extra_body={"max_tokens": 3})).text == "moth moth moth"
+        assert (await create(**given)).text == "bird bird"
+        assert (await create(**given, extra_body={"max_tokens": 3})).text == "bird bird bird"
+        cues = await create(**given, response_format="vtt")
+        assert re.findall(r":(\d+)\.000", cues) == ["00", "07", "07", "14"]
         with pytest.raises(openai.APIError, match="without stream"):
             [event async for event in await create(**given, stream=True)]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tokenloom.engine.errors import RequestError, quoted
-from tokenloom.engine.media.fields import MAX_PIXELS, refusal
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.media.fields import MAX_PIXELS, refusal, shown
 
 MAX_SECONDS = 2 * 3600
 # Playlists and their like name other files and hosts, so only these are opened.
@@ -44,7 +44,7 @@ def opened(field: str, data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
             yield container, stream
         except (av.FFmpegError, OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or str(error)
-            raise refusal(field, f"is damaged {kind}: {quoted(reason)}") from None
+            raise refusal(field, f"is damaged {kind}: {shown(reason)}") from None
 
 
 def check_duration(

@@ -154,4 +154,4 @@ def _content(
     digest = sha256(f"{kind} {frames.shape}".encode())
     digest.update(frames := np.ascontiguousarray(frames))
     pixels = Pixels(frames, processor.mean, processor.deviation)
-    return Content(kind, pixels, ids, positions, digest.digest())
+    return Content(kind, pixels, ids, positions, b"p" + digest.digest())

@@ -102,6 +102,11 @@ def refusal(field: str, problem: str) -> RequestError:
     return RequestError("invalid_value", field, f"{field} {problem}")
 
 
+def shown(text: object) -> str:
+    """A path, or a library's words on a user's file: longer than `quoted` allows, and as safe."""
+    return ascii(str(text)[:200])
+
+
 def check_pixels(field: str, width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise refusal(field, f"has {width} by {height} pixels, and may have 1 to {MAX_PIXELS}")

@@ -6,13 +6,22 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tokenloom.engine.errors import invalid, quoted
-from tokenloom.engine.media.fields import MAX_PIXELS, check_pixels, refusal
+from tokenloom.engine.errors import invalid
+from tokenloom.engine.media.fields import MAX_PIXELS, check_pixels, refusal, shown
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow runs programs for some
 Size = tuple[int, int]  # width and height
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Picture:
@@ -37,8 +46,9 @@ class Picture:
     def decoded(self) -> Image.Image:
         with self._decoding():
             self._image.load()
-            turned = self._image.getexif().get(ExifTags.Base.Orientation, 1) != 1
-            return _rgb(ImageOps.exif_transpose(self._image) if turned else self._image)
+            # Not by `exif_transpose`, which writes the tags again, and fails at a camera's odd one.
+            turn = _TURNS.get(self._image.getexif().get(ExifTags.Base.Orientation, 1))
+            return _rgb(self._image if turn is None else self._image.transpose(turn))
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
@@ -50,7 +60,7 @@ class Picture:
         except Image.DecompressionBombError:
             raise refusal(self._field, f"is above the limit of {MAX_PIXELS} pixels") from None
         except Exception as error:  # its decoders raise many kinds
-            raise refusal(self._field, f"is a damaged picture: {quoted(str(error))}") from None
+            raise refusal(self._field, f"is a damaged picture: {shown(error)}") from None
 
 
 def from_array(field: str, array: np.ndarray) -> Image.Image:

@@ -35,8 +35,8 @@ def samples_of(
         parts = [mono] if own_rate == rate else _resampled([_frame(given, mono, own_rate)], rate)
         return gathered(parts)
     with opened(given.field, source, "audio") as (container, stream):
-        # That of an MP3 without an index is a guess.
-        check_duration(given.field, (container.duration or 0) / 1e6 / 8, most_seconds, way_out)
+        if container.format.name not in ("mp3", "aac"):  # whose duration may be a guess
+            check_duration(given.field, (container.duration or 0) // 10**6, most_seconds, way_out)
         return gathered(_resampled(_decoded(container, stream), rate))
 
 

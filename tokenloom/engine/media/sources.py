@@ -13,8 +13,8 @@ from pathlib import Path
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 from tokenloom.engine.config import Config
-from tokenloom.engine.errors import ConfigError, RequestError, quoted
-from tokenloom.engine.media.fields import Given, refusal
+from tokenloom.engine.errors import ConfigError, RequestError
+from tokenloom.engine.media.fields import Given, refusal, shown
 
 MAX_BYTES = {"image": 64 << 20, "video": 256 << 20, "audio": 256 << 20}
 MAX_REDIRECTS = 5
@@ -32,7 +32,7 @@ class Sources:
         self._folders = [Path(entry).expanduser().resolve() for entry in config.media_folders or ()]
         for folder in self._folders:
             if not folder.is_dir():
-                raise ConfigError(f"media_folders: {quoted(str(folder))} is not a folder")
+                raise ConfigError(f"media_folders: {shown(folder)} is not a folder")
 
     def read(self, given: Given, seconds: float) -> bytes:
         """A download may take so many seconds."""
@@ -44,25 +44,25 @@ class Sources:
             return _data(given, source)
         try:
             if len(source) > _MAX_URL_LENGTH:
-                raise ValueError("it is too long; base64 needs 'data:;base64,' before it")
+                raise ValueError("it is too long; base64 needs data:;base64, before it")
             if not (url := urlsplit(source)).scheme:
                 return self._file(given, source)
             if url.scheme == "file" and url.netloc in ("", "localhost"):
                 return self._file(given, unquote(url.path))
             return self._download(given, source, time.monotonic() + seconds)
         except ValueError as error:
-            raise refusal(given.field, f"has no valid URL: {quoted(str(error))}") from None
+            raise refusal(given.field, f"has no valid URL: {shown(error)}") from None
 
     def _file(self, given: Given, name: str) -> bytes:
         path = Path(os.path.realpath(name))
         if not any(path.is_relative_to(folder) for folder in self._folders):
-            raise _closed(given, f"the path {quoted(name)}", "media_folders")
+            raise _closed(given, f"the path {shown(name)}", "media_folders")
         try:
             with open(_opened_without_links(path), "rb") as file:
                 _check_size(given, size := os.fstat(file.fileno()).st_size)
                 return file.read(size)
         except OSError as error:
-            raise _unavailable(given, f"{quoted(name)}: {error.strerror or error}") from None
+            raise _unavailable(given, f"{shown(name)}: {error.strerror or error}") from None
 
     def _download(self, given: Given, address: str, deadline: float) -> bytes:
         for hop in range(MAX_REDIRECTS + 1):
@@ -89,7 +89,7 @@ class Sources:
             named = host.endswith(name[1:]) if name.startswith("*.") else host == name
             if named and port == (listed_port or _PORTS[url.scheme]):
                 return
-        raise _closed(given, f"the host {quoted(url.netloc)}{when}", "media_hosts")
+        raise _closed(given, f"the host {shown(url.netloc)}{when}", "media_hosts")
 
 
 def _listed_host(entry: str) -> tuple[str, int | None]:
@@ -99,7 +99,7 @@ def _listed_host(entry: str) -> tuple[str, int | None]:
             return url.hostname, url.port
     raise ConfigError(
         f"media_hosts takes names like 'example.com', '*.example.com' and 'store:9000', "
-        f"not {quoted(entry)}"
+        f"not {shown(entry)}"
     )
 
 

@@ -76,11 +76,22 @@ class Speech:
             tokens = [self.token("startofprev"), *earlier, *tokens]
         return tokens if timed else [*tokens, self.token("notimestamps")]
 
+    @property
+    def zero(self) -> int:
+        """The first timestamp."""
+        return self.token("notimestamps") + 1
+
+    def unfinished(self, tokens: list[int]) -> tuple[int, int] | None:
+        """Where it opened a last segment and left it for a later window: in tokens, and samples."""
+        stamped = [token >= self.zero for token in tokens if token != self.token("endoftext")]
+        pairs = [at for at in range(1, len(stamped)) if stamped[at - 1] and stamped[at]]
+        if not pairs or stamped[-2:] == [False, True]:
+            return None
+        return pairs[-1], round((tokens[pairs[-1] - 1] - self.zero) * TICK_SECONDS * self.rate)
+
     def timestamp_rules(self, start: int) -> "TimestampRules":
         latest = self._generation.get("max_initial_timestamp_index") or 50
-        return TimestampRules(
-            start, self.token("endoftext"), self.token("notimestamps") + 1, latest
-        )
+        return TimestampRules(start, self.token("endoftext"), self.zero, latest)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,6 @@ class VisionDecoder(Decoder):
         self, hidden: Tensor, tokens: Tokens, caches: list[LayerCache], attend: Attend, probe: Probe
     ) -> None:
         if self._embedding is not None:
-            ids = torch.where(tokens.positions < self.first_spare, tokens.ids, self._given)
+            ids = tokens.ids.masked_fill(tokens.positions >= self.first_spare, self._given)
             tokens = replace(tokens, ids=ids)
         super().forward(hidden, tokens, caches, attend, probe)

@@ -46,8 +46,8 @@ def subtitles(segments: list[Json], kind: str) -> str:
 
 def _spans(part: Part, speech: Speech) -> Iterator[tuple[float, float, list[int]]]:
     """Seconds from the part's start. Text that no timestamp closes lasts to its end."""
-    end_token, zero = speech.token("endoftext"), speech.token("notimestamps") + 1
-    start, length, tokens = 0.0, (part.end - part.start) / speech.rate, list[int]()
+    end_token, zero = speech.token("endoftext"), speech.zero
+    start, length, tokens = 0.0, part.size / speech.rate, list[int]()
     for token in part.tokens:
         if token >= zero:
             time = min((token - zero) * TICK_SECONDS, length)

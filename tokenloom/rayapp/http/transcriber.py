@@ -31,10 +31,15 @@ class Part:
     text: str = ""
     finish_reason: str | None = None
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
-def parts_of(samples: Floats, speech: Speech) -> list[Part]:
-    bounds = pairwise(cuts(samples, speech.rate, speech.window))
-    return [Part(start, end) for start, end in bounds if abs(samples[start:end]).max() > _SILENT]
+
+def parts_of(samples: Floats, whole: Part, rate: int, longest: int) -> list[Part]:
+    """Those that are not silent."""
+    bounds = [whole.start + at for at in cuts(samples[whole.start : whole.end], rate, longest)]
+    return [Part(*ends) for ends in pairwise(bounds) if abs(samples[slice(*ends)]).max() > _SILENT]
 
 
 class Transcriber:
@@ -62,22 +67,31 @@ class Transcriber:
         return [(result.prompt_logprobs or [])[1] or 0.0 for result in results]
 
     async def whole(self, parts: list[Part], opening: list[int]) -> list[Part]:
-        """A part whose text does not fit the context is cut again."""
-        async for _ in self.deltas(parts, opening):
-            pass
+        """What the model leaves over of a part, or cannot fit into its context, goes again."""
         done = []
-        for part in parts:
-            if not self.overflowed(part):
-                done.append(part)
-                continue
-            samples = self._samples[part.start : part.end]
-            bounds = cuts(samples, self._speech.rate, len(samples) * 2 // 3)
-            halves = [Part(part.start + start, part.start + end) for start, end in pairwise(bounds)]
-            done += await self.whole(halves, opening)
-        return done
+        while parts:
+            async for _ in self.deltas(parts, opening):
+                pass
+            again = []
+            for part in parts:
+                if self.overflowed(part):
+                    again += parts_of(self._samples, part, self._speech.rate, part.size * 2 // 3)
+                else:
+                    done.append(part)
+                    again += self._split_off_the_rest(part)
+            parts = again
+        return sorted(done, key=lambda part: part.start)
+
+    def _split_off_the_rest(self, part: Part) -> list[Part]:
+        count, samples = self._speech.unfinished(part.tokens) or (0, 0)
+        if part.finish_reason != "stop" or not 0 < samples < part.size - self._speech.rate // 10:
+            return []
+        rest = Part(part.start + samples, part.end)
+        part.tokens, part.end = part.tokens[:count], rest.start
+        return parts_of(self._samples, rest, self._speech.rate, rest.size)
 
     def overflowed(self, part: Part) -> bool:
-        is_long = part.end - part.start > _SHORTEST_SECONDS * self._speech.rate
+        is_long = part.size > _SHORTEST_SECONDS * self._speech.rate
         return part.finish_reason == "length" and is_long and "max_tokens" not in self._fields
 
     async def deltas(self, parts: list[Part], opening: list[int]) -> AsyncGenerator[str, None]:

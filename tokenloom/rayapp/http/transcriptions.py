@@ -90,7 +90,10 @@ class TranscriptionResponse(Response):
         call = _parse(await _form(self._raw, self._headers), self._engine.model_name, client_id)
         language = speech.language(call.language) if call.language else None
         samples = await run(self._reader.threads, self._reader.samples, call.audio)
-        parts = await run(self._reader.threads, parts_of, samples, speech)
+        whole = Part(0, len(samples))
+        parts = await run(
+            self._reader.threads, parts_of, samples, whole, speech.rate, speech.window
+        )
         fields = call.fields | ({"logprobs": 0} if call.format == "verbose_json" else {})
         transcriber = Transcriber(self._engine, speech, samples, fields)
         language = await transcriber.language(parts) if language is None else language
