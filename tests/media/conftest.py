@@ -8,7 +8,8 @@ from tokenloom import LLM
 
 SETTINGS = {
     "dtype": "float32", "block_size": 16, "kv_cache_tokens": 2048, "max_num_tokens": 24,
-    "max_batch_size": 8, "max_model_len": 512, "prefixes": {"rules": "Be brief, and name only moths."},
+    "max_batch_size": 8, "max_model_len": 512,
+    "prefixes": {"rules": "Be brief, and name only moths."},
 }  # fmt: skip
 
 

@@ -5,7 +5,9 @@ import io
 import numpy as np
 import pytest
 
-av = pytest.importorskip("av")
+pytest.importorskip("av")
+
+import av
 
 from tests.support.recordings import sound_file, video_file
 from tests.support.vision import picture, saved, user

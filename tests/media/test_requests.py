@@ -138,7 +138,7 @@ FEATURES = {"features": np.ones((2, 96)), "positions": np.zeros((3, 2), int)}
 @pytest.mark.parametrize(
     ("fields", "code", "said"),
     [
-        ({"prompt": MARK}, "invalid_value", "1 placeholders (<|image_pad|> or <|video_pad|>) for 0"),
+        ({"prompt": MARK}, "invalid_value", f"1 placeholders ({MARK} or <|video_pad|>) for 0"),
         ({"prompt": "Hi", "media": [ITEM]}, "invalid_value", "counts must agree"),
         ({"prompt": MARK * 2, "media": [ITEM]}, "invalid_value", "counts must agree"),
         ({"prompt": [IMAGE] * 29, "media": [ITEM]}, "invalid_value", "or 30 rows"),

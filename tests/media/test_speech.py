@@ -9,7 +9,11 @@ import pytest
 import torch
 import transformers as hf
 
-openai, av = pytest.importorskip("openai"), pytest.importorskip("av")
+pytest.importorskip("av")
+pytest.importorskip("openai")
+
+import av
+import openai
 
 from tests.support.bridged import bridged
 from tests.support.fetch_models import WHISPER
@@ -41,7 +45,7 @@ def speech():
 
 @pytest.fixture(scope="module")
 def reference(speech):
-    """Gives the tokens that transformers makes of the clip, without those that open and end them."""
+    """Gives transformers' tokens for the clip, without those that open and end them."""
     processor = hf.WhisperProcessor.from_pretrained(WHISPER)
     network = hf.WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=torch.float32)
     features = processor(speech, sampling_rate=16000, return_tensors="pt").input_features
@@ -89,8 +93,11 @@ async def test_each_format_and_a_stream_equal_transformers(whisper, speech, refe
         *deltas, done = [event async for event in await create(**given, stream=True)]
         assert len(deltas) > 1 and "".join(d.delta for d in deltas) == done.text == reference.text
         timed = await create(
-            **given, response_format="verbose_json", timestamp_granularities=["segment"], extra_body=ids
-        )  # fmt: skip
+            **given,
+            response_format="verbose_json",
+            timestamp_granularities=["segment"],
+            extra_body=ids,
+        )
         cues = await create(**given, response_format="srt")
     assert timed.token_ids[:-1] == reference(return_timestamps=True)
     assert (timed.language, timed.duration) == ("english", len(speech) / 16000)
@@ -155,14 +162,26 @@ async def test_what_a_transcription_cannot_do_is_refused_by_name(whisper):
             reply = await server.http.post(ROUTE, data={name: value}, files=file)
             assert reply.is_client_error and reply.json()["error"]["param"] == name.split("[")[0]
         for fields, status, said in [
-            ({"data": {"stream": "true", "response_format": "srt"}, "files": file}, 400, "json or text"),
-            ({"data": {"stream": "true", "language": "en", "priority": "999"}, "files": file}, 400, "priority"),
+            (
+                {"data": {"stream": "true", "response_format": "srt"}, "files": file},
+                400,
+                "json or text",
+            ),
+            (
+                {"data": {"stream": "true", "language": "en", "priority": "999"}, "files": file},
+                400,
+                "priority",
+            ),
             ({"files": {"file": b"no sound"}}, 400, "wav, mp3"),
             ({"files": {"file": (None, str(CLIP))}}, 400, "uploaded file"),
             ({"files": {"model": (None, "tiny")}}, 400, "file is required"),
             ({"json": {}}, 415, "multipart"),
-            ({"content": b"x", "headers": {"content-type": "multipart/form-data"}}, 400, "malformed"),
-        ]:  # fmt: skip
+            (
+                {"content": b"x", "headers": {"content-type": "multipart/form-data"}},
+                400,
+                "malformed",
+            ),
+        ]:
             reply = await server.http.post(ROUTE, **fields)
             assert reply.status_code == status and said in reply.json()["error"]["message"]
 
