@@ -138,6 +138,22 @@ def test_penalties_scores_and_beams_see_the_placeholders_own_ids(folder, seeing,
     assert beams.outputs[0].token_ids == best[0, -5:].tolist()
 
 
+@pytest.mark.parametrize("method", ["lookahead", "draft_model"])
+def test_speculation_changes_nothing(folder, tiny, settings, method):
+    drafter = {"method": method} | (
+        {"model": str(tiny("llama"))} if method == "draft_model" else {}
+    )
+    inputs, roomy = qwen_inputs(folder("qwen2-vl"), WIDE), settings | {"max_num_tokens": 128}
+    with LLM(folder("qwen2-vl"), speculation=drafter, **roomy) as llm:
+        result = llm.generate(chat(WIDE), **GREEDY | {"max_tokens": 12})
+        given = llm.generate(
+            chat(WIDE), draft_tokens=result.outputs[0].token_ids[:4], warmup=True, **GREEDY
+        )
+    assert result.aux.drafted_tokens and given.aux.accepted_tokens == 4
+    assert_matches(folder("qwen2-vl"), inputs, result)
+    assert_matches(folder("qwen2-vl"), inputs, given)
+
+
 def test_a_pause_recomputes_the_pictures(folder, settings):
     tight = settings | {"kv_cache_tokens": 192, "prefixes": None}
     turns = [(picture(140, 140, seed), "?") for seed in range(3)]
@@ -218,7 +234,7 @@ def test_bfloat16_stays_near_the_reference_while_others_stream(folder, settings,
         result = llm.generate(chat(WIDE, "?"), **GREEDY)
         assert [len(other.result().outputs[0].token_ids) for other in others] == [400] * 4
     expected = reference(folder(family))(**inputs_for(folder(family), WIDE, "?")).logits[0, -1]
-    np.testing.assert_allclose(result.outputs[0].logits[0], expected.detach(), atol=0.4)
+    assert np.abs(result.outputs[0].logits[0] - expected.detach().numpy()).mean() < 0.15
 
 
 @pytest.mark.hub
