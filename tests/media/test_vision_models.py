@@ -140,12 +140,12 @@ def test_penalties_scores_and_beams_see_the_placeholders_own_ids(folder, seeing,
 
 @pytest.mark.parametrize("method", ["lookahead", "draft_model"])
 def test_speculation_changes_nothing(folder, tiny, settings, method):
-    drafter = {"method": method} | (
+    drafter = {"method": method, "adaptive": False} | (
         {"model": str(tiny("llama"))} if method == "draft_model" else {}
     )
     inputs, roomy = qwen_inputs(folder("qwen2-vl"), WIDE), settings | {"max_num_tokens": 128}
     with LLM(folder("qwen2-vl"), speculation=drafter, **roomy) as llm:
-        result = llm.generate(chat(WIDE), **GREEDY | {"max_tokens": 12})
+        result = llm.generate(chat(WIDE), **GREEDY | {"max_tokens": 40})
         given = llm.generate(
             chat(WIDE), draft_tokens=result.outputs[0].token_ids[:4], warmup=True, **GREEDY
         )

@@ -101,6 +101,7 @@ class MediaEncoder:
         values = upload(frames, self._device)
         if missing := -len(frames) % self._vision.frames:
             values = torch.cat([values, *[values[-1:]] * missing])
-        mean, deviation = upload(np.float32([pixels.mean, pixels.deviation]), self._device)
+        scales = np.array([pixels.mean, pixels.deviation], np.float32)
+        mean, deviation = upload(scales, self._device)
         values = (values - mean).div_(deviation).to(self._dtype)
         return self._tower(values).cpu()

@@ -166,7 +166,7 @@ class Media:
         if (given.positions is None) == bool(self._vision and self._vision.sections):
             needs = "needs positions" if given.positions is None else "cannot have positions"
             raise refusal(field, f"{needs} for this model")
-        digest = b"f" + sha256(given.features).digest()  # never that of any pixels
+        digest = b"f" + sha256(given.features.data).digest()  # never that of any pixels
         ids = placeholders if ids is None else ids
         return Content(given.type, given.features, ids, given.positions, digest)
 

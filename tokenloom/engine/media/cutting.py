@@ -152,6 +152,6 @@ def _content(
     kind: str, frames: np.ndarray, processor: Processor, ids: Ints, positions: Ints | None
 ) -> Content:
     digest = sha256(f"{kind} {frames.shape}".encode())
-    digest.update(frames := np.ascontiguousarray(frames))
+    digest.update((frames := np.ascontiguousarray(frames)).data)
     pixels = Pixels(frames, processor.mean, processor.deviation)
     return Content(kind, pixels, ids, positions, b"p" + digest.digest())

@@ -103,7 +103,7 @@ class _File:
                 raise ValueError("some frames cannot be decoded")
             yield from (_upright(frame) for _ in times)
 
-    def _needed(self, wanted: Ints) -> np.ndarray:
+    def _needed(self, wanted: np.ndarray) -> np.ndarray:
         """By packet: from each wanted one back to a key frame that is shown before it."""
         if not self._timed:
             return self._times >= 0

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError, invalid, quoted
 from tokenloom.engine.media.fields import Given, Preprocess
-from tokenloom.engine.request import FIELDS, Request, unknown_field
+from tokenloom.engine.request import FIELDS, as_request, unknown_field
 from tokenloom.engine.validation import boolean, checked_fields
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.parsing import check_model, required
@@ -69,7 +69,7 @@ class TranscriptionResponse(Response):
 
     def __init__(self, engine: EngineClient, raw: bytes, headers: Headers) -> None:
         super().__init__()
-        self._engine, self._raw, self._headers = engine, raw, headers
+        self._engine, self._raw, self._sent_headers = engine, raw, headers
         self._reader = engine.intake.media.reader
         if self._reader.speech is None:
             message = f"the model {engine.model_name!r} does not take audio"
@@ -86,8 +86,10 @@ class TranscriptionResponse(Response):
 
     async def _answer(self, send: Send) -> Response | None:
         speech, run = self._speech, asyncio.get_running_loop().run_in_executor
-        client_id = self._headers.get("x-request-id") or None
-        call = _parse(await _form(self._raw, self._headers), self._engine.model_name, client_id)
+        client_id = self._sent_headers.get("x-request-id") or None
+        call = _parse(
+            await _form(self._raw, self._sent_headers), self._engine.model_name, client_id
+        )
         language = speech.language(call.language) if call.language else None
         samples = await run(self._reader.threads, self._reader.samples, call.audio)
         whole = Part(0, len(samples))
@@ -185,21 +187,21 @@ def _parse(form: list[tuple[str, str | bytes]], model_name: str, client_id: str 
             raise RequestError("unsupported", name, f"{name} {quoted(value)} is not supported")
         if name in body and name not in _ONLY_IF_IDLE:
             raise RequestError("conflict", name[:100], f"{quoted(name)} is given twice")
-        if value != "":
+        if value != "":  # a form's way to leave it out
             body[name] = value
         if isinstance(value, str) and name not in _TEXTS:
             with suppress(ValueError, RecursionError):
                 body[name] = json.loads(value.lower())
     check_model(body, model_name)
     audio = Given("file", "audio", required(body, "file"), Preprocess(), None)
-    given = {name: body.pop(name) for name in REQUEST_FIELDS if body.get(name) is not None}
-    fields = vars(checked_fields(Request(**{"temperature": 0, "client_id": client_id} | given)))
+    given = {name: body.pop(name) for name in REQUEST_FIELDS if name in body}
+    fields = vars(checked_fields(as_request(given, {"temperature": 0, "client_id": client_id})))
     call = _Call(
         audio, body.pop("language", None), body.pop("prompt", ""),
         body.pop("response_format", "json"), boolean("stream", body.pop("stream", False)),
         boolean("return_token_ids", body.pop("return_token_ids", False)), dict(fields),
     )  # fmt: skip
-    for name in body.keys() - {"file", *_ONLY_IF_IDLE, *REQUEST_FIELDS}:
+    for name in body.keys() - {"file", *_ONLY_IF_IDLE}:
         if name not in FIELDS:
             raise unknown_field(name)
         raise RequestError("unsupported", name, f"{name} does not apply to a transcription")
