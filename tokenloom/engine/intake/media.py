@@ -93,9 +93,7 @@ class Media:
         types, info = self.reader.types, self._info
         if not types or (field.startswith("media_features") and not self._vision):
             takes = "encoder_features, or audio as media" if types else "only text"
-            raise RequestError(
-                "unsupported", field, f"{field} cannot apply: the model takes {takes}"
-            )
+            raise RequestError("unsupported", field, f"{field} is media; the model takes {takes}")
         given: Given | GivenFeatures
         if field.startswith("media_features"):
             given = checked_features(field, entry, info.vocab_size, info.max_model_len)
@@ -116,7 +114,7 @@ class Media:
             raise self._miscounted(prompt.field, len(marks), len(given))
         if not given:
             return prompt
-        contents = self._contents(request, given, len(tokens) - len(marks))
+        contents = self._contents(request, given, 0 if ready else len(tokens) - len(marks))
         counts = [len(self._marks(content.token_ids)) for content in contents]
         if not ready:
             self._check_types(tokens[marks], given, [1] * len(given))
