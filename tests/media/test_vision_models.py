@@ -201,6 +201,14 @@ def test_overrides_reach_the_decoder_and_wrong_ones_are_refused(folder):
         spec(num_moths=3)
 
 
+@pytest.mark.parametrize("entries", [{"image_mean": [0, 0, np.nan]}, {"merge_size": 4}])
+def test_preprocessing_that_cannot_be_right_stops_the_start(folder, tmp_path, entries):
+    shutil.copytree(folder("qwen2-vl"), tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "preprocessor_config.json", **entries)
+    with pytest.raises(ConfigError, match=next(iter(entries))):
+        LLM(tmp_path, kv_cache_tokens=64)
+
+
 def test_video_patches_equal_those_of_transformers_video_processor(folder, seeing):
     pytest.importorskip("torchvision")
     from transformers.video_utils import VideoMetadata

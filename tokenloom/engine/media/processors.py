@@ -1,5 +1,6 @@
 """What a checkpoint says of its preprocessing, in any of the files where transformers puts it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ def read_processors(folder: Path, vision: Vision) -> tuple[Processor, Processor]
     try:
         most = 1 << 62 if videos else _VIDEO_ROWS * vision.span**2
         return _read(images, vision, 1 << 62), _read(videos or images, vision, most)
-    except (ConfigError, TypeError, ValueError) as error:
+    except ConfigError as error:
         reason = str(error).removeprefix("config.json: ")
         raise ConfigError(f"the processor's settings in {folder}: {reason}") from None
 
@@ -58,7 +59,8 @@ def _read(entries: dict[str, Any], vision: Vision, most_pixels: int) -> Processo
     mean, deviation = given.get("image_mean", list, mean), given.get("image_std", list, deviation)
     if not given.get("do_normalize", bool, True):
         mean, deviation = [0] * 3, [1] * 3
-    if len(mean) != 3 or len(deviation) != 3 or 0 in deviation:
+    finite = all(type(value) in (int, float) and math.isfinite(value) for value in mean + deviation)
+    if not (finite and len(mean) == len(deviation) == 3 and all(deviation)):
         raise ConfigError("image_mean and image_std must be three numbers each")
     size, area = Settings(given.get("size", dict, {})), vision.span**2
     longest = size.get("longest_edge", int, 4 * vision.tile or 1280 * area)
