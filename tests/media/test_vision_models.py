@@ -1,5 +1,6 @@
 """The vision-language families compute what transformers does."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -152,6 +153,17 @@ def test_speculation_changes_nothing(folder, tiny, settings, method):
     assert result.aux.drafted_tokens and given.aux.accepted_tokens == 4
     assert_matches(folder("qwen2-vl"), inputs, result)
     assert_matches(folder("qwen2-vl"), inputs, given)
+
+
+def test_an_adapter_of_the_language_model(folder, seeing, tmp_path):
+    peft, model = pytest.importorskip("peft"), folder("qwen2-vl")
+    options = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(copy.deepcopy(reference(model)), options)
+    adapted.save_pretrained(tmp_path)
+    (llm := seeing("qwen2-vl")).load_lora("tuned", tmp_path)
+    result = llm.generate(chat(TALL), lora="tuned", **GREEDY)
+    expected = adapted(**qwen_inputs(model, TALL)).logits[0, -1].detach()
+    np.testing.assert_allclose(result.outputs[0].logits[0], expected, atol=2e-3)
 
 
 def test_a_pause_recomputes_the_pictures(folder, settings):
