@@ -208,7 +208,7 @@ async def test_the_openapi_document_holds_to_the_routes_and_to_real_replies():
             if route.include_in_schema
         }
         for (method, path), operation in operations.items():
-            if path.startswith(("/admin/", "/metrics")):
+            if path.startswith(("/admin/", "/metrics", "/v1/audio/")):
                 continue  # they need a real engine: see test_operations.py
             cases = [(None, "200")]
             if method == "post":

@@ -4,7 +4,8 @@ from tokenloom import Config
 from tokenloom.engine.checkpoint import Checkpoint
 
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 if __name__ == "__main__":
-    for model in SMOL, DISTILGPT2:
+    for model in SMOL, DISTILGPT2, SMOLVLM:
         Checkpoint.open(Config(model)).weight_files()

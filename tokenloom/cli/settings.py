@@ -39,9 +39,10 @@ def _flag(field: "dataclasses.Field[Any]") -> inspect.Parameter:
     form = "--{0}/--no-{0}" if kind is bool else "--{0}"
     about += f" One of: {', '.join(map(str, choices))}." if choices else ""
     about += " As JSON." if kind is dict else ""
+    about += " With commas between them." if kind is list else ""
     flags = [form.format(name.replace("_", "-")) for name in names]
     option = typer.Option(None, *flags, help=about, rich_help_panel="Settings")
-    annotation = (str if kind is dict else kind) | None
+    annotation = (str if kind in (dict, list) else kind) | None
     return inspect.Parameter(
         field.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation
     )

@@ -17,6 +17,8 @@ VLLM_NAMES = {
     "max_num_batched_tokens": "max_num_tokens",
     "enable_prefix_caching": "prefix_cache",
     "kv_cache_memory_bytes": "kv_cache_bytes",
+    "allowed_media_domains": "media_hosts",
+    "allowed_local_media_path": "media_folders",
     "speculative_config": "speculation",
 }
 _CACHE_SIZES = ("kv_cache_tokens", "kv_cache_bytes", "gpu_memory_utilization")
@@ -93,6 +95,10 @@ class Config:
     max_loras: int | None = _setting(None, "Most adapters in one step.", most=1024)
     max_lora_rank: int = _setting(64, "The highest rank of an adapter.", most=1024)
     lora_cache_bytes: int = _setting(8 << 30, "Host memory for adapters.")
+    media_hosts: list[str] | None = _setting(None, "The hosts that URLs of media may name.")
+    media_folders: list[str] | None = _setting(None, "The folders that paths of media may be in.")
+    media_timeout: float = _setting(30.0, "Seconds for a request's downloads.", most=3600)
+    media_cache_bytes: int = _setting(1 << 30, "Host memory for recent pixels, and for features.")
     logits_processors: dict[str, str] | None = _setting(
         None, "Import paths of the logits processors that requests may name, by that name."
     )
@@ -189,7 +195,7 @@ def checked_config(model: "str | os.PathLike[str] | Config | None", **settings: 
 
 
 def setting_type(field: "dataclasses.Field[Any]") -> type:
-    """str, int, float, bool or dict."""
+    """str, int, float, bool, dict or list."""
     kind = next(iter(typing.get_args(field.type)), field.type)
     return typing.cast(type, typing.get_origin(kind) or kind)
 
@@ -202,14 +208,24 @@ def _checked(field: "dataclasses.Field[Any]", value: Any) -> Any:
         value = str(value).removeprefix("torch.")
     if kind is float and type(value) is int:
         value = float(value)
+    if kind is list and isinstance(value, str | list | tuple):  # a flag has commas between them
+        value = value.split(",") if isinstance(value, str) else value
+        value = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
     right_type = type(value) is kind
     if not right_type:
         expected = f"of type {kind.__name__}"
     elif kind is dict and not all(isinstance(key, str) for key in value):
         expected = "a mapping whose keys are text"
+    elif kind is list and not all(isinstance(item, str) and item for item in value):
+        expected = "a list of texts that are not empty"
     elif choices and value not in choices:
         expected = " or ".join(map(str, choices))
-    elif value == 0 and field.name in ("max_queued", "max_priority", "host_cache_bytes"):
+    elif value == 0 and field.name in (
+        "max_queued",
+        "max_priority",
+        "host_cache_bytes",
+        "media_cache_bytes",
+    ):
         return value
     elif kind in (int, float) and not 0 < value <= (most or 1 << 62):
         expected = "above 0" + (f" and at most {most}" if most else "")

@@ -86,6 +86,8 @@ class Generation:
 
     def _of_the_prompt(self) -> dict[str, Any]:
         fields = self.prompt_outputs.fields() if self.ticket.job.sampling.scoring else {}
+        if self.ticket.media_features is not None:
+            fields["media_features"] = self.ticket.media_features
         if self.ticket.request.pooling == "last":
             for state in self.samples[0].extras.get("hidden_states", ()):
                 fields["embedding"] = np.array(state)

@@ -68,6 +68,7 @@ class LocalEngine:
         ticket = self.intake.ticket(request, streamed)
         if ticket.preparation is not None:
             ticket.job.sampling.preparation = self.deliver(ticket.preparation)
+            ticket = ticket.with_features(self._ask)
         return ticket
 
     def deliver(self, preparation: Preparation) -> int:
@@ -95,9 +96,9 @@ class LocalEngine:
         with self.lock:
             self.frontend.dispatch(updates)
 
-    def _ask(self, name: str) -> Future[Any]:
+    def _ask(self, name: str, *arguments: Any) -> Future[Any]:
         with self.lock:
-            return self.frontend.ask(name)
+            return self.frontend.ask(name, *arguments)
 
     def _prepare(self, number: int, preparation: Preparation) -> None:
         self._preparations.add(number, preparation)

@@ -6,7 +6,7 @@ Its door hands that to them, off the step loop, and submits the request only whe
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.engine.adapters.adapter import Adapter
+from tokenloom.engine.media.items import Item
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Preparation:
     vocabulary: tuple[str, int, list[int]] | None = None  # `build_vocabulary`'s arguments
     callback: Callback | None = None
     table: NDArray[np.float32] | None = None
+    media: Sequence[Item] = ()
     draft_logits: NDArray[np.float32] | None = None
     adapter: Adapter | None = None  # by itself: its requests share it, and name its digest
 

@@ -24,6 +24,8 @@ class Request:
     position_ids: Sequence[int] | None = None
     prompt_table: np.ndarray | None = None
     prompt_extra_ids: Sequence[int] | None = None
+    media: Sequence[Mapping[str, Any]] | None = None
+    media_features: Sequence[Mapping[str, Any]] | None = None
     lora: str | Mapping[str, Any] | None = None
 
     tools: Sequence[Mapping[str, Any]] | None = None

@@ -40,6 +40,13 @@ class _Brief:
 
     def __repr__(self) -> str:
         def shown(value: Any) -> str:
+            if (
+                isinstance(value, list)
+                and value
+                and isinstance(value[0], dict)
+                and "features" in value[0]
+            ):
+                return f"[{', '.join(shown(item['features']) for item in value)}]"
             is_array = isinstance(value, np.ndarray)
             return f"<{value.dtype} {list(value.shape)}>" if is_array else repr(value)
 
@@ -112,6 +119,7 @@ class Result(_Brief):
     perplexity: float | None = None
     embedding: np.ndarray | None = None
     padded_token_ids: np.ndarray | None = None
+    media_features: list[dict[str, Any]] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""

@@ -26,7 +26,15 @@ MAX_BAD_WORDS = 4096
 MAX_WORD_LENGTH = 128  # characters or tokens
 MAX_BIAS = 1e6
 MAX_ARRAY_BYTES = 256 << 20
-RETURNS = ("logits", "context_logits", "hidden_states", "all_probs", "token_probs", "loss")
+RETURNS = (
+    "logits",
+    "context_logits",
+    "hidden_states",
+    "all_probs",
+    "token_probs",
+    "loss",
+    "media_features",
+)
 
 Check = Callable[[str, Any], Any]
 
@@ -245,6 +253,8 @@ _CHECKS: dict[str, Check] = {
     "prompt_table": lambda field, value: _floats(field, value, 2),
     "prompt_extra_ids": _each(integer(0, (1 << 64) - 1), fewest=1),
     "lora": checked_lora,
+    "media": _list,
+    "media_features": _list,
     "max_tokens": integer(0, (1 << 63) - 1),
     "min_tokens": _id,
     "end_ids": lambda field, value: _list(field, value, MAX_STOPS),

@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frames import CODEC, Command
 from tokenloom.engine.frontend import Frontend
 from tokenloom.engine.generation import Generation
 from tokenloom.engine.intake import Intake, Ticket
+from tokenloom.engine.media.parts import has_media
 from tokenloom.engine.preparation import Preparation
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
@@ -24,10 +25,11 @@ _SLOW_FIELDS = frozenset(
     {
         "structured_outputs", "tools", "logits_processor", "batched_logits_processor",
         "prompt_table", "prompt_extra_ids", "position_ids", "logit_bias", "allowed_token_ids",
-        "bad_words", "lora",
+        "bad_words", "lora", "media", "media_features",
     }
 )  # fmt: skip
 
+T = TypeVar("T")
 SizeCheck = Callable[[int], None] | None  # raises if an answer of so many bytes is too large
 
 
@@ -59,7 +61,7 @@ class SocketEngine(asyncio.Protocol):
         if _is_short(request):
             ticket = self._ticket(*arguments)
         else:
-            ticket = await asyncio.to_thread(self._ticket, *arguments)
+            ticket = await self._on_a_thread(request, self._ticket, *arguments)
         news, first = asyncio.Event(), True
 
         def hear(generation: Generation) -> None:
@@ -78,7 +80,7 @@ class SocketEngine(asyncio.Protocol):
         self, requests: Sequence[Request], streamed: bool, check_size: SizeCheck = None
     ) -> AsyncIterator[AsyncIterator[tuple[int, Result]]]:
         arguments = requests, streamed, time.monotonic(), check_size
-        tickets = await asyncio.to_thread(self._tickets, *arguments)
+        tickets = await self._on_a_thread(requests[0], self._tickets, *arguments)
         news: asyncio.Queue[Generation] = asyncio.Queue()
         queued: set[Generation] = set()
 
@@ -101,6 +103,13 @@ class SocketEngine(asyncio.Protocol):
             for generation in live:
                 self._frontend.abandon(generation)
 
+    async def _on_a_thread(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
+        """Media has threads of its own, so that no text waits behind a download."""
+        if not has_media(request):
+            return await asyncio.to_thread(work, *arguments)
+        threads = self.intake.media.reader.threads
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
+
     def _ticket(
         self, request: Request, streamed: bool, arrival: float, check_size: SizeCheck
     ) -> Ticket:
@@ -109,6 +118,7 @@ class SocketEngine(asyncio.Protocol):
             check_size(ticket.answer_bytes)
         if ticket.preparation is not None:
             ticket.job.sampling.preparation = self._deliver(ticket.preparation)
+            ticket = ticket.with_features(self.controls._ask)
         return ticket
 
     def _tickets(

@@ -114,11 +114,11 @@ def _options(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pairs(tensors: _Tensors, options: dict[str, Any], target: Target) -> Iterator[Pair]:
-    shapes, prefix = linear_shapes(target.spec), target.spec.names.prefix
+    shapes, short = linear_shapes(target.spec), target.spec.names.short
     keys: dict[str, dict[str, str]] = {}  # by module, then by A or B
     unmatched = []
     for key in sorted(tensors.header):
-        if (match := _KEY.fullmatch(key)) and match[1].removeprefix(prefix) in shapes:
+        if (match := _KEY.fullmatch(key)) and short(match[1]) in shapes:
             keys.setdefault(match[1], {})[match[2]] = key
         else:
             unmatched.append(key)
@@ -142,7 +142,7 @@ def _pairs(tensors: _Tensors, options: dict[str, Any], target: Target) -> Iterat
             given = f"the rank {quoted(rank)} and the alpha {quoted(alpha)}"
             raise AdapterError(f"{CONFIG} gives {module} {given}")
         target.check_rank(module, rank)
-        outputs, inputs = shapes[layer := module.removeprefix(prefix)]
+        outputs, inputs = shapes[layer := short(module)]
         a, b = tensors.read(halves["A"], rank, inputs), tensors.read(halves["B"], outputs, rank)
         scale = alpha / (math.sqrt(rank) if options["use_rslora"] else rank)
         yield Pair(layer, 0, a, b.T * scale)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tokenloom.engine.features.draft_logits import DraftLogits
 from tokenloom.engine.features.guided import Guided
 from tokenloom.engine.features.host_tokens import HostTokens
 from tokenloom.engine.features.logprobs import Logprobs
+from tokenloom.engine.features.media import MediaRows
 from tokenloom.engine.features.penalties import Penalties
 from tokenloom.engine.features.preparations import Preparations
 from tokenloom.engine.features.prompt_inputs import Positions, PromptTable
@@ -25,10 +27,12 @@ from tokenloom.engine.features.protocols import (
     LogitsStage,
     OutputCollector,
     PromptCollector,
+    SideModel,
 )
 from tokenloom.engine.features.toolkit import Toolkit
 from tokenloom.engine.features.top_p_decay import TopPDecay
 from tokenloom.engine.frames import BeamSettings, Bias, Decay, Sampling, Scoring
+from tokenloom.engine.models.vision_decoder import VisionDecoder
 
 _ONE = np.ones(1, np.int32)
 # Warm-up runs with these, so that nothing is compiled or first loaded while serving. The first also
@@ -54,10 +58,22 @@ class Features:
     prompt_collectors: list[PromptCollector] = field(default_factory=list)
     stages: list[LogitsStage] = field(default_factory=list)
     collectors: list[OutputCollector] = field(default_factory=list)
-    calls: dict[str, Callable[..., None]] = field(default_factory=dict)  # that change them, by name
+    calls: dict[str, Callable[..., Any]] = field(default_factory=dict)  # that change them, by name
+    side_models: list[SideModel] = field(default_factory=list)
 
 
 def build_features(tools: Toolkit, preparations: Preparations) -> Features:
+    features = _of_every_model(tools, preparations)
+    if isinstance(tools.model, VisionDecoder):
+        features.providers.append(media := MediaRows(tools, tools.model, preparations))
+        features.calls["media_features"] = media.features
+        if media.encoder:
+            features.side_models.append(media.encoder)
+            preparations.preparers.append(media.encoder.prepare)
+    return features
+
+
+def _of_every_model(tools: Toolkit, preparations: Preparations) -> Features:
     adapters = Adapters(tools, preparations)
     calls: dict[str, Callable[..., None]] = {"place_adapter": adapters.place}
     providers: list[InputProvider] = [Positions(tools), adapters]

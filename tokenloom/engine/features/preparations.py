@@ -30,6 +30,7 @@ class Preparations:
 
     def __init__(self, samples: bool) -> None:
         self._samples = samples
+        self.preparers: list[Callable[[Preparation], None]] = []  # features' own slow work
         self.shards = WeakValueDictionary[bytes, Shard]()  # by digest
         self._held: dict[int, Prepared] = {}
         self._vocabulary: Any = None
@@ -41,6 +42,8 @@ class Preparations:
         if (adapter := given.adapter) is not None:
             shard = self.shards.get(adapter.digest) or self.sharder(adapter)
             self.shards[adapter.digest], given = shard, replace(given, adapter=None)
+        for prepare in self.preparers:
+            prepare(given)
         if given.grammar is not None and self._samples:
             with self._building:
                 if self._vocabulary is None and given.vocabulary is not None:

@@ -59,6 +59,16 @@ class InputProvider(Feature, Protocol):
         """Before the model: fill buffers that it reads. Graphs hold their addresses."""
 
 
+class SideModel(Protocol):
+    """Runs beside the steps, on weights that are loaded with the model's."""
+
+    def rehearse(self) -> None:
+        """Take the most memory that it ever will, before the KV cache is sized."""
+
+    def refresh(self) -> None:
+        """The weights have been replaced."""
+
+
 class PromptCollector(Feature, Protocol):
     name: str
 

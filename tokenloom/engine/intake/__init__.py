@@ -2,7 +2,9 @@
 
 import secrets
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,8 @@ from tokenloom.engine.intake import room
 from tokenloom.engine.intake.cache_use import cache_use
 from tokenloom.engine.intake.conflicts import check_conflicts
 from tokenloom.engine.intake.drafts import Drafts
-from tokenloom.engine.intake.prompts import Prompts
+from tokenloom.engine.intake.media import Media, returned_features
+from tokenloom.engine.intake.prompts import Prompt, Prompts
 from tokenloom.engine.intake.sampling import Samplings
 from tokenloom.engine.preparation import Callback, Preparation
 from tokenloom.engine.request import Request
@@ -39,6 +42,14 @@ class Ticket:
     start: int = 0  # of the caller's own prompt, after a system prefix
     answer_bytes: int = 0
     lease: Lease | None = None  # on its adapter
+    media_features: list[dict[str, Any]] | None = None
+
+    def with_features(self, ask: Callable[..., Future[Any]]) -> "Ticket":
+        """Once its preparation is delivered. Only the first rank has them."""
+        if "media_features" not in self.request.returns or self.preparation is None:
+            return self
+        ranks = ask("on_workers", "media_features", self.job.sampling.preparation).result()
+        return replace(self, media_features=returned_features(self.preparation.media, ranks[0]))
 
 
 class Intake:
@@ -56,6 +67,7 @@ class Intake:
         self.end_ids: list[int] = [end for end in ends if end in range(info.vocab_size)]
         self.prompts = Prompts(checkpoint.config, tokenizer, info)
         self.adapters = Library(checkpoint.config, checkpoint.spec, info.dtype)
+        self.media = Media(checkpoint, tokenizer, info, self.prompts)
         self._samplings = Samplings(checkpoint, tokenizer, info)
         self._drafts = Drafts(checkpoint.config, info)
         self._grammars = Grammars(tokenizer, info.vocab_size, self.end_ids)
@@ -69,16 +81,19 @@ class Intake:
             raise RequestError("unsupported", "keep_cache", "keep_cache needs the prefix_cache on")
         if abs(request.priority) > (most := self._config.max_priority):
             raise invalid("priority", request.priority, f"from {-most} to {most}, by max_priority")
-        request_id, prompt = request.request_id or secrets.token_hex(16), self.prompts.of(request)
-        stops = self._stops(request)
+        request_id, stops = request.request_id or secrets.token_hex(16), self._stops(request)
+        request, prompt = self.media.prompt(request)
         sampling = self._samplings.of(request, prompt, stops)
         max_length = room.max_length(request, prompt, sampling, info, self._pinned)
         samples, answer = request.beam_width if sampling.beams else request.n, 0
-        if sampling.returns or sampling.scoring:
+        if request.returns or sampling.returns or sampling.scoring:
             outputs = samples * (max_length - len(prompt.tokens))
-            room.check_answer(answer := room.answer_bytes(prompt, sampling, outputs, info))
+            features = "media_features" in request.returns
+            room.check_answer(
+                answer := room.answer_bytes(prompt, sampling, outputs, info, features)
+            )
         drafts = self._drafts.of(request, sampling, max_length - len(prompt.tokens))
-        preparation = self._preparation(request, request_id, prompt.layout, sampling)
+        preparation = self._preparation(request, request_id, prompt, sampling)
         lease = self.adapters.lease(request.lora, request.cache_salt) if request.lora else None
         sampling.adapter = lease.digest if lease else None
         job = Job(
@@ -106,6 +121,7 @@ class Intake:
 
     def described(self) -> dict[str, Any]:
         return described(self._config, self._spec, self.info) | {
+            "media": list(self.media.reader.types),
             "max_beam_width": self._samplings.max_beam_width,
             "max_draft_len": self._drafts.most,
             "batched_logits_processor": self.has_batched_processor,
@@ -148,11 +164,15 @@ class Intake:
         return stops if request.ignore_eos else stops + [[end] for end in ends]
 
     def _preparation(
-        self, request: Request, request_id: str, layout: Layout | None, sampling: Sampling
+        self, request: Request, request_id: str, prompt: Prompt, sampling: Sampling
     ) -> Preparation | None:
-        grammar, table = self._grammars.for_request(request, layout), request.prompt_table
+        grammar, table = self._grammars.for_request(request, prompt.layout), request.prompt_table
         callback = self._callback(request, request_id)
-        if grammar is None and callback is None and table is None and request.draft_logits is None:
+        if (
+            not (grammar or callback or prompt.media)
+            and table is None
+            and request.draft_logits is None
+        ):
             return None
         if grammar and sampling.beams:
             message = "a forced or strict tool cannot go with beam_width: it needs a grammar"
@@ -161,7 +181,9 @@ class Intake:
             raise invalid("prompt_table", table.shape, f"of shape [rows, {self.info.hidden_size}]")
         sampling.needs_host = bool(grammar or callback)
         vocabulary = self._grammars.vocabulary if grammar else None
-        return Preparation(grammar, vocabulary, callback, table, draft_logits=request.draft_logits)
+        return Preparation(
+            grammar, vocabulary, callback, table, prompt.media, draft_logits=request.draft_logits
+        )
 
     def _callback(self, request: Request, request_id: str) -> Callback | None:
         processor, batched = request.logits_processor, request.batched_logits_processor

@@ -15,7 +15,7 @@ def cache_use(
     request: Request, request_id: str, prompt: Prompt, sampling: Sampling, info: WorkerInfo
 ) -> CacheUse | None:
     shaped = sampling.shifts is not None or request.prompt_table is not None or prompt.start
-    shaped = shaped or sampling.adapter is not None
+    shaped = shaped or sampling.adapter is not None or bool(prompt.media)
     if not (shaped or sampling.scoring or request.warmup or request.keep_cache):
         return None
     return CacheUse(
@@ -44,7 +44,9 @@ def _tags(
         tag(0, b"a", sampling.adapter)
     if prompt.start and request.cache_salt:  # the prefix is the operator's, and the same for all
         tag(prompt.start // size, b"s", request.cache_salt.encode())
-    if sampling.shifts is not None:
+    for item in prompt.media:
+        tag(int(item.places[0]) // size, b"m", item.tag)
+    if sampling.shifts is not None and not prompt.media:
         tag_from_first(b"p", sampling.shifts)
     from_table = prompt.tokens >= info.vocab_size
     if request.prompt_extra_ids is not None:

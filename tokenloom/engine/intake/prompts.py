@@ -1,5 +1,6 @@
 """From a request's text, messages or ids to the tokens that the model sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from tokenloom.engine.config import Config
 from tokenloom.engine.errors import ConfigError, RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.frames import Ints, WorkerInfo
+from tokenloom.engine.media.items import Item
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.layout import Layout, reply_layout
 from tokenloom.engine.text.tokenizer import Tokenizer
@@ -27,6 +29,8 @@ class Prompt:
     tokens: Ints
     start: int  # of the caller's own, after a system prefix
     layout: Layout | None  # what the reply may hold
+    media: Sequence[Item] = ()
+    shifts: Ints | None = None  # of positions, by its media
 
 
 class Prompts:

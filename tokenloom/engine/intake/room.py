@@ -53,11 +53,15 @@ def max_length(
     return wanted
 
 
-def answer_bytes(prompt: Prompt, sampling: Sampling, outputs: int, info: WorkerInfo) -> int:
+def answer_bytes(
+    prompt: Prompt, sampling: Sampling, outputs: int, info: WorkerInfo, media_features: bool
+) -> int:
     """Of the parts that grow with the vocabulary or the model's width."""
     widths = {"logits": info.vocab_size, "all_probs": info.vocab_size}
     widths["hidden_states"] = info.hidden_size
     size = 4 * outputs * sum(widths.get(name, 0) for name in sampling.returns)
+    if media_features:
+        size += 4 * info.hidden_size * sum(len(item.places) for item in prompt.media)
     if scoring := sampling.scoring:
         each = 4 * info.vocab_size * scoring.logits + _ALTERNATIVE_BYTES * (
             scoring.alternatives or 0

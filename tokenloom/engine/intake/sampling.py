@@ -64,6 +64,7 @@ class Samplings:
             logprobs=None if request.logprobs is None else min(request.logprobs, vocab_size),
             processed=request.logprobs_mode == "processed",
             no_repeat_ngram_size=request.no_repeat_ngram_size,
+            shifts=prompt.shifts,
         )
         if any(self._suppressed) or not _SELDOM.isdisjoint(chosen):
             self._add_the_rest(sampling, request, prompt, stops)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenloom.engine.errors import ConfigError, quoted
-from tokenloom.engine.models import gpt2, llama
+from tokenloom.engine.models import gpt2, llama, vision
 from tokenloom.engine.models.spec import ModelSpec, Settings
 
 _FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
@@ -13,6 +13,9 @@ _FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "Qwen2ForCausalLM": llama.qwen2,
     "Qwen3ForCausalLM": llama.qwen3,
     "GPT2LMHeadModel": gpt2.gpt2,
+    "Idefics3ForConditionalGeneration": vision.idefics3,
+    "Qwen2VLForConditionalGeneration": vision.qwen2_vl,
+    "Qwen2_5_VLForConditionalGeneration": vision.qwen2_5_vl,
 }
 _BY_MODEL_TYPE = {family.__name__: family for family in _FAMILIES.values()}
 

@@ -26,7 +26,7 @@ class StoredWeights:
                 raise ConfigError(f"cannot read {path}, which may be cut short: {error}") from None
             for name in file.keys():  # noqa: SIM118
                 if not name.endswith(names.derived):
-                    self._stored[name.removeprefix(names.prefix)] = file.get_slice(name)
+                    self._stored[names.short(name)] = file.get_slice(name)
 
     def ties(self, embedding: str, head: str) -> bool:
         """Whether just one of the two is stored. It then stands under the embedding's name."""

@@ -18,7 +18,7 @@ class Overridden(dict[str, Any]):
         if overrides.keys() & _ROPE_SPELLINGS:
             self.update(dict.fromkeys(_ROPE_SPELLINGS))
         self.update(overrides)
-        self._unread = set(overrides)
+        self.overridden, self._unread = set(overrides), set(overrides)
 
     def get(self, name: str, default: Any = None) -> Any:
         self._unread.discard(name)

@@ -66,6 +66,10 @@ class Names:
     mlp_out: str
     derived: tuple[str, ...]  # endings of tensors that old checkpoints hold and nothing needs
     transposed_linears: bool = False
+    inner_prefix: str = ""  # which may follow `prefix` in the same way
+
+    def short(self, name: str) -> str:
+        return name.removeprefix(self.prefix).removeprefix(self.inner_prefix)
 
 
 @dataclass(frozen=True)

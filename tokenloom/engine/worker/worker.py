@@ -19,6 +19,8 @@ from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.frames import Step, StepResult, WorkerInfo
 from tokenloom.engine.models.decoder import HEAD, Decoder
 from tokenloom.engine.models.loader import StoredWeights
+from tokenloom.engine.models.vision import VisionSpec
+from tokenloom.engine.models.vision_decoder import VisionDecoder
 from tokenloom.engine.worker import warmup
 from tokenloom.engine.worker.adapter_graphs import AdapterGraphs
 from tokenloom.engine.worker.host_tier import HostTier
@@ -88,7 +90,7 @@ class Worker:
         probes, reloader = self.runner.probes, self._reloader
         calls: dict[str, Callable[..., Any]] = {
             "check_weights": reloader.check,
-            "load_weights": reloader.load,
+            "load_weights": self._load_weights,
             "reserve_adapters": self.runner.features.adapters.reserve,
             "capture_adapters": self._adapter_graphs.capture,
             "capture": probes.capture,
@@ -105,6 +107,11 @@ class Worker:
             graphs.clear()
         self.runner.drafter.close()
         self._meeting.groups.close()
+
+    def _load_weights(self, path: str) -> None:
+        self._reloader.load(path)
+        for model in self.runner.features.side_models:
+            model.refresh()
 
     def _start(self, checkpoint: Checkpoint, limits: Limits) -> WorkerInfo:
         config, spec, gather = checkpoint.config, checkpoint.spec, self._meeting.gather
@@ -130,6 +137,8 @@ class Worker:
                 gather(None)
                 torch.cuda.empty_cache()
                 step_seconds = round(_SLOWEST_STEP * warmup.rehearse(runner, limits))
+                for model in runner.features.side_models:
+                    model.rehearse()
                 self._adapter_graphs.rehearse()
                 if drafting:
                     warmup.rehearse_drafts(runner, limits, drafting)
@@ -184,7 +193,11 @@ class Worker:
         kernels = kernels_for(limits.device, spec.vocab_size)
         weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears)
         layers = spec.layers_by_stage(self.world.pp)[self.world.stage]
-        model = Decoder(spec, kernels, weights, groups.tensor, layers, limits.max_model_len)
+        parts = kernels, weights, groups.tensor, layers, limits.max_model_len
+        if isinstance(spec, VisionSpec):
+            model: Decoder = VisionDecoder(spec, *parts, limits.max_num_tokens)
+        else:
+            model = Decoder(spec, *parts)
         by_rank = gather([piece.name for piece, _ in weights.pieces])
         stored.check(weights, used := {name for names in by_rank for name in names})
         self._reloader = Reloader(checkpoint, weights, used)

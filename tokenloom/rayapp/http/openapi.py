@@ -6,8 +6,9 @@ from typing import Any
 
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Output, Result
+from tokenloom.engine.text.chat import PART_TYPES
 from tokenloom.engine.text.structured import KINDS
-from tokenloom.rayapp.http import admin
+from tokenloom.rayapp.http import admin, transcriptions
 from tokenloom.rayapp.http.embeddings import ENCODINGS, MAX_INPUTS, REQUEST_FIELDS
 from tokenloom.rayapp.http.parsing import NO_EFFECT, ONLY_IF_IDLE, ONLY_NATIVE
 from tokenloom.rayapp.http.schemas import field_schemas, list_of, or_null, record, ref, schema_of
@@ -59,6 +60,7 @@ def _paths() -> Json:
             {JSON: "Embeddings"},
             {"input": ["A moth", "A lamp"]},
         ),
+        "/v1/audio/transcriptions": _transcriptions(),
         "/generate": _post(
             "Run a Request, and get its whole Result",
             dict.fromkeys((JSON, MSGPACK), "Request"),
@@ -81,6 +83,20 @@ def _paths() -> Json:
         "/stats": _get("The engine's present state", "Stats"),
         "/metrics": {"get": {"summary": "Metrics for Prometheus", "responses": metrics}},
         **{f"/admin/{call}": _admin(call) for call in admin.METHODS},
+    }
+
+
+def _transcriptions() -> Json:
+    fields = field_schemas(Request)
+    optional = {name: fields[name] for name in transcriptions.REQUEST_FIELDS}
+    optional |= dict.fromkeys(("model", "language", "prompt"), _TEXT)
+    optional |= dict.fromkeys(("stream", "return_token_ids"), _FLAG)
+    optional["response_format"] = {"enum": list(transcriptions.FORMATS)}
+    form = record({"file": _TEXT | {"format": "binary"}}, optional)
+    body = {"required": True, "content": {"multipart/form-data": {"schema": form}}}
+    replies = _responses({JSON: "Transcript", EVENTS: "Transcript", "text/plain": "PlainText"})
+    return {
+        "post": {"summary": "Transcribe a recording", "requestBody": body, "responses": replies}
     }
 
 
@@ -145,7 +161,7 @@ def _request_fields() -> Json:
     """With more detail for those whose type says only that they are mappings."""
     function = {"description": _TEXT, "parameters": _OBJECT, "strict": _FLAG, "return": _OBJECT}
     tool = record({"type": {"const": "function"}, "function": _body({"name": _TEXT}, function)})
-    part = {"type": "object", "properties": {"type": {"const": "text"}, "text": _TEXT}}
+    part = {"type": "object", "properties": {"type": {"enum": [*PART_TYPES]}, "text": _TEXT}}
     message = {
         "type": "object",
         "required": ["role"],
@@ -231,6 +247,8 @@ def _replies() -> Json:
         "Model": record(model),
         "Models": record({"object": {"const": "list"}, "data": list_of(ref("Model"))}),
         "Health": record({"status": {"const": "ok"}}),
+        "Transcript": {"type": "object", "properties": {"text": _TEXT, "delta": _TEXT}},
+        "PlainText": _TEXT,
         "Stats": _OBJECT,
         "Metrics": _TEXT,
     }

@@ -46,6 +46,10 @@ def error_response(error: RequestError, status: int | None = None) -> Response:
     return Response(to_json(_error_body(error, status)), status, _HEADERS.get(error.code), JSON)
 
 
+def error_event(error: RequestError) -> bytes:
+    return event(_error_body(error, 500))
+
+
 async def open_stream(send: Send, media_type: str = EVENTS) -> None:
     charset = "; charset=utf-8" if media_type == EVENTS else ""
     headers = [(b"content-type", (media_type + charset).encode()), (b"cache-control", b"no-cache")]
@@ -87,7 +91,7 @@ class GenerationResponse(Response):
                     await self._stream(results, send)
                     return
                 result = await anext(results)
-            if failure := _failure(result):
+            if failure := failure_of(result):
                 raise failure
             if call.has_logprobs:  # naming every alternative takes long enough to stall streams
                 response: Response = await _off_the_loop(self._reply.whole, result)
@@ -101,8 +105,8 @@ class GenerationResponse(Response):
         await open_stream(send)
         has_logprobs = self._call.has_logprobs
         async for delta in deltas:
-            if failure := _failure(delta):
-                ending = event(_error_body(failure, 500))
+            if failure := failure_of(delta):
+                ending = error_event(failure)
                 break
             if has_logprobs and _is_long(self._call, delta):
                 await write(send, await _events_off_the_loop(self._reply.chunks, delta))
@@ -141,8 +145,8 @@ class PromptListResponse(Response):
         await open_stream(send)
         counts: dict[int, Aux] = {}
         async for position, delta in deltas:
-            if failure := _failure(delta):
-                ending = event(_error_body(failure, 500))
+            if failure := failure_of(delta):
+                ending = error_event(failure)
                 break
             counts[position] = delta.aux
             if self._call.has_logprobs and _is_long(self._call, delta):
@@ -160,7 +164,7 @@ async def whole_results(results: AsyncIterator[tuple[int, Result]]) -> dict[int,
     """By position. The first failure is raised."""
     whole = {}
     async for position, result in results:
-        if failure := _failure(result):
+        if failure := failure_of(result):
             raise failure
         whole[position] = result
     return whole
@@ -182,7 +186,7 @@ def _is_long(call: Call, delta: Result) -> bool:
     return tokens > _INLINE_TOKENS
 
 
-def _failure(result: Result) -> RequestError | None:
+def failure_of(result: Result) -> RequestError | None:
     """OpenAI has no finish reason for an answer that was cut short, so that is an error."""
     if result.error is None and any(
         output.finish_reason == "cancelled" for output in result.outputs

@@ -22,6 +22,7 @@ from tokenloom.rayapp.http.responses import (
     error_response,
     json_response,
 )
+from tokenloom.rayapp.http.transcriptions import TranscriptionResponse
 from tokenloom.rayapp.http.wire import JSON
 from tokenloom.rayapp.metrics import TEXT_FORMAT, prometheus_text
 
@@ -64,13 +65,21 @@ def build_http_app(engine: EngineClient, admin_digest: bytes | None = None) -> F
     async def embeddings(http: Request) -> Response:
         return await embed(engine, await _body(http), http.headers.get("x-request-id") or None)
 
+    @app.post("/v1/audio/transcriptions")
+    async def transcriptions(http: Request) -> Response:
+        return TranscriptionResponse(engine, await _body(http), http.headers)
+
     @app.post("/generate")
     async def native(http: Request) -> Response:
         return NativeResponse(engine, await _body(http), http.headers)
 
     @app.post("/tokenize")
     async def tokenize(http: Request) -> Response:
-        reply = await asyncio.to_thread(tokenizing.tokenize, engine, await _body(http))
+        threads, run = (
+            engine.intake.media.reader.threads,
+            asyncio.get_running_loop().run_in_executor,
+        )
+        reply = await run(threads, tokenizing.tokenize, engine, await _body(http))
         return Response(reply, media_type=JSON)
 
     @app.post("/detokenize")

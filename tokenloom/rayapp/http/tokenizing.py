@@ -11,14 +11,14 @@ from tokenloom.rayapp.http.wire import Json, from_json, to_json
 # The fields of a request that decide its prompt's text.
 PROMPT_FIELDS = (
     "prompt", "messages", "add_special_tokens", "add_generation_prompt", "continue_final_message",
-    "chat_template_kwargs", "tools", "tool_choice",
+    "chat_template_kwargs", "tools", "tool_choice", "media",
 )  # fmt: skip
 
 
 def tokenize(engine: EngineClient, raw: bytes) -> bytes:
     body = _body(engine, raw, (*PROMPT_FIELDS, "return_token_strs"))
     spelled = boolean("return_token_strs", body.pop("return_token_strs", False))
-    tokens = engine.intake.prompts.tokenize(as_request(body, {}))
+    tokens = engine.intake.media.tokenize(as_request(body, {}))
     return json_in_slices(
         {
             "count": len(tokens),
