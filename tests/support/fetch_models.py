@@ -5,7 +5,8 @@ from tokenloom.engine.checkpoint import Checkpoint
 
 SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 FLAN_T5, WHISPER = "google/flan-t5-small", "openai/whisper-tiny"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 if __name__ == "__main__":
-    for model in SMOL, DISTILGPT2, FLAN_T5, WHISPER:
+    for model in SMOL, DISTILGPT2, FLAN_T5, WHISPER, SMOLVLM:
         Checkpoint.open(Config(model)).weight_files()

@@ -28,7 +28,7 @@ MAX_BIAS = 1e6
 MAX_ARRAY_BYTES = 256 << 20
 RETURNS = (
     "logits", "context_logits", "hidden_states", "all_probs", "token_probs", "loss",
-    "encoder_output",
+    "encoder_output", "media_features",
 )  # fmt: skip
 
 Check = Callable[[str, Any], Any]
@@ -251,6 +251,8 @@ _CHECKS: dict[str, Check] = {
     "encoder_input": _prompt,
     "encoder_features": lambda field, value: _floats(field, value, 2),
     "encoder_output_length": _id,
+    "media": _list,
+    "media_features": _list,
     "max_tokens": integer(0, (1 << 63) - 1),
     "min_tokens": _id,
     "end_ids": lambda field, value: _list(field, value, MAX_STOPS),

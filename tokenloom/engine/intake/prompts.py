@@ -1,5 +1,6 @@
 """From a request's text, messages or ids to the tokens that the model sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import ConfigError, RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.frames import EncoderInput, Ints, WorkerInfo
+from tokenloom.engine.media.items import Item
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.layout import Layout, reply_layout
 from tokenloom.engine.text.tokenizer import Tokenizer
@@ -30,6 +32,8 @@ class Prompt:
     layout: Layout | None  # what the reply may hold
     encoder_input: EncoderInput | None = None
     forced: dict[int, int] | None = None  # by place: how the model has its output begin
+    media: Sequence[Item] = ()
+    shifts: Ints | None = None  # of positions, by its media
 
 
 class Prompts:

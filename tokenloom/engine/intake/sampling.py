@@ -61,6 +61,7 @@ class Samplings:
             logprobs=None if request.logprobs is None else min(request.logprobs, vocab_size),
             processed=request.logprobs_mode == "processed",
             no_repeat_ngram_size=request.no_repeat_ngram_size,
+            shifts=prompt.shifts,
         )
         if self._first and len(prompt.tokens) == 1 and not follows_grammar(request):
             sampling.forced = {1: self._first[0]}

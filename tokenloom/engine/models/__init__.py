@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenloom.engine.errors import ConfigError, quoted
-from tokenloom.engine.models import bart, gpt2, llama, t5
+from tokenloom.engine.models import bart, gpt2, llama, t5, vision
 from tokenloom.engine.models.spec import ModelSpec, Settings
 
 _FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
@@ -18,6 +18,9 @@ _FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "BartForConditionalGeneration": bart.bart,
     "BartModel": bart.bart,
     "WhisperForConditionalGeneration": bart.whisper,
+    "Idefics3ForConditionalGeneration": vision.idefics3,
+    "Qwen2VLForConditionalGeneration": vision.qwen2_vl,
+    "Qwen2_5_VLForConditionalGeneration": vision.qwen2_5_vl,
 }
 _BY_MODEL_TYPE = {family.__name__: family for family in _FAMILIES.values()}
 

@@ -26,7 +26,7 @@ class StoredWeights:
                 raise ConfigError(f"cannot read {path}, which may be cut short: {error}") from None
             for name in file.keys():  # noqa: SIM118
                 if not name.endswith(names.derived):
-                    self._stored[name.removeprefix(names.prefix)] = file.get_slice(name)
+                    self._stored[names.short(name)] = file.get_slice(name)
         for alias, name in names.aliases:
             if alias in self._stored:
                 self._stored.setdefault(name, self._stored.pop(alias))

@@ -103,6 +103,10 @@ class Names:
     logit_bias: str | None = None
     aliases: tuple[tuple[str, str], ...] = ()  # a tensor, and the one that it may stand in for
     zeros: tuple[str, ...] = ()  # endings of tensors that are zero unless they are stored
+    inner_prefix: str = ""  # which may follow `prefix` in the same way
+
+    def short(self, name: str) -> str:
+        return name.removeprefix(self.prefix).removeprefix(self.inner_prefix)
 
 
 @dataclass(frozen=True)
