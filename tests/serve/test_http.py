@@ -87,7 +87,7 @@ def test_a_chat_equals_the_engines_whole_and_streamed(client, llm):
         ("completions", b'{"prompt": "\\ud800"}', 400, "prompt"),
         ("completions", b'{"prompt": "Hi", "\\ud800": 1}', 400, "\\ud800"),
         ("completions", b'{"prompt": "Hi", "temperature": NaN}', 400, "temperature"),
-        ("completions", b" " * (33 << 20), 413, None),
+        ("completions", b" " * (65 << 20), 413, None),
         ("completions", {}, 400, "prompt"),
         ("completions", {"prompt": [259], "stream": True}, 400, "prompt"),
         ("completions", {"prompt": "Hi", "model": "other"}, 404, "model"),

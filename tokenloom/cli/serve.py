@@ -5,7 +5,6 @@ import os
 import shlex
 import signal
 import time
-import urllib.request
 from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 
@@ -13,8 +12,9 @@ import typer
 
 from tokenloom.cli.settings import ModelArgument, with_settings
 from tokenloom.cli.terminal import note, phase
-from tokenloom.engine.config import checked_config
-from tokenloom.rayapp.http.access import KEY_VARIABLE, admin_digest
+from tokenloom.rayapp.http.access import API_KEY_VARIABLE, KEY_VARIABLE
+from tokenloom.rayapp.http.door import Door
+from tokenloom.rayapp.plan import Plan
 
 
 @with_settings
@@ -25,12 +25,30 @@ def serve(
     admin_key: Annotated[
         str | None, typer.Option(envvar=KEY_VARIABLE, help="A Bearer token that /admin asks for.")
     ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(envvar=API_KEY_VARIABLE, help="One that every route but /health asks for."),
+    ] = None,
+    allow_no_key: Annotated[
+        str | None,
+        typer.Option(help="Off loopback, start without a key: 'api', or 'all' to open /admin too."),
+    ] = None,
+    drain_timeout: Annotated[
+        float, typer.Option(help="Seconds that open requests get to finish after SIGTERM.")
+    ] = 10.0,
+    max_body_bytes: Annotated[int, typer.Option(help="Of a request.")] = Door.max_body_bytes,
+    max_open_requests: Annotated[
+        int, typer.Option(help="More get a 429.")
+    ] = Door.max_open_requests,
+    reader_timeout: Annotated[
+        float, typer.Option(help="Seconds after which a client that has stalled is dropped.")
+    ] = Door.reader_timeout,
     *,
     settings: dict[str, Any],
 ) -> None:
     """Start a local Ray and serve a model with an OpenAI-compatible API."""
     from tokenloom.engine.checkpoint import Checkpoint
-    from tokenloom.rayapp.local import check_port, deploy, interrupt_on_termination, local_ray
+    from tokenloom.rayapp import local
 
     started = time.monotonic()
     paths = {"model": model} | {
@@ -39,29 +57,38 @@ def serve(
     expanded = {
         name: os.path.expanduser(path) for name, path in paths.items()
     }  # Ray's home differs
-    config = checked_config(**{"served_model_name": model, **settings, **expanded})
-    admin_digest(admin_key)  # a bad one is refused before anything starts
-    check_port(host, port)
-    checkpoint = Checkpoint.open(config)
-    interrupt_on_termination()
+    args = {"served_model_name": model, **settings, **expanded} | {
+        "api_key": api_key,
+        "admin_key": admin_key,
+        "allow_no_key": allow_no_key,
+        "drain_timeout": drain_timeout,
+        "max_body_bytes": max_body_bytes,
+        "max_open_requests": max_open_requests,
+        "reader_timeout": reader_timeout,
+    }
+    plan = Plan.of(args)  # what is wrong is refused before anything starts
+    (served,), door = plan.models, plan.door.at(host)
+    local.check_port(host, port)
+    checkpoint = Checkpoint.open(served.config)
+    local.interrupt_on_termination()
     with phase("Fetching the weights"):
         checkpoint.weight_files()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with phase("Starting Ray"):
-            note(f"  its logs are in {stack.enter_context(local_ray())}")
+            note(f"  its logs are in {stack.enter_context(local.local_ray())}")
         with phase("Starting Serve and loading the model"):
-            deploy(config, host, port, admin_key)
-        _announce(host, port, time.monotonic() - started)
-        stack.callback(note, "Stopping ...")
-        while True:
-            signal.pause()
+            local.deploy(args, host, port)
+        (stats,) = local.tell_replicas(served.deployment, "stats")
+        with local.until_signal() as received:
+            _announce(host, port, stats, bool(door.api_key), time.monotonic() - started)
+        note("Stopping ...")
+        seconds = drain_timeout if received == [signal.SIGTERM] else 0
+        local.tell_replicas(served.deployment, "drain", seconds=seconds)
 
 
-def _announce(host: str, port: int, seconds: float) -> None:
+def _announce(host: str, port: int, stats: dict[str, Any], keyed: bool, seconds: float) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/stats") as reply:
-        stats = json.load(reply)
     for name, spent in stats["start_seconds"].items():
         note(f"    {name}: {spent:.1f} s")
     cache = stats["kv"]["total_blocks"] * stats["kv"]["block_size"]
@@ -70,4 +97,6 @@ def _announce(host: str, port: int, seconds: float) -> None:
     )
     body = shlex.quote(json.dumps({"prompt": "Once upon a time", "max_tokens": 32}))
     print(f"Ready in {seconds:.0f} s at {url}/v1. Try:")
-    print(f"  curl {url}/v1/completions -H 'Content-Type: application/json' -d {body}", flush=True)
+    headers = "-H 'Content-Type: application/json'"
+    headers += f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if keyed else ""
+    print(f"  curl {url}/v1/completions {headers} -d {body}", flush=True)

@@ -1,43 +1,74 @@
-"""The Serve application: a deployment whose replicas each own a scheduler and its workers."""
+"""The Serve application: a deployment for each model and, where one is needed, a gateway."""
 
-import re
+import dataclasses
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 
 from tokenloom.engine.config import Config, checked_config
-from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.rayapp.cluster import Cluster
-from tokenloom.rayapp.http.access import admin_digest
+from tokenloom.rayapp.draining import MARGIN_SECONDS
+from tokenloom.rayapp.gateway import Gateway
+from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.placement import REPLICA_CPUS
+from tokenloom.rayapp.plan import GATEWAY, ModelPlan, Plan
 from tokenloom.rayapp.replica import Replica
 
 # The engine does the queueing. Below its own load, Serve's limit would also hold up `stats`.
 _MAX_ONGOING_REQUESTS = 1 << 16
+_A_SLIVER = 0.001  # of a resource that only marks a node
 
 
 def build_app(args: Mapping[str, Any] | Config) -> serve.Application:
-    """From one model's settings: for `serve.run`, or as `import_path` in a Serve config file."""
-    settings = dict(vars(args) if isinstance(args, Config) else args)
-    digest = admin_digest(settings.pop("admin_key", None))
-    gpus_per_node = settings.pop("gpus_per_node", None)
-    if gpus_per_node is not None and (type(gpus_per_node) is not int or gpus_per_node < 1):
-        raise ConfigError(f"gpus_per_node must be an integer above 0, not {quoted(gpus_per_node)}")
-    config, cluster = checked_config(**{"model": None, **settings}), Cluster.current()
-    if config.device == "auto":
-        config = checked_config(config, device="cuda" if cluster.has_gpu else "cpu")
-    layout = cluster.lay_out(config, gpus_per_node)
-    name = re.sub(r"[^\w.-]", "_", config.served_model_name or config.model, flags=re.ASCII)
+    """From one model's settings, or `models`: for `serve.run`, or as a Serve `import_path`."""
+    plan, cluster = Plan.of(args), Cluster.current()
+    if not plan.needs_gateway:
+        return _model(plan.models[0], cluster, plan.door)
+    longest_drain = max(model.drain_timeout for model in plan.models)
+    gateway = serve.deployment(
+        serve.ingress()(Gateway),
+        name=GATEWAY,
+        # Anywhere else, it could keep a GPU's node from being given back.
+        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": _A_SLIVER}},
+        max_ongoing_requests=_MAX_ONGOING_REQUESTS,
+        max_constructor_retry_count=1,
+        graceful_shutdown_timeout_s=longest_drain + 2 * MARGIN_SECONDS,
+    )
+    models = [(model, _model(model, cluster, None)) for model in plan.models]
+    application: serve.Application = gateway.bind(models, plan.door)
+    return application
+
+
+def _model(plan: ModelPlan, cluster: Cluster, door: Door | None) -> serve.Application:
+    """With a door, its replicas take Serve's HTTP themselves."""
+    if plan.config.device == "auto":
+        expects_gpu = plan.accelerator_type or (plan.autoscaling and cluster.can_add_gpus)
+        device = "cuda" if cluster.has_gpu or expects_gpu else "cpu"
+        plan = dataclasses.replace(plan, config=checked_config(plan.config, device=device))
+    kind = {f"accelerator_type:{plan.accelerator_type}": _A_SLIVER} if plan.accelerator_type else {}
+    layout = cluster.with_gpus_of(kind).lay_out(plan.config, plan.gpus_per_node)
+    own, *workers = layout.bundles
+    options: dict[str, Any] = {}
+    if plan.autoscaling:
+        options["autoscaling_config"] = plan.autoscaling.for_serve()
+    if door is None:
+        router = "tokenloom.rayapp.pinning:PinningRouter"
+        options["request_router_config"] = RequestRouterConfig(request_router_class=router)
     deployment = serve.deployment(
-        serve.ingress()(Replica),
-        name=name[-100:],
+        serve.ingress()(Replica) if door else Replica,
+        name=plan.deployment,
         ray_actor_options={"num_cpus": REPLICA_CPUS},
-        placement_group_bundles=layout.bundles,
+        placement_group_bundles=[own, *(bundle | kind for bundle in workers)],
         placement_group_strategy=layout.strategy,
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         max_constructor_retry_count=1,  # a model that failed to load would fail again
         health_check_period_s=2,
+        graceful_shutdown_timeout_s=plan.drain_timeout + MARGIN_SECONDS,
+        graceful_shutdown_wait_loop_s=0.25,
+        **options,
     )
-    application: serve.Application = deployment.bind(layout, digest)
+    application: serve.Application = deployment.bind(plan, layout, door, secrets.token_hex(8))
     return application

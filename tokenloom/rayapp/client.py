@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any, cast
 
 from tokenloom.engine.errors import RequestError
@@ -29,6 +30,7 @@ _SLOW_FIELDS = frozenset(
 )  # fmt: skip
 
 SizeCheck = Callable[[int], None] | None  # raises if an answer of so many bytes is too large
+WAITED = ContextVar("waited", default=0.0)  # seconds that the request has spent at a gateway
 
 
 class SocketEngine(asyncio.Protocol):
@@ -46,6 +48,8 @@ class SocketEngine(asyncio.Protocol):
         self._deliver = deliver
         self._buffer = bytearray()
         self._wakeups = Wakeups()
+        self.open_requests = 0  # until their readers have left
+        self._used = False
 
     @property
     def failure(self) -> RequestError | None:
@@ -55,7 +59,7 @@ class SocketEngine(asyncio.Protocol):
     async def run(
         self, request: Request, streamed: bool, check_size: SizeCheck = None
     ) -> AsyncIterator[AsyncIterator[Result]]:
-        arguments = request, streamed, time.monotonic(), check_size
+        arguments = request, streamed, time.monotonic() - WAITED.get(), check_size
         if _is_short(request):
             ticket = self._ticket(*arguments)
         else:
@@ -68,16 +72,18 @@ class SocketEngine(asyncio.Protocol):
             first = False
 
         (generation,) = self._frontend.start([ticket], hear)
+        self.open_requests += 1
         try:
             yield _results(generation, news, streamed)
         finally:
+            self.open_requests, self._used = self.open_requests - 1, True
             self._frontend.abandon(generation)
 
     @asynccontextmanager
     async def run_all(
         self, requests: Sequence[Request], streamed: bool, check_size: SizeCheck = None
     ) -> AsyncIterator[AsyncIterator[tuple[int, Result]]]:
-        arguments = requests, streamed, time.monotonic(), check_size
+        arguments = requests, streamed, time.monotonic() - WAITED.get(), check_size
         tickets = await asyncio.to_thread(self._tickets, *arguments)
         news: asyncio.Queue[Generation] = asyncio.Queue()
         queued: set[Generation] = set()
@@ -95,9 +101,11 @@ class SocketEngine(asyncio.Protocol):
                     yield position, result
 
         live = {started: at for at, started in enumerate(self._frontend.start(tickets, hear))}
+        self.open_requests += len(tickets)
         try:
             yield results()
         finally:
+            self.open_requests, self._used = self.open_requests - len(tickets), True
             for generation in live:
                 self._frontend.abandon(generation)
 
@@ -124,6 +132,21 @@ class SocketEngine(asyncio.Protocol):
         if check_size:
             check_size(sum(ticket.answer_bytes for ticket in tickets))
         return tickets
+
+    def was_used(self) -> bool:
+        """Whether a request has been open since the last call."""
+        used, self._used = self._used, False
+        return used or self.open_requests > 0
+
+    def refuse(self, message: str) -> None:
+        """New requests and calls, from now on."""
+        self._frontend.failure = self.failure or RequestError("engine_stopped", None, message)
+
+    def stop(self, message: str) -> None:
+        """Ends every request with that error, and the scheduler and workers too."""
+        self._frontend.fail(message)
+        self._wakeups.flush()
+        self._transport.abort()
 
     def cancel(self, request_id: str) -> bool:
         return self._frontend.cancel(request_id)

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ray
 from ray.experimental.internal_kv import _internal_kv_get
@@ -23,6 +23,7 @@ class Cluster:
     free: Resources
     can_grow: bool
     name: str = "the cluster"
+    can_add_gpus: bool = False
 
     @classmethod
     def current(cls) -> "Cluster":
@@ -33,11 +34,17 @@ class Cluster:
             return cls([node], node, False, "this machine (call ray.init first to use a cluster)")
         nodes = [node for node in ray.nodes() if node["Alive"]]
         can_grow = any("ray.io/node-group" in node["Labels"] for node in nodes) or _has_autoscaler()
-        return cls([node["Resources"] for node in nodes], ray.available_resources(), can_grow)
+        found = cls([node["Resources"] for node in nodes], ray.available_resources(), can_grow)
+        return replace(found, can_add_gpus=can_grow and _has_gpu_node_type())
 
     @property
     def has_gpu(self) -> bool:
         return any(node.get("GPU") for node in self.nodes)
+
+    def with_gpus_of(self, kind: Resources) -> "Cluster":
+        """As if only the nodes with those resources had GPUs."""
+        nodes = [node if kind.keys() <= node.keys() else node | {"GPU": 0} for node in self.nodes]
+        return replace(self, nodes=nodes, name=" with ".join([self.name, *kind]))
 
     def lay_out(self, config: Config, gpus_per_node: int | None) -> Layout:
         """With tensor groups in as few parts as the nodes allow."""
@@ -83,6 +90,12 @@ def _has_autoscaler() -> bool:
     status = json.loads(_internal_kv_get("__autoscaling_status") or "{}")
     types = status.get("autoscaler_report", {}).get("active_nodes", {})
     return any(not name.startswith("node_") for name in types)
+
+
+def _has_gpu_node_type() -> bool:
+    config = ray._private.state.state.get_cluster_config()
+    groups = config.node_group_configs if config else ()
+    return any(group.resources.get("GPU") and group.max_count for group in groups)
 
 
 def _total(parts: list[Resources]) -> Resources:

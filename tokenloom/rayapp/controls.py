@@ -1,14 +1,12 @@
 """The engine's blocking calls, for a replica's event loop."""
 
 import asyncio
-import inspect
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from tokenloom.engine.controls import Controls
-from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frontend import Frontend
 from tokenloom.engine.intake import Intake
 from tokenloom.engine.preparation import Preparation
@@ -24,17 +22,9 @@ class ReplicaControls(Controls):
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_THREADS, "controls")
 
-    async def call(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
-        method = getattr(self, name)
-        try:
-            inspect.signature(method).bind(*arguments, **keywords)
-        except TypeError as error:
-            raise RequestError(
-                "invalid_value", None, f"{name}: {ascii(str(error))[1:-1][:200]}"
-            ) from None
-        return await self._loop.run_in_executor(
-            self._threads, partial(method, *arguments, **keywords)
-        )
+    async def call(self, name: str, /, **arguments: Any) -> Any:
+        method = partial(getattr(self, name), **arguments)
+        return await self._loop.run_in_executor(self._threads, method)
 
     def open_adapters(self) -> None:
         self._intake.adapters.open(self._deliver, self._ask)

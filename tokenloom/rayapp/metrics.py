@@ -66,13 +66,21 @@ METRICS = (
 )
 
 
-def prometheus_text(stats: dict[str, Any], model_name: str) -> bytes:
+def prometheus_text(models: dict[str, dict[str, Any]]) -> bytes:
+    """Of each model's `stats()`. Replicas stay apart, since a sum would fall when one leaves."""
+    sources = [
+        ({"model": name} | ({"replica": replica} if replica else {}), stats)
+        for name, whole in models.items()
+        for replica, stats in whole.get("replicas", {"": whole}).items()
+    ]
+
     class Snapshot(Collector):
         def collect(self) -> Iterator[prometheus_client.Metric]:
             for metric in METRICS:
                 family = prometheus_client.Metric(metric.name, metric.about, metric.kind)
-                for suffix, labels, value in metric.samples(stats):
-                    family.add_sample(metric.name + suffix, {"model": model_name} | labels, value)
+                for source, stats in sources:
+                    for suffix, labels, value in metric.samples(stats):
+                        family.add_sample(metric.name + suffix, source | labels, value)
                 yield family
 
     return prometheus_client.generate_latest(Snapshot())

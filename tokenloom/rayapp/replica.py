@@ -1,104 +1,137 @@
-"""A Serve replica: starts its scheduler and workers, and answers handle calls and HTTP."""
+"""A Serve replica of one model: it answers handle calls and HTTP, and keeps up with its fellows."""
 
 import asyncio
 import gc
-import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 import ray
 from fastapi import FastAPI
+from ray import serve
 
-from tokenloom.engine.checkpoint import Checkpoint
-from tokenloom.engine.controls import CALLS
-from tokenloom.engine.errors import ConfigError, RequestError
-from tokenloom.engine.frames import WorkerInfo
-from tokenloom.engine.intake import Intake
-from tokenloom.engine.request import RequestLike, as_request
+from tokenloom.engine.request import Request, RequestLike, as_request
 from tokenloom.engine.results import Result
-from tokenloom.engine.text.tokenizer import Tokenizer
-from tokenloom.parallel.sockets import Address
-from tokenloom.rayapp.client import SocketEngine
-from tokenloom.rayapp.deliveries import Deliveries
-from tokenloom.rayapp.folders import SHORT_TMP
-from tokenloom.rayapp.http.routes import build_http_app
+from tokenloom.rayapp.board import Board, Member, Members
+from tokenloom.rayapp.changes import CHANGES, Changes
+from tokenloom.rayapp.client import WAITED
+from tokenloom.rayapp.crew import Crew
+from tokenloom.rayapp.draining import Drain
+from tokenloom.rayapp.fleet import OF_ALL, Fleet
+from tokenloom.rayapp.handle_calls import with_control_calls
+from tokenloom.rayapp.http.directory import Directory
+from tokenloom.rayapp.http.door import Door
+from tokenloom.rayapp.http.routes import build_http_app, build_model_app
 from tokenloom.rayapp.placement import Layout
+from tokenloom.rayapp.plan import ModelPlan
 from tokenloom.rayapp.ray_metrics import RayMetrics
 from tokenloom.rayapp.replica_log import show_requests
+from tokenloom.rayapp.serve_state import ServeState
+from tokenloom.rayapp.side_door import SideDoor
 from tokenloom.rayapp.user_config import UserConfig
 
 
+@with_control_calls
 class Replica:
-    async def __init__(self, layout: Layout, admin_digest: bytes | None) -> None:  # type: ignore[misc]
-        config, self._admin_digest = layout.config, admin_digest
-        # Ray ends these actors when this replica, their owner, ends.
-        self._scheduler = layout.start_scheduler()
-        self._workers = [layout.start_worker(rank) for rank in range(config.world_size)]
-        checkpoint = await asyncio.to_thread(Checkpoint.open, config)
-        with tempfile.TemporaryDirectory(prefix="tokenloom-", dir=SHORT_TMP) as folder:
-            (info, workers), tokenizer = await asyncio.gather(
-                self._start_workers(folder), asyncio.to_thread(Tokenizer, checkpoint)
-            )
-            path = f"{folder}/scheduler"
-            await self._scheduler.start.remote(info, config, workers, path)
-            name = config.served_model_name or config.model
-            intake = Intake(checkpoint, tokenizer, info)
-            self._engine = SocketEngine(name, tokenizer, intake, Deliveries(self._workers))
-            await asyncio.get_running_loop().create_unix_connection(lambda: self._engine, path)
-        try:
-            await self._engine.ask("pin_prefixes", intake.prefix_jobs())
-        except RequestError as error:
-            raise ConfigError(str(error)) from None
-        await asyncio.to_thread(self._engine.controls.open_adapters)
-        self._user_config = UserConfig(self._engine)
-        self._metrics = asyncio.create_task(RayMetrics(name).follow(self._engine))
+    async def __init__(  # type: ignore[misc]
+        self, plan: ModelPlan, layout: Layout, door: Door | None, build: str
+    ) -> None:
+        """Without a `door` it is behind a gateway. `build` tells one `build_app` from the next."""
+        self.model_name, self._autoscaling = plan.name, plan.autoscaling
+        self._state, self._ready, self._used = ServeState(), False, False
+        self._door = door and door.at(await self._state.http_host(), self._state.has_route)
+        self.directory, self._crew = Directory([self]), Crew(layout)
+        self._engine = engine = await self._crew.start()
+        self._user_config = UserConfig(engine)
+        self._side_door = SideDoor(self._answer, build_model_app(engine), self._accepting)
+        self._drain = Drain(engine, self._state, self._busy)
+        await self._join(build, elastic=door is None or plan.autoscaling is not None)
+        self._tasks = [asyncio.create_task(RayMetrics(plan.name).follow(engine))]
         show_requests()
         gc.freeze()
 
-    async def _start_workers(self, folder: str) -> tuple[WorkerInfo, list[Address]]:
-        seats = await asyncio.gather(*(worker.seat.remote() for worker in self._workers))
-        here = ray.get_runtime_context().get_node_id()
-        started = await asyncio.gather(
-            *(
-                worker.start.remote(seats, f"{folder}/{rank}" if seats[rank].node == here else None)
-                for rank, worker in enumerate(self._workers)
-            )
-        )
-        return started[0][0], [address for _, address in started]
+    async def _join(self, build: str, elastic: bool) -> None:
+        context, actor = serve.get_replica_context(), ray.get_runtime_context().get_actor_name()
+        board = Board.of(context.app_name, context.deployment)
+        url = self._side_door.open(ray.util.get_node_ip_address())
+        edition = f"{build}-{context.code_version}"
+        self._member = Member(context.replica_tag, url, self._side_door.secret, actor, edition)
+        self._fleet = Fleet(Members(board), elastic, (self._member.id, self._answer))
+        self._changes = Changes(self._engine, board.part(f"editions/{edition}"), self._fleet)
+        await self._fleet.members.join(self._member)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return build_http_app(self._engine, self._admin_digest)
+        return build_http_app(self._engine, self._door, self.directory)
 
     async def generate(self, request: RequestLike | None = None, /, **fields: Any) -> Result:
-        async with self._engine.run(as_request(request, fields), streamed=False) as results:
+        async with self._engine.run(_arrived(request, fields), streamed=False) as results:
             return await anext(results)
 
     async def stream(
         self, request: RequestLike | None = None, /, **fields: Any
     ) -> AsyncIterator[Result]:
-        async with self._engine.run(as_request(request, fields), streamed=True) as results:
+        async with self._engine.run(_arrived(request, fields), streamed=True) as results:
             async for result in results:
                 yield result
 
-    async def cancel(self, request_id: str) -> bool:
-        return self._engine.cancel(request_id)
+    async def control(self, name: str, /, **arguments: Any) -> Any:
+        """A control call, for the model as a whole."""
+        if name in OF_ALL:
+            return await self._fleet.call(name, arguments)
+        if name in CHANGES:
+            self._used = True
+            return await self._changes.make(name, arguments)
+        return await self._engine.control(name, **arguments)
+
+    async def wake(self) -> None:
+        """For a gateway to wait on: Serve starts a replica for a call that has none."""
+        self._used = True
 
     async def reconfigure(self, user_config: Any, rank: Any = None) -> None:
         """Only with a `rank` parameter does Serve also call this when there is no `user_config`."""
-        await self._user_config.apply(user_config)
+        if await self._user_config.apply(user_config):
+            await self._changes.note_user_config(user_config)
+        if not self._ready:
+            await self._changes.catch_up(starting=True)
+            self._tasks.append(asyncio.create_task(self._changes.keep_up()))
+            self._ready = True
 
     async def check_health(self) -> None:
         if self._engine.failure is not None:
             raise RuntimeError(self._engine.failure.message)
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Serve calls this a few times in each `look_back_period_s`."""
+        if self._autoscaling is None:  # but Serve's config file has its own `autoscaling_config`
+            return {}
+        stats, requests = await self._engine.stats(), await self._engine.ask("request_stats")
+        in_use = self._engine.was_used() or self._used or self._changes.under_way
+        self._used = False
+        return self._autoscaling.pressures(stats, requests) | {"in_use": float(in_use)}
 
-def _handle_method(name: str) -> Callable[..., Any]:
-    async def method(replica: Replica, /, *arguments: Any, **keywords: Any) -> Any:
-        return await replica._engine.controls.call(name, *arguments, **keywords)
+    async def __del__(self) -> None:
+        if hasattr(self, "_tasks"):  # or it never started
+            await self._drain.finish()
+            with suppress(Exception):  # Ray may be going too
+                await self._fleet.members.remove(self._member)
 
-    method.__name__ = name
-    return method
+    def _accepting(self) -> bool:
+        return self._ready and not self._state.is_stopping and self._engine.failure is None
+
+    def _busy(self) -> bool:
+        return bool(self._engine.open_requests or self._side_door.open_requests)
+
+    async def _answer(self, name: str, arguments: dict[str, Any]) -> Any:
+        """A call from the fleet, for this replica alone."""
+        if name == "follow":
+            return await self._changes.follow(**arguments)
+        if name == "drain":
+            return await self._drain.now(**arguments)
+        if name == "load":
+            return self._engine.open_requests if self._accepting() else None
+        return await self._engine.control(name, **arguments)
 
 
-for _name in CALLS:
-    setattr(Replica, _name, _handle_method(_name))
+def _arrived(request: RequestLike | None, fields: dict[str, Any]) -> Request:
+    WAITED.set(fields.pop("_waited", 0.0))
+    return as_request(request, fields)

@@ -15,11 +15,14 @@ class UserConfig:
         self._engine, self._serving = engine, False
         self._applied: Any = None
 
-    async def apply(self, config: Any) -> None:
-        """Serve stops a replica whose `reconfigure` raises, so only one that is starting does."""
+    async def apply(self, config: Any) -> bool:
+        """Whether it is now in force.
+
+        Serve stops a replica whose `reconfigure` raises, so only one that is starting does.
+        """
         serving, self._serving = self._serving, True
         if repr(config) == repr(self._applied):  # a new rank must not undo `set_limits`
-            return
+            return True
         startup = (await self._engine.stats())["limits"]["startup"]
         try:
             limits = checked_object("user_config", {} if config is None else config, list(startup))
@@ -28,5 +31,6 @@ class UserConfig:
             if not serving:
                 raise ConfigError(f"user_config is refused: {error}") from None
             logger.error("user_config is refused, and the limits stay as they were: %s", error)
-        else:
-            self._applied = config
+            return False
+        self._applied = config
+        return True

@@ -1,34 +1,46 @@
-"""Who may call `/admin`."""
+"""The two keys. Replicas get only their digests, so that none can log a key."""
 
 import hashlib
 import hmac
+import ipaddress
 import os
 import re
-from collections.abc import Mapping
 
-from tokenloom.engine.errors import ConfigError, RequestError
+from tokenloom.engine.errors import ConfigError
 
-KEY_VARIABLE = "TOKENLOOM_ADMIN_KEY"
+KEY_VARIABLE, API_KEY_VARIABLE = "TOKENLOOM_ADMIN_KEY", "TOKENLOOM_API_KEY"
 
 
 def admin_digest(key: object) -> bytes | None:
-    """Of the key, or else of the environment's. Replicas get only this, so none can log the key."""
-    name, key = (KEY_VARIABLE, os.environ.get(KEY_VARIABLE)) if key is None else ("admin_key", key)
+    """Of the key, or else of the environment's."""
+    return _checked_digest("admin_key", KEY_VARIABLE, key)
+
+
+def api_digest(key: object) -> bytes | None:
+    return _checked_digest("api_key", API_KEY_VARIABLE, key)
+
+
+def shows(authorization: str, digest: bytes | None) -> bool:
+    """In a time that depends on nothing of the right key."""
+    scheme, _, key = authorization.partition(" ")
+    matches = hmac.compare_digest(_digest(key.strip()), digest or b"")
+    return matches and scheme.lower() == "bearer"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:  # any other name may lead elsewhere tomorrow
+        return host.lower().rstrip(".") == "localhost"
+
+
+def _checked_digest(setting: str, variable: str, key: object) -> bytes | None:
+    name, key = (variable, os.environ.get(variable)) if key is None else (setting, key)
     if key is None:
         return None
     if not isinstance(key, str) or not re.fullmatch(r"[!-~]+", key):
         raise ConfigError(f"{name} must be text of one or more ASCII characters, with no spaces")
     return _digest(key)
-
-
-def check_access(headers: Mapping[str, str], digest: bytes | None) -> None:
-    if "origin" in headers:  # also a page whose own host name has been pointed at this server
-        raise RequestError("forbidden", None, "/admin does not answer a web page (Origin is set)")
-    if digest is not None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(key.strip()), digest):
-            message = "/admin needs the admin key, as Authorization: Bearer KEY"
-            raise RequestError("unauthorized", None, message)
 
 
 def _digest(key: str) -> bytes:

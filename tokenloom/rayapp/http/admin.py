@@ -15,8 +15,9 @@ from tokenloom.engine.errors import RequestError, quoted
 from tokenloom.engine.results import plain
 from tokenloom.engine.text.json_value import checked_object
 from tokenloom.rayapp.http import bulk, wire
+from tokenloom.rayapp.http.directory import Directory, Served
 from tokenloom.rayapp.http.engine import EngineClient
-from tokenloom.rayapp.http.parsing import check_model, required
+from tokenloom.rayapp.http.parsing import required
 from tokenloom.rayapp.http.responses import LargeResponse
 
 # Not `iteration_stats`, `profile` or `capture_tensors`: they forget what they give.
@@ -29,10 +30,11 @@ def parameters(name: str) -> dict[str, inspect.Parameter]:
     return dict(list(inspect.signature(METHODS[name]).parameters.items())[1:])
 
 
-async def answer(engine: EngineClient, name: str, http: Request, raw: bytes) -> Response:
+async def answer(directory: Directory[Served], name: str, http: Request, raw: bytes) -> Response:
     sent_msgpack = wire.is_msgpack(http.headers.get("content-type", ""))
     given = _of_query(http, raw) if http.method == "GET" else _of_body(http, raw)
-    value = await engine.control(name, **_arguments(name, given, engine.model_name))
+    model = given.pop("model", None)
+    value = await directory.control(name, model, _arguments(name, given))
     as_msgpack = wire.wants_msgpack(http.headers.get("accept", ""), sent_msgpack)
 
     def encoded() -> bytes:
@@ -63,11 +65,10 @@ def _of_body(http: Request, raw: bytes) -> wire.Json:
     return (wire.from_msgpack if packed else wire.from_json)(raw, keep_nulls=True) if raw else {}
 
 
-def _arguments(name: str, given: wire.Json, model_name: str) -> wire.Json:
+def _arguments(name: str, given: wire.Json) -> wire.Json:
     """A null is an argument left out, unless the call takes None for it."""
     known = parameters(name)
     body = {key: value for key, value in given.items() if value is not None}
-    check_model(body, model_name)
     if body and not known:
         message = f"{name} takes no arguments, and got {quoted(list(body))}"
         raise RequestError("unknown_field", "body", message)

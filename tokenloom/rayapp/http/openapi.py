@@ -16,6 +16,7 @@ from tokenloom.rayapp.http.wire import DTYPES, EVENTS, JSON, MSGPACK, Json
 
 _TEXT, _INTEGER, _NUMBER, _FLAG = map(schema_of, (str, int, float, bool))
 _IDS, _OBJECT = list_of(_INTEGER), {"type": "object"}
+_MODEL = {"name": "model", "in": "query", "required": False, "schema": _TEXT}
 _HELLO = [{"role": "user", "content": "Name a moth."}]
 _ARGUMENTS = {"request_id": "mine", "input_len": 100, "output_len": 20, "path": "/models/next"}
 _ARGUMENTS["name"] = "tuned"
@@ -29,17 +30,19 @@ def openapi_document() -> Json:
             "version": "1",
             "description": "docs/requests.md gives each field's meaning and range.",
         },
-        "paths": _paths(),
+        "paths": model_paths() | _operations(),
+        "security": [{}, {"api_key": []}],
         "components": {
             "schemas": _bodies() | _replies() | _openai_replies(),
-            "securitySchemes": {"admin_key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                key: {"type": "http", "scheme": "bearer"} for key in ("api_key", "admin_key")
+            },
         },
     }
 
 
-def _paths() -> Json:
-    name = {"name": "name", "in": "path", "required": True, "schema": _TEXT}
-    metrics = _responses({"text/plain": "Metrics"})
+def model_paths() -> Json:
+    """Those that run on a model."""
     return {
         "/v1/completions": _post(
             "Complete one prompt or several",
@@ -74,11 +77,20 @@ def _paths() -> Json:
         "/detokenize": _post(
             "The text of tokens", {JSON: "DetokenizeRequest"}, {JSON: "Text"}, {"tokens": [40, 41]}
         ),
-        "/tokenizer_info": _get("The tokenizer's settings and chat template", "TokenizerInfo"),
+        "/tokenizer_info": _get(
+            "The tokenizer's settings and chat template", "TokenizerInfo", parameters=[_MODEL]
+        ),
+    }
+
+
+def _operations() -> Json:
+    name = {"name": "name", "in": "path", "required": True, "schema": _TEXT}
+    metrics = _responses({"text/plain": "Metrics"})
+    return {
         "/v1/models": _get("List the models", "Models"),
         "/v1/models/{name}": _get("Describe a model", "Model") | {"parameters": [name]},
-        "/health": _get("200 while the engine is alive", "Health"),
-        "/stats": _get("The engine's present state", "Stats"),
+        "/health": _get("200 while the engine is alive", "Health", security=[]),
+        "/stats": _get("The engine's present state", "Stats", parameters=[_MODEL]),
         "/metrics": {"get": {"summary": "Metrics for Prometheus", "responses": metrics}},
         **{f"/admin/{call}": _admin(call) for call in admin.METHODS},
     }
@@ -113,8 +125,8 @@ def _in_both_formats(schema: Json) -> Json:
     return {media_type: {"schema": schema} for media_type in (JSON, MSGPACK)}
 
 
-def _get(summary: str, reply: str) -> Json:
-    return {"get": {"summary": summary, "responses": _responses({JSON: reply})}}
+def _get(summary: str, reply: str, **more: Any) -> Json:
+    return {"get": {"summary": summary, "responses": _responses({JSON: reply}), **more}}
 
 
 def _post(summary: str, bodies: dict[str, str], replies: dict[str, str], example: Json) -> Json:

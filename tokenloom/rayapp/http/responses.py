@@ -46,6 +46,10 @@ def error_response(error: RequestError, status: int | None = None) -> Response:
     return Response(to_json(_error_body(error, status)), status, _HEADERS.get(error.code), JSON)
 
 
+def error_event(error: RequestError) -> bytes:
+    return event(_error_body(error, 500))
+
+
 async def open_stream(send: Send, media_type: str = EVENTS) -> None:
     charset = "; charset=utf-8" if media_type == EVENTS else ""
     headers = [(b"content-type", (media_type + charset).encode()), (b"cache-control", b"no-cache")]
@@ -102,7 +106,7 @@ class GenerationResponse(Response):
         has_logprobs = self._call.has_logprobs
         async for delta in deltas:
             if failure := _failure(delta):
-                ending = event(_error_body(failure, 500))
+                ending = error_event(failure)
                 break
             if has_logprobs and _is_long(self._call, delta):
                 await write(send, await _events_off_the_loop(self._reply.chunks, delta))
@@ -142,7 +146,7 @@ class PromptListResponse(Response):
         counts: dict[int, Aux] = {}
         async for position, delta in deltas:
             if failure := _failure(delta):
-                ending = event(_error_body(failure, 500))
+                ending = error_event(failure)
                 break
             counts[position] = delta.aux
             if self._call.has_logprobs and _is_long(self._call, delta):

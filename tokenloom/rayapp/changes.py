@@ -1,0 +1,108 @@
+"""Calls that change a model for good: they reach all of its replicas, and later ones too.
+
+The replica that gets one applies it, which also checks it, and then leaves it on the board under a
+topic. The others make what they have equal to the board, so the last change of a topic wins.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenloom.engine.errors import ConfigError, RequestError
+from tokenloom.rayapp.board import Board
+from tokenloom.rayapp.client import SocketEngine
+from tokenloom.rayapp.fleet import Fleet
+
+logger = logging.getLogger("ray.serve")
+_WEIGHTS, _LIMITS, _PROCESSORS = "update_weights", "set_limits", "set_logits_processors"
+CHANGES = frozenset({_WEIGHTS, _LIMITS, _PROCESSORS})
+_RECHECK_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Change:
+    call: str
+    arguments: dict[str, Any]
+    answer: Any
+    stamp: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+class Changes:
+    def __init__(self, engine: SocketEngine, board: Board, fleet: Fleet) -> None:
+        self._engine, self._board, self._fleet = engine, board, fleet
+        self._topics = board.part("topics")
+        self._applied: dict[str, str] = {}  # stamps
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    @property
+    def under_way(self) -> bool:
+        return any(lock.locked() for lock in self._locks.values())
+
+    async def make(self, call: str, arguments: dict[str, Any]) -> Any:
+        """Returns once every replica has it. A caller that leaves does not stop it halfway."""
+        return await asyncio.shield(self._make(call, arguments))
+
+    async def follow(self, topic: str) -> None:
+        async with self._locks[topic]:
+            change: Change | None = await self._topics.get(topic)
+            if change is None or change.stamp == self._applied.get(topic):
+                return
+            self._applied[topic] = change.stamp  # what fails once would fail again
+            answer = await self._engine.control(change.call, **change.arguments)
+            if change.call == _WEIGHTS and answer != change.answer:  # it has skipped some
+                await self._engine.ask("set_weights_version", change.answer)
+
+    async def catch_up(self, starting: bool) -> None:
+        for topic in await self._topics.names():
+            try:
+                await self.follow(topic)
+            except RequestError as error:
+                message = f"this replica cannot repeat {topic!a}, as the others have: {error}"
+                if starting and topic == _WEIGHTS:  # it would answer with another model
+                    raise ConfigError(message) from None
+                logger.error("%s", message)
+
+    async def keep_up(self) -> None:
+        """For a change that was made while this replica could not be reached."""
+        seen = None
+        while True:
+            await asyncio.sleep(_RECHECK_SECONDS)
+            try:
+                if (latest := await self._board.get("latest")) != seen:
+                    await self.catch_up(starting=False)
+                    seen = latest
+            except Exception:
+                logger.exception("the model's changes could not be read")
+
+    async def note_user_config(self, user_config: Any) -> None:
+        """A new one takes the place of what `set_limits` has set."""
+        if await self._board.get("user_config") != (text := repr(user_config)):
+            await self._topics.remove(_LIMITS)
+            await self._board.put("user_config", text)
+
+    async def _make(self, call: str, arguments: dict[str, Any]) -> Any:
+        topic = call
+        async with self._locks[topic]:
+            answer = await self._engine.control(call, **arguments)
+            earlier: Change | None = await self._topics.get(topic)
+            change = Change(call, _lasting(call, arguments, earlier), answer)
+            self._applied[topic] = change.stamp
+            await self._topics.put(topic, change)
+            await self._board.put("latest", change.stamp)
+        for replica, error in (await self._fleet.each("follow", {"topic": topic})).items():
+            if isinstance(error, RequestError):
+                message = f"{call} was done, but not by replica {replica}: {error.message}"
+                raise RequestError(error.code, error.field, message)
+        return answer
+
+
+def _lasting(call: str, arguments: dict[str, Any], earlier: Change | None) -> dict[str, Any]:
+    """Arguments that have the same effect on a replica that has missed the earlier calls."""
+    if call == _WEIGHTS:
+        return {"path": os.path.abspath(os.path.expanduser(arguments["path"]))}
+    given = {k: v for k, v in arguments.items() if v is not None or k == "batched"}
+    return (earlier.arguments if earlier else {}) | given

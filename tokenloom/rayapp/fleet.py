@@ -1,0 +1,86 @@
+"""A model's replicas as one: asks them all, draining ones too, and wakes none."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.validation import checked_id
+from tokenloom.rayapp import side_door
+from tokenloom.rayapp.board import Member, Members
+from tokenloom.rayapp.http.directory import OF_A_REQUEST
+from tokenloom.rayapp.merging import by_replica, listed, summed_stats
+
+Answers = dict[str, Any]  # by replica
+# Every replica does these, and a later one has no need to. With how to join their answers.
+_JOINS: dict[str, Callable[[Answers], Any]] = {
+    "stats": summed_stats,
+    "request_stats": listed,
+    "iteration_stats": listed,
+    "capture_tensors": by_replica,
+    "profile": by_replica,
+    **dict.fromkeys(
+        ("reset_stats", "reset_prefix_cache", "start_profile", "stop_profile"), lambda _: None
+    ),
+}
+OF_ALL = OF_A_REQUEST | _JOINS.keys()
+_READINGS = ("stats", "request_stats", "load")
+_READING_SECONDS = 10.0  # a replica that is stuck must not blind a dashboard to the others
+
+
+class Fleet:
+    def __init__(
+        self, members: Members, elastic: bool, own: tuple[str, side_door.Answer] | None = None
+    ) -> None:
+        """Answers of an `elastic` one have the same shape however many replicas it has."""
+        self.members, self._elastic, self._own = members, elastic, own
+        self.session = side_door.new_session()
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """One of `OF_ALL`."""
+        if name in OF_A_REQUEST:
+            checked_id(arguments["request_id"])
+        answers = await self.each(name, arguments)
+        failures = {at: error for at, error in answers.items() if isinstance(error, RequestError)}
+        good = {at: answer for at, answer in answers.items() if at not in failures}
+        if name in OF_A_REQUEST and any(good.values()):
+            return True
+        if not (good and name in _READINGS):
+            _raise_first(failures, alone=not good and len(failures) == 1)
+        if name in OF_A_REQUEST:
+            return False
+        if len(answers) == 1 and not self._elastic:
+            return next(iter(good.values()))
+        joined = _JOINS[name](good)
+        if name == "stats" and failures:
+            joined["failed_replicas"] = {at: error.message for at, error in failures.items()}
+        return joined
+
+    async def each(self, name: str, arguments: dict[str, Any]) -> Answers:
+        """An answer may be a `RequestError`. Replicas that have gone are left out."""
+        members = await self.members.all()
+        answers = await asyncio.gather(*(self.ask(one, name, arguments) for one in members))
+        return {one.id: answer[0] for one, answer in zip(members, answers, strict=True) if answer}
+
+    async def ask(self, member: Member, name: str, arguments: dict[str, Any]) -> list[Any]:
+        """Its answer or its error, in a list that is empty if it has gone."""
+        try:
+            if self._own and member.id == self._own[0]:
+                return [await self._own[1](name, arguments)]
+            async with asyncio.timeout(_READING_SECONDS if name in _READINGS else None):
+                url, secret = member.url, member.secret
+                return [await side_door.call(self.session, url, secret, name, arguments)]
+        except RequestError as error:
+            return [error]
+        except (ConnectionError, TimeoutError):
+            if await self.members.has_gone(member):
+                return []
+            return [RequestError("engine_stopped", None, "the replica does not answer")]
+
+
+def _raise_first(failures: dict[str, RequestError], alone: bool) -> None:
+    """A fault of the caller's comes first, and is the same everywhere."""
+    for replica, error in sorted(failures.items(), key=lambda f: f[1].code == "engine_stopped"):
+        if alone or error.code != "engine_stopped":
+            raise error
+        raise RequestError(error.code, error.field, f"replica {replica}: {error.message}")

@@ -1,0 +1,65 @@
+"""The deployment in front of several models, of one that sleeps, or of a prefix router."""
+
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from tokenloom.engine.request import RequestLike, as_request
+from tokenloom.engine.results import Result
+from tokenloom.rayapp.handle_calls import with_control_calls
+from tokenloom.rayapp.http.directory import Directory
+from tokenloom.rayapp.http.door import Door
+from tokenloom.rayapp.plan import ModelPlan
+from tokenloom.rayapp.pool import Pool
+from tokenloom.rayapp.relay import build_gateway_app
+from tokenloom.rayapp.serve_state import ServeState
+
+
+@with_control_calls
+class Gateway:
+    async def __init__(  # type: ignore[misc]
+        self, models: list[tuple[ModelPlan, DeploymentHandle]], door: Door
+    ) -> None:
+        state = ServeState()
+        self._door = door.at(await state.http_host(), state.has_route)
+        self.directory = Directory([Pool(plan, handle) for plan, handle in models])
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return build_gateway_app(self.directory, self._door)
+
+    async def generate(self, request: RequestLike | None = None, /, **fields: Any) -> Result:
+        async with self._call("generate", request, fields) as response:
+            result: Result = await response
+            return result
+
+    async def stream(
+        self, request: RequestLike | None = None, /, **fields: Any
+    ) -> AsyncIterator[Result]:
+        async with self._call("stream", request, fields) as response:
+            async for result in response:
+                yield result
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, given: RequestLike | None, fields: dict[str, Any]
+    ) -> AsyncIterator[Any]:
+        arrival, model = time.monotonic(), fields.pop("model", None)
+        if isinstance(given, Mapping):
+            given = dict(given)
+            model = given.pop("model", None) or model
+        pool, request = self.directory.find(model), as_request(given, fields)
+        async with pool.lease(vars(request), arrival) as target:
+            handle = pool.handle.options(
+                method_name=method, stream=method == "stream", session_id=target.member.id
+            )
+            response = handle.remote(request, _waited=time.monotonic() - arrival)
+            try:
+                with pool.in_our_words():
+                    yield response
+            except BaseException:
+                response.cancel()
+                raise

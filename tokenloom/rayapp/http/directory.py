@@ -1,0 +1,75 @@
+"""The models behind one URL or handle, and which of them a call is for."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from tokenloom.engine.errors import RequestError, quoted
+
+# Only the owner of the request answers true.
+OF_A_REQUEST = frozenset({"cancel", "pause_request", "resume_request", "release_cache"})
+
+
+class Served(Protocol):
+    @property
+    def model_name(self) -> str: ...
+
+    async def control(self, name: str, /, **arguments: Any) -> Any:
+        """The answer of `cancel`, or of one of `Controls`' calls."""
+
+
+Model = TypeVar("Model", bound=Served, covariant=True)
+
+
+class Directory(Generic[Model]):
+    def __init__(self, models: Sequence[Model]) -> None:
+        self.models = {model.model_name: model for model in models}
+
+    def find(self, name: object) -> Model:
+        """None is the only model."""
+        names = ", ".join(map(repr, self.models))
+        if name is None and len(self.models) > 1:
+            raise RequestError("invalid_value", "model", f"model is required: one of {names}")
+        if name is None:
+            return next(iter(self.models.values()))
+        if not isinstance(name, str) or name not in self.models:
+            message = f"the model {quoted(name)} is not served here, only {names}"
+            raise RequestError("model_not_found", "model", message)
+        return self.models[name]
+
+    async def control(self, call: str, model: object, arguments: dict[str, Any]) -> Any:
+        """Statistics and the calls that name a request need no model."""
+        if model is None and len(self.models) > 1:
+            if call == "stats":
+                return {"models": await self.stats()}
+            if call in OF_A_REQUEST:
+                return await self._of_a_request(call, arguments)
+        return await self.find(model).control(call, **arguments)
+
+    async def stats(self) -> dict[str, dict[str, Any]]:
+        """A model whose replicas all fail is as one that has none, unless it is the only one."""
+        answers = await self._each("stats", {})
+        for name, answer in answers.items():
+            if isinstance(answer, RequestError) and len(answers) == 1:
+                raise answer
+            if isinstance(answer, RequestError):
+                answers[name] = {"replicas": {}, "error": answer.message}
+        return answers
+
+    async def _of_a_request(self, call: str, arguments: dict[str, Any]) -> bool:
+        answers = (await self._each(call, arguments)).values()
+        if any(answer is True for answer in answers):
+            return True
+        for error in filter(None, answers):
+            raise error
+        return False
+
+    async def _each(self, call: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        async def answer(model: Served) -> Any:
+            try:
+                return await model.control(call, **arguments)
+            except RequestError as error:
+                return error
+
+        answers = await asyncio.gather(*map(answer, self.models.values()))
+        return dict(zip(self.models, answers, strict=True))

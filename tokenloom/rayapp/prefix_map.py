@@ -1,0 +1,73 @@
+"""Which replica has seen the start of a request. It reads text: a gateway has no tokenizer."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+_CHARACTERS, _IDS = 256, 64  # in a piece
+_MOST_PIECES = 512  # of a request: beyond them, conversations are not told apart
+_MOST_REMEMBERED = 1 << 16  # pieces a replica: about 4M tokens, and more than a KV cache holds
+# Beside the prompt, what decides whether KV can be shared.
+_SHAPING = ("model", "lora", "cache_salt", "prefix_name", "tools", "chat_template_kwargs")
+
+
+def marks(fields: Mapping[str, Any]) -> list[int]:
+    """A hash for each piece of the prompt, with all before it. The fields are not validated yet."""
+    mark, found = hash(tuple(_brief(fields.get(name)) for name in _SHAPING)), []
+    for piece in islice(_pieces(fields), _MOST_PIECES):
+        found.append(mark := hash((mark, piece)))
+    return found
+
+
+class PrefixMap:
+    def __init__(self) -> None:
+        # By replica, the least recently used first: whether a request has ended with that piece.
+        self._seen: dict[str, OrderedDict[int, bool]] = {}
+
+    def shared(self, replica: str, marks: list[int]) -> int:
+        """In pieces; 0 unless that is half of them, or a whole request that this one continues."""
+        seen, count, continues = self._seen.get(replica, {}), 0, False
+        for mark in marks:
+            if mark not in seen:
+                break
+            count, continues = count + 1, continues or seen[mark]
+        return count if continues or 2 * count >= len(marks) else 0
+
+    def add(self, replica: str, marks: list[int]) -> None:
+        seen = self._seen.setdefault(replica, OrderedDict())
+        for mark in reversed(marks):  # so that ends are forgotten before their starts
+            seen[mark] = seen.pop(mark, False) or mark == marks[-1]
+        while len(seen) > _MOST_REMEMBERED:
+            seen.popitem(last=False)
+
+    def forget(self, replica: str) -> None:
+        self._seen.pop(replica, None)
+
+
+def _pieces(fields: Mapping[str, Any]) -> Iterator[str]:
+    if isinstance(messages := fields.get("messages"), list | tuple):
+        for message in messages:
+            content = message.get("content") if isinstance(message, Mapping) else None
+            for part in content if isinstance(content, list | tuple) else [content]:
+                text = part.get("text", part) if isinstance(part, Mapping) else part
+                yield from _cut(text, _CHARACTERS) if isinstance(text, str) else [_brief(text)]
+        return
+    prompt = fields.get("prompt")
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    if isinstance(prompt, str | list | tuple):
+        size = _CHARACTERS if isinstance(prompt, str) else _IDS
+        # Not the last piece if it is short: the next turn would have a longer one in its place.
+        yield from (_brief(piece) for piece in _cut(prompt, size) if len(piece) == size)
+
+
+def _cut(whole: Any, size: int) -> Iterator[Any]:
+    return (whole[at : at + size] for at in range(0, len(whole), size))
+
+
+def _brief(value: Any) -> str:
+    try:
+        return value if isinstance(value, str) else repr(value)
+    except (RecursionError, ValueError):  # the replica will refuse it
+        return ""
