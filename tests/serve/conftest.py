@@ -1,6 +1,9 @@
+import json
+import os
+
 import pytest
 
-from tests.support.servers import free_port, served
+from tests.support.servers import ROOT, SLOW, free_port, served
 
 # A context so long that a request which is never ended would outlast any test.
 TINY_SETTINGS = {
@@ -9,7 +12,19 @@ TINY_SETTINGS = {
     "max_batch_size": 4,
     "kv_cache_tokens": 1 << 20,
     "hf_overrides": {"max_position_embeddings": 1 << 20},
+    "logits_processors": SLOW,
 }
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Starting Ray mostly waits on one process at a time, so tests/run has two lanes of it."""
+    items.sort(key=lambda item: "stopped_last" in getattr(item, "fixturenames", ()))
+    for item in items:
+        if item.get_closest_marker("ray"):
+            proxy = getattr(getattr(item, "callspec", None), "params", {}).get("url")
+            shared = "cluster" in item.fixturenames or proxy == "default proxy"
+            item.add_marker(pytest.mark.xdist_group("shared Ray" if shared else "own Rays"))
 
 
 @pytest.fixture(scope="session")
@@ -41,14 +56,34 @@ def handle(cluster, tiny_settings):
 
 
 @pytest.fixture(scope="session")
-def command_line_server(tiny_settings):
+def audited(tmp_path_factory):
+    """Variables under which a server logs the hosts that it asks for, and may reach no other."""
+    folder = tmp_path_factory.mktemp("too-long-a-path-for-sockets")
+    path = os.pathsep.join(map(str, (ROOT / "tests/support/audit", ROOT)))
+    return {"PYTHONPATH": path, "TMPDIR": str(folder), "HOSTS_LOG": str(folder / "hosts")}
+
+
+@pytest.fixture(scope="session")
+def command_line_process(tiny_settings, audited):
     """The same model from `tokenloom serve`, which goes through HAProxy."""
     flags = [
         "--served-model-name=tiny", "--dtype=float32", "--max-num-seqs=4",
         f"--kv-cache-tokens={1 << 20}", f'--hf-overrides={{"max_position_embeddings": {1 << 20}}}',
+        f"--logits-processors={json.dumps(SLOW)}", "--reader-timeout=2", "--drain-timeout=6",
     ]  # fmt: skip
-    with served(tiny_settings["model"], *flags) as process:
-        yield process.url
+    with served(tiny_settings["model"], *flags, **audited) as process:
+        yield process
+
+
+@pytest.fixture
+def stopped_last(command_line_process):
+    """For the one test that ends that server."""
+    return command_line_process
+
+
+@pytest.fixture(scope="session")
+def command_line_server(command_line_process):
+    return command_line_process.url
 
 
 @pytest.fixture(scope="session", params=["default proxy", "HAProxy"])

@@ -1,10 +1,14 @@
+import http.client
 import json
 import os
+import re
 import shlex
 import signal
 import socket
+from contextlib import closing, suppress
 from pathlib import Path
 
+import msgpack
 import openai
 import psutil
 import pytest
@@ -13,7 +17,7 @@ from transformers import AutoTokenizer
 
 from tests.support.fetch_models import SMOL
 from tests.support.oracle import reference
-from tests.support.servers import fetch, free_port, served, tokenloom
+from tests.support.servers import Stream, eventually, fetch, free_port, is_idle, served, tokenloom
 
 
 def assert_one_line(done, says):
@@ -31,9 +35,13 @@ def assert_stops_cleanly(process, stop):
     assert "Traceback" not in process.stdout.read()
 
 
+def hosts_asked_for(audited):
+    return set(Path(audited["HOSTS_LOG"]).read_text().split())
+
+
 @pytest.mark.ray
 @pytest.mark.hub
-def test_serve_answers_the_openai_client_as_transformers_would_and_ends_on_sigterm():
+def test_serve_answers_the_openai_client_as_transformers_would_and_ends_on_ctrl_c(audited):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     prompt = torch.tensor(
@@ -42,7 +50,7 @@ def test_serve_answers_the_openai_client_as_transformers_would_and_ends_on_sigte
     expected = reference(SMOL).generate(prompt, max_new_tokens=12, do_sample=False)[
         0, prompt.shape[1] :
     ]
-    with served(SMOL, "--dtype=float32") as process:
+    with served(SMOL, "--dtype=float32", "--kv-cache-tokens=256", **audited) as process:
         client = openai.OpenAI(base_url=f"{process.url}/v1", api_key="none")
         reply = client.chat.completions.create(
             model=SMOL, messages=messages, max_tokens=12, temperature=0
@@ -52,38 +60,77 @@ def test_serve_answers_the_openai_client_as_transformers_would_and_ends_on_sigte
         )
         _, url, *_, body = shlex.split(process.printed.splitlines()[-1])
         assert fetch(url, body.encode())[0] == 200  # the request that it suggests
-        assert_stops_cleanly(process, process.terminate)
+        assert_stops_cleanly(process, lambda: os.killpg(process.pid, signal.SIGINT))
+    assert hosts_asked_for(audited) == {"local"}
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("key", [signal.SIGINT, signal.SIGHUP], ids=["Ctrl-C", "hang-up"])
-def test_serve_contacts_no_outside_address_and_ends_with_its_terminal(
-    tiny, tmp_path, monkeypatch, key
-):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support/audit"), os.pathsep)
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # too long a path for sockets
-    monkeypatch.setenv("HOSTS_LOG", str(tmp_path / "hosts"))
-    with served(tiny("llama"), "--kv-cache-tokens=512") as process:
-        assert fetch(f"{process.url}/v1/completions", {"prompt": "Hi"})[0] == 200
-        assert_stops_cleanly(process, lambda: os.killpg(process.pid, key))
-    assert set((tmp_path / "hosts").read_text().split()) == {"local"}
+def test_off_loopback_a_key_guards_all_but_health_and_serve_ends_with_its_terminal(tiny, audited):
+    flags, keyed = ["--kv-cache-tokens=512", "--host=0.0.0.0"], {"authorization": "Bearer sesame"}
+    with served(tiny("llama"), *flags, TOKENLOOM_API_KEY="sesame", **audited) as process:
+        url, body = f"{process.url}/v1/completions", {"prompt": "Hi"}
+        assert [fetch(url, body)[0], fetch(url, body, keyed)[0]] == [401, 200]
+        assert fetch(f"{process.url}/health")[0] == 200
+        status, refusal = fetch(f"{process.url}/admin/info", None, keyed)
+        assert status == 403 and "--allow-no-key all" in refusal["error"]["message"]
+        assert_stops_cleanly(process, lambda: os.killpg(process.pid, signal.SIGHUP))
+    logs = Path(re.search("its logs are in (.*)", process.printed)[1])
+    written = [path.read_bytes() for path in logs.rglob("*") if path.is_file()]
+    assert len(written) > 10 and b"sesame" not in b"".join(written) + process.printed.encode()
+    assert hosts_asked_for(audited) == {"local"}
+
+
+def test_off_loopback_serve_does_not_start_without_a_key(tiny):
+    done = tokenloom("serve", tiny("llama"), "--host=0.0.0.0", "--port", free_port())
+    assert_one_line(done, "--allow-no-key all")
 
 
 @pytest.mark.ray
-def test_a_model_that_fails_to_load_gets_one_line_and_leaves_nothing(tiny):
-    def rays():
-        return {
-            process
-            for process in psutil.process_iter(["name"])
-            if process.info["name"] in ("raylet", "haproxy")
-        }
+def test_a_reader_that_stalls_is_dropped_and_its_request_ended(command_line_server):
+    fields = {"prompt": "Go", "max_tokens": 10**5, "ignore_eos": True, "n": 4, "stream": True}
+    body = msgpack.packb(fields | {"returns": ["logits", "all_probs"]})
+    stats = f"{command_line_server}/stats"
+    with closing(http.client.HTTPConnection(command_line_server[len("http://") :])) as connection:
+        connection.request("POST", "/generate", body, {"content-type": "application/msgpack"})
+        reply = connection.getresponse()
+        assert reply.status == 200
+        eventually(lambda: fetch(stats)[1]["running"])
+        cancelled = fetch(stats)[1]["totals"]["ended"].get("cancelled", 0)
+        eventually(lambda: is_idle(fetch(stats)[1]), 180)
+        assert fetch(stats)[1]["totals"]["ended"]["cancelled"] == cancelled + 4
+        with pytest.raises(http.client.IncompleteRead):
+            reply.read()
 
-    before = rays()
+
+@pytest.mark.ray
+def test_sigterm_lets_a_stream_finish_and_gives_an_endless_one_an_error(stopped_last, audited):
+    url = stopped_last.url
+    short, endless = Stream(url, request_id="short", max_tokens=25), Stream(url)
+    assert fetch(f"{url}/admin/pause_request", {"request_id": "short"}) == (200, True)
+
+    def stop():
+        stopped_last.terminate()
+        eventually(lambda: fetch(f"{url}/health")[0] == 503)
+        assert fetch(f"{url}/v1/completions", {"prompt": "Hi"})[0] == 503
+        assert fetch(f"{url}/admin/resume_request", {"request_id": "short"}) == (200, True)
+        assert (short.ending(), endless.ending()) == ("length", "engine_stopped")
+
+    assert_stops_cleanly(stopped_last, stop)
+    assert hosts_asked_for(audited) == {"local"}
+
+
+@pytest.mark.ray
+def test_a_model_that_fails_to_load_gets_one_line_and_leaves_nothing(tiny, monkeypatch):
+    def is_its_own(process):
+        with suppress(psutil.Error):
+            return process.name() in ("raylet", "haproxy") and "DOOMED" in process.environ()
+
+    monkeypatch.setenv("DOOMED", "1")
     done = tokenloom(
         "serve", tiny("llama"), "--port", free_port(), '--hf-overrides={"num_hidden_layers": 3}'
     )
     assert_one_line(done, "the checkpoint lacks 'layers.2.")
-    assert rays() <= before
+    assert not any(map(is_its_own, psutil.process_iter()))
 
 
 def test_a_busy_port_gets_one_line(tiny):
@@ -156,7 +203,6 @@ def test_bench_reports_each_load_as_json_and_draws_it(request, tiny, tmp_path, d
     assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.ray
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_asking_for_a_gpu_that_is_not_there_gets_one_line(tiny):
     done = tokenloom("serve", tiny("llama"), "--port", free_port(), "--device=cuda")

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.servers import eventually, fetch, is_idle
+from tests.support.handles import deploy_config, replica_states
+from tests.support.servers import Stream, eventually, fetch, is_idle
 from tokenloom import LLM, RequestError
 from tokenloom.engine.controls import CALLS
 
@@ -118,24 +119,25 @@ def test_a_request_reaches_the_replicas_log_and_metrics_are_served(handle, clust
         assert 'tokenloom_max_batch_size{model="tiny"} 4.0' in reply.read().decode()
 
 
-def test_user_config_changes_the_limits_of_the_same_processes(cluster, tiny_settings):
+def test_user_config_and_changes_reach_running_replicas_and_later_ones(cluster, tiny_settings):
     import ray
     from ray import serve
-    from ray.serve.context import _get_global_client
-    from ray.serve.schema import ServeDeploySchema
 
-    def deploy(user_config):  # as `serve deploy` does, which would need the dashboard
+    url, keyed = f"{cluster}/tuned", JSON | {"authorization": "Bearer sesame"}
+
+    def deploy(user_config, replicas=1):
+        own = {"user_config": user_config} if user_config else {}
         application = {
             "name": "tuned",
             "route_prefix": "/tuned",
             "import_path": "tokenloom.rayapp:build_app",
-            "args": tiny_settings | {"admin_key": "sesame"},
-            "deployments": [{"name": "tiny", "user_config": user_config}] if user_config else [],
+            "args": tiny_settings | {"admin_key": "sesame", "drain_timeout": 2},
+            "deployments": [{"name": "tiny", "num_replicas": replicas, **own}],
         }
-        _get_global_client().deploy_apps(ServeDeploySchema(applications=[application]))
+        deploy_config({"applications": [application]})
 
-    def limits():
-        found = fetch(f"{cluster}/tuned/stats")[1]["limits"]
+    def limits(stats=None):
+        found = (stats or fetch(f"{url}/stats")[1])["limits"]
         return found["max_batch_size"], found["max_num_tokens"]
 
     def pids():
@@ -146,15 +148,15 @@ def test_user_config_changes_the_limits_of_the_same_processes(cluster, tiny_sett
     others = pids()
     deploy({"max_batch_size": 2, "max_num_tokens": 64})
     try:
-        eventually(lambda: serve.status().applications["tuned"].status == "RUNNING", 120)
-        started = pids()
+        eventually(lambda: replica_states("tuned", "tiny") == {"RUNNING": 1}, 180)
+        eventually(lambda: serve.status().applications["tuned"].status == "RUNNING")
+        started, handle, path = pids(), serve.get_app_handle("tuned"), tiny_settings["model"]
         assert limits() == (2, 64) and len(started - others) == 3
-        info = f"{cluster}/tuned/admin/info"
-        assert fetch(info)[0] == 401
-        keyed, path = JSON | {"authorization": "Bearer sesame"}, tiny_settings["model"]
-        tokens = fetch(info, None, keyed)[1]["max_num_tokens"]
-        assert fetch(f"{cluster}/tuned/admin/update_weights", {"path": path}, keyed) == (200, 1)
-        assert serve.get_app_handle("tuned").update_weights.remote(path).result() == 2
+        assert fetch(f"{url}/admin/info")[0] == 401
+        tokens = fetch(f"{url}/admin/info", None, keyed)[1]["max_num_tokens"]
+        assert fetch(f"{url}/admin/update_weights", {"path": path}, keyed) == (200, 1)
+        assert handle.update_weights.remote(path).result() == 2
+        handle.set_limits.remote(max_num_tokens=16).result()  # the next user_config undoes it
         deploy({"max_batch_size": 3})
         eventually(lambda: limits() == (3, tokens))
         deploy({"max_batch_sise": 1})
@@ -163,6 +165,22 @@ def test_user_config_changes_the_limits_of_the_same_processes(cluster, tiny_sett
         deploy(None)
         eventually(lambda: limits() == (4, tokens))
         assert pids() == started and "sesame" not in replica_logs()
+
+        # With no gateway, whichever replica gets a call makes it for both.
+        handle.set_limits.remote(3).result()
+        streams = [Stream(url, request_id="first")]
+        deploy(None, replicas=2)
+        eventually(lambda: replica_states("tuned", "tiny") == {"RUNNING": 2}, 180)
+        both = handle.stats.remote().result()["replicas"].values()
+        assert [(limits(one), one["weights_version"]) for one in both] == [((3, tokens), 2)] * 2
+        while len({row["replica"] for row in handle.request_stats.remote().result()}) < 2:
+            streams.append(Stream(url, request_id=str(len(streams))))
+        assert all(handle.pause_request.remote("first").result() for _ in range(8))
+        deploy(None, replicas=1)
+        eventually(lambda: replica_states("tuned", "tiny") == {"RUNNING": 1})
+        for row in handle.request_stats.remote().result():
+            handle.cancel.remote(row["request_id"]).result()
+        assert {stream.ending() for stream in streams} == {"cancelled", "engine_stopped"}
     finally:
         serve.delete("tuned")
     eventually(lambda: pids() == others)

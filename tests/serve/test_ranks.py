@@ -9,7 +9,6 @@ import sys
 import psutil
 import pytest
 
-from tests.support.fetch_models import SMOL
 from tests.support.handles import HandleAsLLM
 from tests.support.ranks import crowd
 from tests.support.servers import eventually
@@ -51,12 +50,20 @@ def deploy(cluster):
     eventually(lambda: (actors("WorkerActor", "SchedulerActor"), placement_groups()) == before)
 
 
-@pytest.mark.hub
-def test_smollm2_on_two_by_two_gives_the_tokens_of_one_rank(deploy):
+def test_two_by_two_gives_the_tokens_of_one_rank_and_ends_with_its_replica(deploy, tiny):
     settings = {"dtype": "float32", "device": "cpu", "kv_cache_tokens": 256, "max_num_tokens": 64}
-    found = crowd(HandleAsLLM(deploy({"model": SMOL, "tp": 2, "pp": 2, **settings})))
-    with LLM(SMOL, **settings) as llm:
+    others = actors("WorkerActor", "SchedulerActor")
+    found = crowd(HandleAsLLM(deploy({"model": tiny("deep"), "tp": 2, "pp": 2, **settings})))
+    with LLM(tiny("deep"), **settings) as llm:
         assert found["tokens"] == crowd(llm)["tokens"] and found["pauses"] > 0
+    assert_a_death_takes_all_along("ServeReplica:ranks", others, 5)
+
+
+def assert_a_death_takes_all_along(victim, others, count):
+    own = actors("WorkerActor", "SchedulerActor") - others
+    (actors(victim) - others).pop().kill()
+    assert len(own) == count
+    eventually(lambda: not own & actors("WorkerActor", "SchedulerActor"))
 
 
 def test_a_rank_that_dies_or_stalls_ends_its_streams_and_serve_replaces_all(deploy, tiny_settings):
@@ -84,14 +91,10 @@ def test_a_rank_that_dies_or_stalls_ends_its_streams_and_serve_replaces_all(depl
     assert "has stalled" in mid_stream(psutil.Process.suspend)
 
 
-@pytest.mark.parametrize("victim", ["WorkerActor", "ServeReplica:ranks"])
-def test_a_death_while_idle_takes_every_rank_along(deploy, tiny_settings, victim):
+def test_a_workers_death_while_idle_takes_every_rank_along(deploy, tiny_settings):
     others = actors("WorkerActor", "SchedulerActor")
     deploy(tiny_settings | {"device": "cpu", "pp": 2})
-    own = actors("WorkerActor", "SchedulerActor") - others
-    (actors(victim) - others).pop().kill()
-    assert len(own) == 3
-    eventually(lambda: not own & actors("WorkerActor", "SchedulerActor"))
+    assert_a_death_takes_all_along("WorkerActor", others, 3)
 
 
 def test_a_load_that_fails_on_one_stage_leaves_nothing(deploy, tiny_settings):

@@ -1,9 +1,29 @@
-"""A Serve handle under the names of `LLM`'s calls, so that one scenario can run on both."""
+"""Helpers for a Serve that this process is connected to."""
 
 from contextlib import suppress
 
 
+def deploy_config(config):
+    """As the dashboard does for `serve deploy`."""
+    from ray.serve.context import _get_global_client
+    from ray.serve.schema import ServeDeploySchema
+
+    _get_global_client().deploy_apps(ServeDeploySchema(**config))
+
+
+def replica_states(application, deployment):
+    """How many are in each state. None until the deployment exists."""
+    from ray import serve
+
+    status = serve.status().applications.get(application)
+    assert not status or status.status != "DEPLOY_FAILED", status
+    found = status and status.deployments.get(deployment)
+    return found and dict(found.replica_states)
+
+
 class HandleAsLLM:
+    """A handle under the names of `LLM`'s calls, so that one scenario can run on both."""
+
     def __init__(self, handle):
         self._handle = handle
 

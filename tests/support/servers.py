@@ -9,9 +9,13 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "tokenloom"]
+ROOT = Path(__file__).parents[2]
+SLOW = {"slow": "tests.support.servers:slow"}  # for the setting logits_processors
 
 
 def tokenloom(*arguments, typed=""):
@@ -33,13 +37,13 @@ def free_port():
 
 
 @contextmanager
-def served(model, *flags):
+def served(model, *flags, **variables):
     """Gives the process, once it is ready, with its `url` and what it has `printed`."""
     port = free_port()
     process = subprocess.Popen(
         [*COMMAND, "serve", str(model), "--port", str(port), *flags],
-        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=_users_environment(),
-        start_new_session=True,
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True,
+        env=_users_environment() | variables,
     )  # fmt: skip
     process.url, process.printed = f"http://127.0.0.1:{port}", ""
     try:
@@ -65,11 +69,47 @@ def fetch(url, body=None, headers=()):
         return error.code, json.load(error)
 
 
-def eventually(condition, seconds=60):
+class Stream:
+    """A streamed completion that runs slowly and never ends by itself, read on a thread."""
+
+    def __init__(self, url, key="none", model="tiny", prompt="Go", **fields):
+        import openai
+
+        self._client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+        fields = {"ignore_eos": True, "logits_processor": "slow", **fields}
+        self._chunks = self._client.completions.create(
+            model=model, prompt=prompt, max_tokens=fields.pop("max_tokens", 10**5), stream=True,
+            extra_body={"return_token_ids": True, **fields},
+        )  # fmt: skip
+        self.tokens, self._ending = [], ThreadPoolExecutor(1).submit(self._read)
+
+    def _read(self):
+        with self._client:
+            for chunk in self._chunks:
+                self.tokens += chunk.choices[0].token_ids
+        return chunk.choices[0].finish_reason
+
+    def goes_on(self):
+        seen = len(self.tokens)
+        eventually(lambda: len(self.tokens) > seen + 2 or self._ending.done())
+        return not self._ending.done()
+
+    def ending(self):
+        """The finish reason, or the code of the error event."""
+        error = self._ending.exception(120)
+        return getattr(error, "code", error) if error else self._ending.result()
+
+
+def slow(*_):
+    """A logits processor, by which a long stream leaves the cores to others."""
+    time.sleep(0.02)
+
+
+def eventually(condition, seconds=60, every=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.05)
+        time.sleep(every)
     return found
 
 

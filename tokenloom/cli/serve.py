@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import time
+import urllib.request
 from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 
@@ -67,7 +68,8 @@ def serve(
         "reader_timeout": reader_timeout,
     }
     plan = Plan.of(args)  # what is wrong is refused before anything starts
-    (served,), door = plan.models, plan.door.at(host)
+    (served,) = plan.models
+    plan.door.at(host)
     local.check_port(host, port)
     checkpoint = Checkpoint.open(served.config)
     local.interrupt_on_termination()
@@ -75,20 +77,23 @@ def serve(
         checkpoint.weight_files()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with phase("Starting Ray"):
-            note(f"  its logs are in {stack.enter_context(local.local_ray())}")
+            logs = stack.enter_context(local.local_ray(served.config.device == "cuda"))
+            note(f"  its logs are in {logs}")
         with phase("Starting Serve and loading the model"):
             local.deploy(args, host, port)
-        (stats,) = local.tell_replicas(served.deployment, "stats")
         with local.until_signal() as received:
-            _announce(host, port, stats, bool(door.api_key), time.monotonic() - started)
+            _announce(host, port, api_key, time.monotonic() - started)
         note("Stopping ...")
         seconds = drain_timeout if received == [signal.SIGTERM] else 0
-        local.tell_replicas(served.deployment, "drain", seconds=seconds)
+        local.drain(served.deployment, seconds)
 
 
-def _announce(host: str, port: int, stats: dict[str, Any], keyed: bool, seconds: float) -> None:
+def _announce(host: str, port: int, key: str | None, seconds: float) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    asked = urllib.request.Request(f"{url}/stats", headers={"Authorization": f"Bearer {key}"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(asked) as reply:
+        stats = json.load(reply)
     for name, spent in stats["start_seconds"].items():
         note(f"    {name}: {spent:.1f} s")
     cache = stats["kv"]["total_blocks"] * stats["kv"]["block_size"]
@@ -98,5 +103,5 @@ def _announce(host: str, port: int, stats: dict[str, Any], keyed: bool, seconds:
     body = shlex.quote(json.dumps({"prompt": "Once upon a time", "max_tokens": 32}))
     print(f"Ready in {seconds:.0f} s at {url}/v1. Try:")
     headers = "-H 'Content-Type: application/json'"
-    headers += f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if keyed else ""
+    headers += f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if key else ""
     print(f"  curl {url}/v1/completions {headers} -d {body}", flush=True)

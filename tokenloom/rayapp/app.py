@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from tokenloom.engine.config import Config, checked_config
 from tokenloom.rayapp.cluster import Cluster
@@ -56,7 +55,7 @@ def _model(plan: ModelPlan, cluster: Cluster, door: Door | None) -> serve.Applic
         options["autoscaling_config"] = plan.autoscaling.for_serve()
     if door is None:
         router = "tokenloom.rayapp.pinning:PinningRouter"
-        options["request_router_config"] = RequestRouterConfig(request_router_class=router)
+        options["request_router_config"] = {"request_router_class": router}
     deployment = serve.deployment(
         serve.ingress()(Replica) if door else Replica,
         name=plan.deployment,

@@ -8,6 +8,7 @@ from typing import Any
 from tokenloom.engine.errors import ConfigError
 from tokenloom.rayapp.arguments import mapping, number, taken, whole
 
+_POLICY = "tokenloom.rayapp.scaling_policy:replicas_wanted"
 _DELAY = number(0, 30 * 86400)
 _CHECKS = {
     "min_replicas": whole(0, 10_000),
@@ -50,7 +51,7 @@ class Autoscaling:
         return cls(**settings)
 
     def for_serve(self) -> Any:
-        from ray.serve.config import AutoscalingConfig
+        from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
         settings = {k: v for k, v in dataclasses.asdict(self).items() if "target" not in k}
         with warnings.catch_warnings():  # what is to replace `metrics_interval_s` has no effect yet
@@ -58,7 +59,7 @@ class Autoscaling:
             return AutoscalingConfig(
                 **settings,
                 metrics_interval_s=min(self.look_back_period_s / 3, 10),
-                policy={"policy_function": "tokenloom.rayapp.scaling_policy:replicas_wanted"},
+                policy=AutoscalingPolicy(policy_function=_POLICY),
             )
 
     def pressures(self, stats: dict[str, Any], requests: list[dict[str, Any]]) -> dict[str, float]:

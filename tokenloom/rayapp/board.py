@@ -4,6 +4,7 @@ It needs no process, and so it is still there when the model has no replica.
 """
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,10 @@ import ray
 from ray import cloudpickle
 from ray.experimental import internal_kv
 
+from tokenloom.engine.errors import RequestError
+
 _SPACE = b"tokenloom"
+_PATIENCE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -37,49 +41,44 @@ class Board:
         return Board(f"{self._prefix}{name}/")
 
     async def put(self, name: str, value: Any) -> None:
-        data = cloudpickle.dumps(value)
-        await asyncio.to_thread(
-            internal_kv._internal_kv_put, self._key(name), data, namespace=_SPACE
-        )
+        await _store("put", self._key(name), cloudpickle.dumps(value), True)
 
     async def get(self, name: str) -> Any:
         """None if there is none."""
-        return await asyncio.to_thread(self._get, name)
+        data = await _store("get", self._key(name))
+        return None if data is None else cloudpickle.loads(data)
 
     async def remove(self, name: str) -> None:
-        await asyncio.to_thread(internal_kv._internal_kv_del, self._key(name), namespace=_SPACE)
+        await _store("del", self._key(name), False)
 
     async def names(self) -> list[str]:
-        return await asyncio.to_thread(self._names)
+        keys = await _store("keys", self._key(""))
+        return sorted(key.decode().removeprefix(self._prefix) for key in keys)
 
     async def values(self) -> list[Any]:
-        found = await asyncio.to_thread(lambda: [self._get(name) for name in self._names()])
+        found = await asyncio.gather(*map(self.get, await self.names()))
         return [value for value in found if value is not None]
 
     def _key(self, name: str) -> bytes:
         return (self._prefix + name).encode()
 
-    def _get(self, name: str) -> Any:
-        data = internal_kv._internal_kv_get(self._key(name), namespace=_SPACE)
-        return None if data is None else cloudpickle.loads(data)
-
-    def _names(self) -> list[str]:
-        keys = internal_kv._internal_kv_list(self._key(""), namespace=_SPACE)
-        return sorted(key.decode().removeprefix(self._prefix) for key in keys)
-
 
 class Members:
     def __init__(self, board: Board) -> None:
         self._board, self._editions = board.part("members"), board.part("editions")
+        self._known: list[Member] = []
 
     async def all(self) -> list[Member]:
-        return await self._board.values()
+        """While the store does not answer, those that it last had."""
+        with suppress(RequestError):
+            self._known = await self._board.values()
+        return self._known
 
     async def join(self, member: Member) -> None:
         """It also clears away what earlier deployments have left."""
         await self._board.put(member.id, member)
-        names = await self._editions.names()
-        live = {one.edition for one in await self.all() if not await self.has_gone(one)}
+        names, members = await self._editions.names(), await self._board.values()
+        live = {one.edition for one in members if not await self.has_gone(one)}
         for name in names:
             if name.partition("/")[0] not in live:
                 await self._editions.remove(name)
@@ -95,3 +94,11 @@ class Members:
             await self.remove(member)
             return True
         return False
+
+
+async def _store(verb: str, *arguments: Any) -> Any:
+    call = getattr(internal_kv.internal_kv_get_gcs_client(), f"async_internal_kv_{verb}")
+    try:
+        return await call(*arguments, namespace=_SPACE, timeout=_PATIENCE_SECONDS)
+    except ray.exceptions.RayError:
+        raise RequestError("engine_stopped", None, "Ray's head does not answer") from None

@@ -50,10 +50,11 @@ class SocketEngine(asyncio.Protocol):
         self._wakeups = Wakeups()
         self.open_requests = 0  # until their readers have left
         self._used = False
+        self._refusal: RequestError | None = None
 
     @property
     def failure(self) -> RequestError | None:
-        return self._frontend.failure
+        return self._frontend.failure or self._refusal
 
     @asynccontextmanager
     async def run(
@@ -112,6 +113,8 @@ class SocketEngine(asyncio.Protocol):
     def _ticket(
         self, request: Request, streamed: bool, arrival: float, check_size: SizeCheck
     ) -> Ticket:
+        if self._refusal:
+            raise RequestError(*self._refusal.args)
         ticket = self.intake.ticket(request, streamed, arrival)
         if ticket.answer_bytes and check_size:
             check_size(ticket.answer_bytes)
@@ -139,8 +142,8 @@ class SocketEngine(asyncio.Protocol):
         return used or self.open_requests > 0
 
     def refuse(self, message: str) -> None:
-        """New requests and calls, from now on."""
-        self._frontend.failure = self.failure or RequestError("engine_stopped", None, message)
+        """New requests, from now on."""
+        self._refusal = RequestError("engine_stopped", None, message)
 
     def stop(self, message: str) -> None:
         """Ends every request with that error, and the scheduler and workers too."""

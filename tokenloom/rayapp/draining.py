@@ -15,10 +15,12 @@ _STOPPING = "the replica is stopping; send the request again"
 class Drain:
     def __init__(self, engine: SocketEngine, state: ServeState, busy: Callable[[], bool]) -> None:
         self._engine, self._state, self._busy = engine, state, busy
+        self.was_asked = False
         self._following = asyncio.create_task(self._follow_serve())
 
     async def now(self, seconds: float) -> None:
         """Refuses new requests, gives the others that long, and returns when none is left."""
+        self.was_asked = True
         self._engine.refuse(_STOPPING)
         await self._until_idle(seconds)
         self._engine.stop(_STOPPING)

@@ -68,8 +68,7 @@ class Fleet:
             if self._own and member.id == self._own[0]:
                 return [await self._own[1](name, arguments)]
             async with asyncio.timeout(_READING_SECONDS if name in _READINGS else None):
-                url, secret = member.url, member.secret
-                return [await side_door.call(self.session, url, secret, name, arguments)]
+                return [await side_door.call(self.session, member, name, arguments)]
         except RequestError as error:
             return [error]
         except (ConnectionError, TimeoutError):

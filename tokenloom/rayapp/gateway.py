@@ -1,16 +1,16 @@
 """The deployment in front of several models, of one that sleeps, or of a prefix router."""
 
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
-from tokenloom.engine.request import RequestLike, as_request
+from tokenloom.engine.request import RequestLike
 from tokenloom.engine.results import Result
-from tokenloom.rayapp.handle_calls import with_control_calls
+from tokenloom.rayapp.handle_calls import addressed, with_control_calls
 from tokenloom.rayapp.http.directory import Directory
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.plan import ModelPlan
@@ -22,7 +22,7 @@ from tokenloom.rayapp.serve_state import ServeState
 @with_control_calls
 class Gateway:
     async def __init__(  # type: ignore[misc]
-        self, models: list[tuple[ModelPlan, DeploymentHandle]], door: Door
+        self, models: list[tuple[ModelPlan, DeploymentHandle[Any]]], door: Door
     ) -> None:
         state = ServeState()
         self._door = door.at(await state.http_host(), state.has_route)
@@ -47,11 +47,8 @@ class Gateway:
     async def _call(
         self, method: str, given: RequestLike | None, fields: dict[str, Any]
     ) -> AsyncIterator[Any]:
-        arrival, model = time.monotonic(), fields.pop("model", None)
-        if isinstance(given, Mapping):
-            given = dict(given)
-            model = given.pop("model", None) or model
-        pool, request = self.directory.find(model), as_request(given, fields)
+        arrival = time.monotonic()
+        pool, request = await addressed(self.directory, given, fields)
         async with pool.lease(vars(request), arrival) as target:
             handle = pool.handle.options(
                 method_name=method, stream=method == "stream", session_id=target.member.id

@@ -1,17 +1,30 @@
-"""The control calls as methods of a deployment, which is how a handle finds them."""
+"""What a handle may call, the same on a replica and on a gateway."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tokenloom.engine.errors import RequestError
+from tokenloom.engine.request import Request, RequestLike, as_request
 from tokenloom.rayapp.http.admin import METHODS
+from tokenloom.rayapp.http.directory import Directory, Model
 
 Deployment = TypeVar("Deployment", bound=type)
 
 
+async def addressed(
+    directory: Directory[Model], given: RequestLike | None, fields: dict[str, Any]
+) -> tuple[Model, Request]:
+    """The request of `generate` or `stream`, and the model that it names."""
+    name = fields.pop("model", None)
+    if isinstance(given, Mapping) and "model" in given:
+        given = dict(given)
+        name = given.pop("model") or name
+    return directory.find(name), as_request(given, fields)
+
+
 def with_control_calls(deployment: Deployment) -> Deployment:
-    """Each goes to its `directory`, with all arguments by name."""
+    """Gives it a method for each, which goes to its `directory` with all arguments by name."""
     for name in METHODS:
         setattr(deployment, name, _method(name))
     return deployment

@@ -21,6 +21,8 @@ from tokenloom.engine.errors import ConfigError
 from tokenloom.rayapp.folders import SHORT_TMP
 from tokenloom.rayapp.node_env import proxy_variables
 
+_FINDING_SECONDS = 3
+
 
 def check_port(host: str, port: int) -> None:
     """HAProxy would share a busy port without a word, so try it first."""
@@ -59,7 +61,7 @@ def until_signal() -> Iterator[list[int]]:
 
 
 @contextmanager
-def local_ray() -> Iterator[str]:
+def local_ray(needs_gpu: bool = False) -> Iterator[str]:
     """Gives the folder of Ray's logs.
 
     It changes this process's environment for good, and must run before Ray is imported.
@@ -69,7 +71,12 @@ def local_ray() -> Iterator[str]:
         _prepare_environment(home)
         os.environ.update(proxy_variables(home))
         import ray
+        from ray._private.accelerators import get_accelerator_manager_for_resource
 
+        gpus: Any = get_accelerator_manager_for_resource("GPU")
+        visible = gpus.get_current_process_visible_accelerator_ids()
+        if needs_gpu and not (gpus.get_current_node_num_accelerators() and visible != []):
+            raise ConfigError("device is 'cuda', but Ray finds no GPU on this machine")
         context: Any = ray.init(
             address="local",
             include_dashboard=False,
@@ -88,13 +95,10 @@ def local_ray() -> Iterator[str]:
 
 def deploy(args: Mapping[str, Any], host: str, port: int) -> None:
     """With `build_app`'s arguments. Returns once the model answers."""
-    import ray
     from ray import serve
 
     from tokenloom.rayapp.app import build_app
 
-    if args.get("device") == "cuda" and not ray.cluster_resources().get("GPU"):
-        raise ConfigError("device is 'cuda', but Ray finds no GPU on this machine")
     logging.getLogger("ray.serve").disabled = True  # in this process only
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     try:
@@ -109,17 +113,22 @@ def deploy(args: Mapping[str, Any], host: str, port: int) -> None:
         raise
 
 
-def tell_replicas(deployment: str, call: str, **arguments: Any) -> list[Any]:
-    """Their answers, by their side doors: a synchronous handle does not work in this process."""
+def drain(deployment: str, seconds: float) -> None:
+    """Gives open requests that long, and then an error. The signal may have ended Ray already."""
+    from tokenloom.rayapp import side_door
     from tokenloom.rayapp.board import Board, Members
-    from tokenloom.rayapp.fleet import Fleet
+    from tokenloom.rayapp.draining import MARGIN_SECONDS
 
-    async def tell() -> list[Any]:
-        fleet = Fleet(Members(Board.of("default", deployment)), elastic=False)
-        async with fleet.session:
-            return list((await fleet.each(call, arguments)).values())
+    async def ask() -> None:
+        async with asyncio.timeout(_FINDING_SECONDS):
+            members = await Members(Board.of("default", deployment)).all()
+        async with side_door.new_session() as session, asyncio.timeout(seconds + MARGIN_SECONDS):
+            for member in members:
+                with suppress(ConnectionError):  # one that has been replaced
+                    await side_door.call(session, member, "drain", {"seconds": seconds})
 
-    return asyncio.run(tell())
+    with suppress(TimeoutError):
+        asyncio.run(ask())
 
 
 def _prepare_environment(home: Path) -> None:

@@ -27,6 +27,7 @@ _CLUSTER_SETTINGS = {
     "accelerator_type": _accelerator,
     "autoscaling": Autoscaling.of,
     "drain_timeout": number(0, 86400),
+    "wake_timeout": number(0.01, 86400),
     "router": among("load", "prefix"),
 }
 
@@ -38,6 +39,7 @@ class ModelPlan:
     accelerator_type: str | None = None
     autoscaling: Autoscaling | None = None
     drain_timeout: float = 300.0
+    wake_timeout: float = 1800.0
     router: str = "load"
 
     @classmethod

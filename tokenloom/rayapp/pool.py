@@ -24,7 +24,7 @@ _USUAL_BATCH = 256  # until a replica runs, its own is not known
 
 
 class Pool:
-    def __init__(self, plan: ModelPlan, handle: DeploymentHandle) -> None:
+    def __init__(self, plan: ModelPlan, handle: DeploymentHandle[Any]) -> None:
         self.model_name, config = plan.name, plan.config
         # By Ray's own calls: Serve's gRPC takes only 4 MB, and pins object references for good.
         self.handle = handle.options(_by_reference=True)
@@ -32,7 +32,8 @@ class Pool:
         self.balancer = Balancer(by_prefix=plan.router == "prefix")
         queued, batch = config.max_queued, config.max_batch_size or _USUAL_BATCH
         self._most_waiting = None if queued is None else batch + queued
-        self._waiting: dict[asyncio.Future[None], Any] = {}  # for a replica, with their ids
+        self._wake_timeout = plan.wake_timeout
+        self._waiting: dict[asyncio.Future[None], str | None] = {}  # for a replica, with their ids
         self._waking: asyncio.Task[None] | None = None
         self._polls: dict[str, asyncio.Task[None]] = {}
         self._following = asyncio.create_task(self._follow())
@@ -79,15 +80,17 @@ class Pool:
             message = f"{len(self._waiting)} requests are waiting for the model; try again later"
             raise RequestError("overloaded", None, message)
         timeout: Any = fields.get("timeout")
-        timed = type(timeout) in (int, float) and 0 < timeout < 1e9
+        own = type(timeout) in (int, float) and 0 < timeout < self._wake_timeout
+        seconds, named = timeout if own else self._wake_timeout, fields.get("request_id")
         woken = asyncio.get_running_loop().create_future()
-        self._waiting[woken] = named if isinstance(named := fields.get("request_id"), str) else None
+        self._waiting[woken] = named if isinstance(named, str) else None
         self._waking = self._waking or asyncio.create_task(self._wake())
         try:
-            await asyncio.wait_for(woken, arrival + timeout - time.monotonic() if timed else None)
+            await asyncio.wait_for(woken, arrival + seconds - time.monotonic())
         except TimeoutError:
-            message = f"no replica of the model had started after {timeout:g} s"
-            raise RequestError("timeout", "timeout", message) from None
+            message = f"no replica of {self.model_name!r} had started after {seconds:g} s"
+            code, field = ("timeout", "timeout") if own else ("engine_stopped", None)
+            raise RequestError(code, field, message) from None
         finally:
             del self._waiting[woken]
             if not self._waiting and self._waking:

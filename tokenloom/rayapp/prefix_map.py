@@ -9,7 +9,7 @@ _CHARACTERS, _IDS = 256, 64  # in a piece
 _MOST_PIECES = 512  # of a request: beyond them, conversations are not told apart
 _MOST_REMEMBERED = 1 << 16  # pieces a replica: about 4M tokens, and more than a KV cache holds
 # Beside the prompt, what decides whether KV can be shared.
-_SHAPING = ("model", "lora", "cache_salt", "prefix_name", "tools", "chat_template_kwargs")
+_SHAPING = ("lora", "cache_salt", "prefix_name", "tools", "chat_template_kwargs")
 
 
 def marks(fields: Mapping[str, Any]) -> list[int]:
@@ -27,7 +27,7 @@ class PrefixMap:
 
     def shared(self, replica: str, marks: list[int]) -> int:
         """In pieces; 0 unless that is half of them, or a whole request that this one continues."""
-        seen, count, continues = self._seen.get(replica, {}), 0, False
+        seen, count, continues = self._seen.get(replica, OrderedDict()), 0, False
         for mark in marks:
             if mark not in seen:
                 break

@@ -10,7 +10,7 @@ import ray
 from fastapi import FastAPI
 from ray import serve
 
-from tokenloom.engine.request import Request, RequestLike, as_request
+from tokenloom.engine.request import Request, RequestLike
 from tokenloom.engine.results import Result
 from tokenloom.rayapp.board import Board, Member, Members
 from tokenloom.rayapp.changes import CHANGES, Changes
@@ -18,7 +18,7 @@ from tokenloom.rayapp.client import WAITED
 from tokenloom.rayapp.crew import Crew
 from tokenloom.rayapp.draining import Drain
 from tokenloom.rayapp.fleet import OF_ALL, Fleet
-from tokenloom.rayapp.handle_calls import with_control_calls
+from tokenloom.rayapp.handle_calls import addressed, with_control_calls
 from tokenloom.rayapp.http.directory import Directory
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.http.routes import build_http_app, build_model_app
@@ -52,6 +52,7 @@ class Replica:
 
     async def _join(self, build: str, elastic: bool) -> None:
         context, actor = serve.get_replica_context(), ray.get_runtime_context().get_actor_name()
+        assert actor is not None
         board = Board.of(context.app_name, context.deployment)
         url = self._side_door.open(ray.util.get_node_ip_address())
         edition = f"{build}-{context.code_version}"
@@ -64,13 +65,15 @@ class Replica:
         return build_http_app(self._engine, self._door, self.directory)
 
     async def generate(self, request: RequestLike | None = None, /, **fields: Any) -> Result:
-        async with self._engine.run(_arrived(request, fields), streamed=False) as results:
+        request = await self._arrived(request, fields)
+        async with self._engine.run(request, streamed=False) as results:
             return await anext(results)
 
     async def stream(
         self, request: RequestLike | None = None, /, **fields: Any
     ) -> AsyncIterator[Result]:
-        async with self._engine.run(_arrived(request, fields), streamed=True) as results:
+        request = await self._arrived(request, fields)
+        async with self._engine.run(request, streamed=True) as results:
             async for result in results:
                 yield result
 
@@ -97,7 +100,7 @@ class Replica:
             self._ready = True
 
     async def check_health(self) -> None:
-        if self._engine.failure is not None:
+        if self._engine.failure is not None and not self._drain.was_asked:
             raise RuntimeError(self._engine.failure.message)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
@@ -115,6 +118,10 @@ class Replica:
             with suppress(Exception):  # Ray may be going too
                 await self._fleet.members.remove(self._member)
 
+    async def _arrived(self, given: RequestLike | None, fields: dict[str, Any]) -> Request:
+        WAITED.set(fields.pop("_waited", 0.0))
+        return (await addressed(self.directory, given, fields))[1]
+
     def _accepting(self) -> bool:
         return self._ready and not self._state.is_stopping and self._engine.failure is None
 
@@ -130,8 +137,3 @@ class Replica:
         if name == "load":
             return self._engine.open_requests if self._accepting() else None
         return await self._engine.control(name, **arguments)
-
-
-def _arrived(request: RequestLike | None, fields: dict[str, Any]) -> Request:
-    WAITED.set(fields.pop("_waited", 0.0))
-    return as_request(request, fields)

@@ -21,6 +21,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.parallel.sockets import listen_on
+from tokenloom.rayapp.board import Member
 from tokenloom.rayapp.client import WAITED
 from tokenloom.rayapp.http import bulk, wire
 from tokenloom.rayapp.http.responses import LargeResponse
@@ -102,7 +103,7 @@ def new_session() -> aiohttp.ClientSession:
 
 
 async def call(
-    session: aiohttp.ClientSession, url: str, secret: str, name: str, arguments: dict[str, Any]
+    session: aiohttp.ClientSession, member: Member, name: str, arguments: dict[str, Any]
 ) -> Any:
     """Raises `ConnectionError` if that replica is not there."""
     try:
@@ -111,8 +112,8 @@ async def call(
         reason = ascii(str(error))[1:-1][:200]
         raise RequestError("invalid_value", None, f"{name}: {reason}") from None
     try:
-        headers = {SECRET_HEADER: secret, _CALL_HEADER: name}
-        async with session.post(url, data=body, headers=headers) as response:
+        headers = {SECRET_HEADER: member.secret, _CALL_HEADER: name}
+        async with session.post(member.url, data=body, headers=headers) as response:
             response.raise_for_status()
             reply = wire.from_msgpack(await response.read(), keep_nulls=True)
     except aiohttp.ClientError as error:  # whose text may have the headers

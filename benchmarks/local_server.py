@@ -1,0 +1,38 @@
+"""What the benchmarks of serving share: a tiny model, and the server's processes by role."""
+
+import tempfile
+from pathlib import Path
+
+import psutil
+
+_ROLES = {
+    "tokenloom-gateway": "gateway",
+    "ray::ServeReplica": "replica",
+    "ray::SchedulerActor": "scheduler",
+    "ray::WorkerActor": "worker",
+    "haproxy.cfg": "proxy",
+}
+
+
+def model_settings(model: str | None, folder: tempfile.TemporaryDirectory) -> dict:
+    """Without a model, a random one of two layers whose tokens are bytes."""
+    if model:
+        return {"model": model, "served_model_name": "m"}
+    from tests.support import checkpoints
+
+    path = checkpoints.write("llama", Path(folder.name))
+    longer = {"max_position_embeddings": 8192}
+    return {"model": str(path), "served_model_name": "m", "hf_overrides": longer, "device": "cpu"}
+
+
+def by_role(measure) -> dict[str, float]:
+    """The sum of `measure(process)` over this process's descendants."""
+    sums: dict[str, float] = {}
+    for process in psutil.Process().children(recursive=True):
+        try:
+            title = " ".join(process.cmdline())
+            if role := next((role for mark, role in _ROLES.items() if mark in title), None):
+                sums[role] = sums.get(role, 0) + measure(process)
+        except psutil.Error:
+            continue
+    return sums

@@ -1,0 +1,76 @@
+# The same as cluster.yaml and serve.yaml, for KubeRay 1.1 or later. Build an image from a checkout:
+#
+#   FROM rayproject/ray:2.61.0-py312-gpu
+#   COPY --chown=ray . /home/ray/tokenloom
+#   RUN pip install /home/ray/tokenloom
+#
+#   kubectl create secret generic tokenloom-keys \
+#     --from-literal=TOKENLOOM_API_KEY=... --from-literal=TOKENLOOM_ADMIN_KEY=...
+#   kubectl apply -f examples/rayservice.yaml
+#   kubectl port-forward service/tokenloom-serve-svc 8000
+#
+# Its serveConfigV2 is checked in CI. The rest has never been run on Kubernetes.
+
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: tokenloom
+  annotations:
+    ray.io/overwrite-container-cmd: "true"
+spec:
+  serveConfigV2: |
+    proxy_location: EveryNode # KubeRay's readiness probe asks each worker's proxy
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: llm
+        route_prefix: /
+        import_path: tokenloom.rayapp:build_app
+        args:
+          models:
+            - model: HuggingFaceTB/SmolLM2-135M-Instruct
+              served_model_name: chat
+              device: cuda
+              gpus_per_node: 1
+              max_queued: 1024
+              autoscaling: {min_replicas: 0, max_replicas: 4}
+              drain_timeout: 300
+              router: prefix
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {idleTimeoutSeconds: 300}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: &image registry.example.com/tokenloom:latest
+              command: &shell [/bin/bash, -lc, --]
+              args: &start
+                - >-
+                  ulimit -n 65536; eval "$(python -m tokenloom.rayapp.node_env)" &&
+                  eval "$KUBERAY_GEN_RAY_START_CMD"
+              envFrom: &keys [{secretRef: {name: tokenloom-keys}}]
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray-worker
+                image: *image
+                command: *shell
+                args: *start
+                envFrom: *keys
+                resources:
+                  limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}

@@ -1,0 +1,127 @@
+"""A real gateway and real side doors on loopback, before scripted engines, with no Ray."""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+
+import httpx2
+import uvicorn
+
+from tests.support.scripted import Scheduler, model
+from tokenloom.parallel.sockets import listen_on
+from tokenloom.rayapp import board
+from tokenloom.rayapp.board import Board, Member, Members
+from tokenloom.rayapp.http.directory import Directory
+from tokenloom.rayapp.http.routes import build_model_app
+from tokenloom.rayapp.plan import Plan
+from tokenloom.rayapp.pool import Pool
+from tokenloom.rayapp.relay import build_gateway_app
+from tokenloom.rayapp.side_door import SideDoor
+
+
+def store_in_memory(monkeypatch):
+    """In place of Ray's store, and of its list of actors. Gives the names of the dead."""
+    store, dead = {}, set()
+
+    async def call(verb, key, *more):
+        if verb == "keys":
+            return [known for known in store if known.startswith(key)]
+        if verb == "put":
+            store[key] = more[0]
+        return store.pop(key, None) if verb == "del" else store.get(key)
+
+    def get_actor(name, namespace):
+        if name in dead:
+            raise ValueError(name)
+
+    monkeypatch.setattr(board, "_store", call)
+    monkeypatch.setattr("ray.get_actor", get_actor)
+    monkeypatch.setattr("tokenloom.rayapp.pool._POLL_SECONDS", 0.02)
+    return dead
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+class ScriptedReplica(Scheduler):
+    def __init__(self, name, script, **settings):
+        super().__init__(model(**settings), script, 1)
+        self.engine.model_name, self.accepting = name, True
+        self.door = SideDoor(self._answer, build_model_app(self.engine), lambda: self.accepting)
+
+    async def _answer(self, name, arguments):
+        if name == "load":
+            return self.engine.open_requests if self.accepting else None
+        return await self.engine.control(name, **arguments)
+
+    def die(self):
+        self.door.serving.cancel()
+        for server in self.door.server.servers:
+            server.close()
+        for connection in list(self.door.server.server_state.connections):
+            connection.transport.abort()
+
+
+class Handle:
+    """Counts the calls that wait for Serve to start a replica."""
+
+    app_name = "app"
+
+    def __init__(self):
+        self.wake, self.calls = self, []
+
+    def options(self, **_):
+        return self
+
+    def remote(self):
+        self.calls.append(asyncio.get_running_loop().create_future())
+        return self.calls[-1]
+
+
+class OfflineGateway:
+    def __init__(self, args):
+        self.plan, self.replicas = Plan.of(args), []
+        self.pools = {one.name: Pool(one, Handle()) for one in self.plan.models}
+        self.app = build_gateway_app(Directory(list(self.pools.values())), self.plan.door)
+
+    async def add(self, name, script, **settings):
+        """Returns once the gateway knows of it."""
+        replica, id_ = ScriptedReplica(name, script, **settings), f"r{len(self.replicas)}"
+        self.replicas.append(replica)
+        replica.member = Member(id_, replica.door.open("127.0.0.1"), replica.door.secret, id_, "1")
+        await Members(Board.of("app", name)).join(replica.member)
+        await until(lambda: id_ in self.pools[name].balancer.targets)
+        return replica
+
+
+@asynccontextmanager
+async def listening(app):
+    """Gives a client of it."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=0))
+    with listen_on("127.0.0.1") as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            async with httpx2.AsyncClient(base_url=url, trust_env=False, timeout=60) as http:
+                yield http
+        finally:
+            serving.cancel()
+            with suppress(asyncio.CancelledError):
+                await serving
+            for open_one in server.servers:
+                open_one.close()
+
+
+@asynccontextmanager
+async def offline_gateway(*names, **shared):
+    gateway = OfflineGateway({"models": [{"model": name} for name in names], **shared})
+    try:
+        async with listening(gateway.app) as gateway.http:
+            yield gateway
+    finally:
+        for pool in gateway.pools.values():
+            await pool.fleet.session.close()
+        for replica in gateway.replicas:
+            replica.die()
