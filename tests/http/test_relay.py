@@ -71,6 +71,18 @@ async def test_model_chooses_the_deployment_in_any_format():
 
 
 @in_a_loop
+async def test_adapters_are_listed_without_waking_and_a_name_of_two_models_is_refused(tmp_path):
+    for name in "found", ".hidden":
+        (tmp_path / name).mkdir(), (tmp_path / name / "adapter_config.json").touch()
+    async with offline_gateway("a", "b", loras={"given": "/x"}, lora_dir=str(tmp_path)) as gateway:
+        listed = (await gateway.http.get("/v1/models")).json()["data"][2:]
+        expected = [(name, parent) for parent in "ab" for name in ("found", "given")]
+        assert [(model["id"], model["parent"]) for model in listed] == expected
+        assert await failure(post(gateway, HI | {"model": "given"})) == (400, "conflict")
+        assert not any(pool.handle.calls for pool in gateway.pools.values())
+
+
+@in_a_loop
 async def test_a_gateway_passes_on_every_route_that_a_model_has():
     async with serving(model(), says("")) as server:
         routes = build_model_app(server.engine).routes

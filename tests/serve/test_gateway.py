@@ -12,6 +12,7 @@ import psutil
 import pytest
 import yaml
 
+from tests.support import adapters
 from tests.support.handles import deploy_config, replica_states
 from tests.support.servers import ROOT, Stream, eventually, fetch, is_idle
 from tokenloom import ConfigError, Request, RequestError, State
@@ -29,15 +30,25 @@ def states(model="tiny"):
 
 
 @pytest.fixture(scope="module")
-def url(cluster, tiny_settings):
+def adapter(tiny, tmp_path_factory):
+    return adapters.write(tiny("llama"), tmp_path_factory.mktemp("adapter"), "usual")
+
+
+@pytest.fixture(scope="module")
+def url(cluster, tiny_settings, adapter):
     from ray import serve
 
     config = yaml.safe_load((ROOT / "serve.yaml").read_text())
     (application,) = config["applications"]
     (model,) = application["args"]["models"]
     model |= tiny_settings
-    model["autoscaling"] |= QUICK | {"max_replicas": 2, "downscale_to_zero_delay_s": 5}
+    model["autoscaling"] |= QUICK | {
+        "max_replicas": 2,
+        "target_batch_use": 0.6,
+        "downscale_to_zero_delay_s": 5,
+    }
     application["args"]["models"].append(model | {"served_model_name": "other"})
+    model["loras"] = {"given": str(adapter)}
     application["args"] |= {"api_key": "api", "admin_key": "admin"}
     deploy_config({"applications": [application | {"route_prefix": "/llm"}]})
     eventually(lambda: replica_states("llm", "tokenloom-gateway") == {"RUNNING": 1}, 180)
@@ -80,6 +91,7 @@ def test_the_first_request_wakes_its_model_which_answers_by_http_and_by_handle(
 ):
     poll(url, client)
     assert gateway.stats.remote(model="tiny").result()["replicas"] == {} == states()
+    assert client.models.retrieve("given").parent == "tiny"
     top(url, 0.05, None, "api", "tiny")
     assert "has no replica" in capsys.readouterr().out
     with pytest.raises(ConfigError, match="give --model"):
@@ -110,7 +122,9 @@ def streams():
     return {}
 
 
-def test_load_adds_a_replica_which_has_the_earlier_changes(url, gateway, streams, tiny_settings):
+def test_load_adds_a_replica_which_has_the_earlier_changes(
+    url, gateway, streams, tiny_settings, adapter
+):
     def force(request_ids, logits, token_ids, client_ids):
         for part in logits:
             part[:, 77] += 1000
@@ -119,11 +133,12 @@ def test_load_adds_a_replica_which_has_the_earlier_changes(url, gateway, streams
         assert (
             gateway.update_weights.remote(tiny_settings["model"], model="tiny").result() == version
         )
+    gateway.load_lora.remote("early", adapter, model="tiny").result()
+    assert gateway.unload_lora.remote("given", model="tiny").result()
     gateway.set_logits_processors.remote(force, model="tiny").result()
     gateway.set_limits.remote(max_num_tokens=128, model="tiny").result()
     assert fetch(f"{url}/admin/set_limits", {"model": "tiny", "max_batch_size": 3}, ADMIN)[0] == 200
-    streams |= {name: Stream(url, "api", request_id=name) for name in "ab"}
-    streams["wide"] = Stream(url, "api", request_id="wide", n=2)
+    streams |= {name: Stream(url, "api", request_id=name) for name in ("a", "b", "third")}
     eventually(lambda: states() == {"RUNNING": 2}, 180)
 
     def on_the_new_one():
@@ -136,12 +151,32 @@ def test_load_adds_a_replica_which_has_the_earlier_changes(url, gateway, streams
     eventually(on_the_new_one)  # the gateway hears of it within a second
     assert streams["c"].goes_on() and set(streams["c"].tokens) == {77}
     stats = fetch(f"{url}/stats?model=tiny", None, KEY)[1]
-    assert stats["running"] + stats["waiting"] == 5 and len(stats["replicas"]) == 2
+    assert stats["running"] + stats["waiting"] == 4 and len(stats["replicas"]) == 2
     for one in stats["replicas"].values():
         limits = one["limits"]["max_batch_size"], one["limits"]["max_num_tokens"]
         assert (limits, one["weights_version"]) == ((3, 128), 2)
     gateway.set_limits.remote(4, model="tiny").result()
     assert gateway.stats.remote(model="tiny").result()["limits"]["max_batch_size"] == 8
+
+
+def test_an_adapter_is_a_model_on_every_replica(url, client, gateway, adapter, tiny):
+    from ray import serve
+
+    body = {"model": "tiny", "name": "late", "path": str(adapter)}
+    assert fetch(f"{url}/admin/load_lora", body, ADMIN) == (200, None)
+    assert [model.id for model in client.models.list()] == ["tiny", "other", "early", "late"]
+    results = [gateway.generate.remote([5, 6], model="late", logprobs=0, **GREEDY).result()]
+    for replica in gateway.stats.remote(model="tiny").result()["replicas"]:
+        pinned = serve.get_deployment_handle("tiny", "llm").options(session_id=replica)
+        assert pinned.list_loras.remote().result() == ["early", "late"]
+        results.append(pinned.generate.remote([5, 6], lora="early", logprobs=0, **GREEDY).result())
+    for result in results:
+        adapters.assert_matches(tiny("llama"), adapter, result)
+    both = gateway.stats.remote(model="tiny").result()["replicas"].values()
+    assert all(one["adapters"]["host"]["hits"] for one in both)
+    reply = fetch(f"{url}/generate", {"model": "early", "prompt": [5, 6], **GREEDY}, KEY)[1]
+    assert reply["outputs"][0]["token_ids"] == results[0].outputs[0].token_ids
+    assert fetch(f"{url}/generate", {"model": "given", "prompt": "Hi"}, KEY)[0] == 404
 
 
 def test_a_conversation_stays_with_its_cache_by_http_and_by_handle(url, gateway):
@@ -165,7 +200,7 @@ def test_a_conversation_stays_with_its_cache_by_http_and_by_handle(url, gateway)
 
 
 def test_a_replica_that_is_taken_away_drains_and_a_cancel_still_finds_it(url, gateway, streams):
-    assert all(gateway.cancel.remote(name).result() for name in (*"bdef", "wide"))
+    assert all(gateway.cancel.remote(name).result() for name in (*"bdef", "third"))
     eventually(lambda: states() == {"RUNNING": 1, "STOPPING": 1})
     for _ in range(4):
         result = gateway.generate.remote("Hi", model="tiny", **GREEDY).result()
@@ -180,7 +215,8 @@ def test_a_replica_that_is_taken_away_drains_and_a_cancel_still_finds_it(url, ga
 
 def test_it_goes_to_zero_while_it_is_polled_and_wakes_again_as_it_was(url, client, gateway):
     eventually(lambda: poll(url, client) or time.sleep(0.2) or states() == {}, 120)
-    stream = Stream(url, "api")
+    assert [model.id for model in client.models.list()][2:] == ["early", "late"]
+    stream = Stream(url, "api", "late")
     (stats,) = gateway.stats.remote(model="tiny").result()["replicas"].values()
     assert (stats["weights_version"], stats["limits"]["max_num_tokens"]) == (2, 128)
     assert stream.goes_on() and states("other") == {}

@@ -215,6 +215,13 @@ def test_a_conversation_stays_unless_its_replica_is_overloaded(first, second):
     assert [plain.to([0, 0], **first) for _ in range(4)] == [0, 1, 0, 1]
 
 
+def test_an_adapters_id_alone_goes_where_its_tensors_went():
+    routing, tensors = Routing(by_prefix=False), {"id": 1, "weights": [[0.5]], "config": [[0]]}
+    assert routing.to([1, 0], lora=tensors) == routing.to([0, 99], lora={"id": 1}) == 1
+    assert routing.to([0, 99], lora={"id": 1}, cache_salt="other") == 0
+    assert routing.to([0, 99], lora=tensors) == routing.to([99, 0], lora={"id": 1}) == 0
+
+
 def test_a_short_shared_start_draws_nothing_and_no_input_breaks_the_router():
     routing = Routing()
     assert [routing.to([0, 0], **chat("Be brief.", name * 999)) for name in "abcd"] == [0, 1, 0, 1]

@@ -1,7 +1,6 @@
 """The Serve application: a deployment for each model and, where one is needed, a gateway."""
 
 import dataclasses
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,5 +68,5 @@ def _model(plan: ModelPlan, cluster: Cluster, door: Door | None) -> serve.Applic
         graceful_shutdown_wait_loop_s=0.25,
         **options,
     )
-    application: serve.Application = deployment.bind(plan, layout, door, secrets.token_hex(8))
+    application: serve.Application = deployment.bind(plan, layout, door)
     return application

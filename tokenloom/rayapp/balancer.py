@@ -1,16 +1,18 @@
 """Chooses among the replicas that take requests: the least loaded, or the one with the prefix."""
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.rayapp.board import Member
-from tokenloom.rayapp.prefix_map import PrefixMap, marks
+from tokenloom.rayapp.prefix_map import PrefixMap, adapter_id, marks
 
 # A replica is overloaded when it has more requests than the least loaded by both of these.
 _SPARE_REQUESTS, _SPARE_SHARE = 4, 0.5
+_MOST_ADAPTERS = 1 << 16
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class Balancer:
         self.targets: dict[str, Target] = {}
         self._prefixes = PrefixMap() if by_prefix else None
         self._owners: dict[str, Target] = {}  # by the request ids that callers gave
+        self._holders: OrderedDict[int, Target] = OrderedDict()  # of adapters sent as tensors
         self._turns = itertools.count(1)
 
     def report(self, member: Member, load: int | None) -> None:
@@ -53,7 +56,15 @@ class Balancer:
         named = fields.get("request_id")
         named = named if isinstance(named, str) else None
         owner = self._owners.get(named) if named else None  # only it could refuse a duplicate
-        target = self._choose(fields, [owner] if owner and owner in candidates else candidates)
+        adapter = adapter_id(fields)
+        by_id_alone = adapter and fields["lora"].get("weights") is None
+        bound = owner or (self._holders.get(adapter) if adapter and by_id_alone else None)
+        target = self._choose(fields, [bound] if bound and bound in candidates else candidates)
+        if adapter:
+            self._holders[adapter] = target
+            self._holders.move_to_end(adapter)
+            if len(self._holders) > _MOST_ADAPTERS:
+                self._holders.popitem(last=False)
         target.ours, target.turn = target.ours + 1, next(self._turns)
         if named and not owner:
             self._owners[named] = target

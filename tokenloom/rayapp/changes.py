@@ -8,18 +8,20 @@ import asyncio
 import logging
 import os
 import secrets
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from tokenloom.engine.errors import ConfigError, RequestError
+from tokenloom.rayapp.adapter_names import AdapterNames
 from tokenloom.rayapp.board import Board
 from tokenloom.rayapp.client import SocketEngine
 from tokenloom.rayapp.fleet import Fleet
 
 logger = logging.getLogger("ray.serve")
 _WEIGHTS, _LIMITS, _PROCESSORS = "update_weights", "set_limits", "set_logits_processors"
-CHANGES = frozenset({_WEIGHTS, _LIMITS, _PROCESSORS})
+_OF_AN_ADAPTER = ("load_lora", "unload_lora")
+CHANGES = frozenset({_WEIGHTS, _LIMITS, _PROCESSORS, *_OF_AN_ADAPTER})
 _RECHECK_SECONDS = 5.0
 
 
@@ -32,11 +34,14 @@ class Change:
 
 
 class Changes:
-    def __init__(self, engine: SocketEngine, board: Board, fleet: Fleet) -> None:
+    def __init__(
+        self, engine: SocketEngine, board: Board, fleet: Fleet, adapters: AdapterNames
+    ) -> None:
         self._engine, self._board, self._fleet = engine, board, fleet
+        self._adapters, self._published = adapters, None
         self._topics = board.part("topics")
         self._applied: dict[str, str] = {}  # stamps
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @property
     def under_way(self) -> bool:
@@ -47,7 +52,7 @@ class Changes:
         return await asyncio.shield(self._make(call, arguments))
 
     async def follow(self, topic: str) -> None:
-        async with self._locks[topic]:
+        async with self._locks.setdefault(topic, asyncio.Lock()):
             change: Change | None = await self._topics.get(topic)
             if change is None or change.stamp == self._applied.get(topic):
                 return
@@ -61,10 +66,11 @@ class Changes:
             try:
                 await self.follow(topic)
             except RequestError as error:
-                message = f"this replica cannot repeat {topic!a}, as the others have: {error}"
+                message = f"this replica cannot do as the others have ({topic}): {error}"
                 if starting and topic == _WEIGHTS:  # it would answer with another model
                     raise ConfigError(message) from None
                 logger.error("%s", message)
+        await self._publish_adapters()
 
     async def keep_up(self) -> None:
         """For a change that was made while this replica could not be reached."""
@@ -75,6 +81,7 @@ class Changes:
                 if (latest := await self._board.get("latest")) != seen:
                     await self.catch_up(starting=False)
                     seen = latest
+                await self._publish_adapters()  # `lora_dir` may have gained one
             except Exception:
                 logger.exception("the model's changes could not be read")
 
@@ -85,24 +92,34 @@ class Changes:
             await self._board.put("user_config", text)
 
     async def _make(self, call: str, arguments: dict[str, Any]) -> Any:
-        topic = call
-        async with self._locks[topic]:
+        named = call in _OF_AN_ADAPTER and isinstance(arguments["name"], str)
+        topic = f"the adapter {arguments['name']!a}" if named else call
+        async with self._locks.setdefault(topic, asyncio.Lock()):
             answer = await self._engine.control(call, **arguments)
             earlier: Change | None = await self._topics.get(topic)
             change = Change(call, _lasting(call, arguments, earlier), answer)
             self._applied[topic] = change.stamp
             await self._topics.put(topic, change)
             await self._board.put("latest", change.stamp)
-        for replica, error in (await self._fleet.each("follow", {"topic": topic})).items():
+        answers = await self._fleet.each("follow", {"topic": topic})
+        await self._publish_adapters(always=True)  # only now does it work on any replica
+        for replica, error in answers.items():
             if isinstance(error, RequestError):
                 message = f"{call} was done, but not by replica {replica}: {error.message}"
                 raise RequestError(error.code, error.field, message)
         return answer
+
+    async def _publish_adapters(self, always: bool = False) -> None:
+        if (names := await self._engine.control("list_loras")) != self._published or always:
+            await self._adapters.publish(names)
+            self._published = names
 
 
 def _lasting(call: str, arguments: dict[str, Any], earlier: Change | None) -> dict[str, Any]:
     """Arguments that have the same effect on a replica that has missed the earlier calls."""
     if call == _WEIGHTS:
         return {"path": os.path.abspath(os.path.expanduser(arguments["path"]))}
+    if call in _OF_AN_ADAPTER:
+        return arguments
     given = {k: v for k, v in arguments.items() if v is not None or k == "batched"}
     return (earlier.arguments if earlier else {}) | given

@@ -20,7 +20,11 @@ async def addressed(
     if isinstance(given, Mapping) and "model" in given:
         given = dict(given)
         name = given.pop("model") or name
-    return directory.find(name), as_request(given, fields)
+    model, adapter = await directory.route(name)
+    request = as_request(given, {"lora": adapter} | fields if adapter else fields)
+    if adapter and request.lora != adapter:
+        raise RequestError("conflict", "lora", "model and lora name different adapters")
+    return model, request
 
 
 def with_control_calls(deployment: Deployment) -> Deployment:

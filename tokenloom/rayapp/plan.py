@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
+import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.engine.config import VLLM_NAMES, Config, checked_config
@@ -13,7 +14,7 @@ from tokenloom.rayapp.autoscaling import Autoscaling
 from tokenloom.rayapp.http.door import DOOR_SETTINGS, Door
 
 GATEWAY = "tokenloom-gateway"  # its deployment's name
-_ENGINE_SETTINGS = (*(field.name for field in dataclasses.fields(Config)), *VLLM_NAMES)
+_ENGINE_SETTINGS = (*(setting.name for setting in dataclasses.fields(Config)), *VLLM_NAMES)
 
 
 def _accelerator(name: str, value: Any) -> str:
@@ -41,6 +42,7 @@ class ModelPlan:
     drain_timeout: float = 300.0
     wake_timeout: float = 1800.0
     router: str = "load"
+    build: str = field(default_factory=lambda: secrets.token_hex(8))  # tells it from the next
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "ModelPlan":

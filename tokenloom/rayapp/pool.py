@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.validation import checked_id
+from tokenloom.rayapp.adapter_names import AdapterNames
 from tokenloom.rayapp.balancer import Balancer, Target
 from tokenloom.rayapp.board import Board, Member, Members
 from tokenloom.rayapp.fleet import OF_ALL, Fleet
@@ -28,7 +29,8 @@ class Pool:
         self.model_name, config = plan.name, plan.config
         # By Ray's own calls: Serve's gRPC takes only 4 MB, and pins object references for good.
         self.handle = handle.options(_by_reference=True)
-        self.fleet = Fleet(Members(Board.of(handle.app_name, plan.deployment)), elastic=True)
+        board = Board.of(handle.app_name, plan.deployment)
+        self.fleet, self._adapters = Fleet(Members(board), elastic=True), AdapterNames(plan, board)
         self.balancer = Balancer(by_prefix=plan.router == "prefix")
         queued, batch = config.max_queued, config.max_batch_size or _USUAL_BATCH
         self._most_waiting = None if queued is None else batch + queued
@@ -41,6 +43,8 @@ class Pool:
     async def control(self, name: str, /, **arguments: Any) -> Any:
         if name == "cancel" and self._cancel_waiting(checked_id(arguments["request_id"])):
             return True
+        if name == "list_loras":
+            return await self._adapters.read()
         if name in OF_ALL:
             answer = await self.fleet.call(name, arguments)
             if name == "stats":

@@ -8,16 +8,25 @@ from typing import Any
 _CHARACTERS, _IDS = 256, 64  # in a piece
 _MOST_PIECES = 512  # of a request: beyond them, conversations are not told apart
 _MOST_REMEMBERED = 1 << 16  # pieces a replica: about 4M tokens, and more than a KV cache holds
-# Beside the prompt, what decides whether KV can be shared.
-_SHAPING = ("lora", "cache_salt", "prefix_name", "tools", "chat_template_kwargs")
+# Beside the prompt and the adapter, what decides whether KV can be shared.
+_SHAPING = ("cache_salt", "prefix_name", "tools", "chat_template_kwargs")
 
 
 def marks(fields: Mapping[str, Any]) -> list[int]:
     """A hash for each piece of the prompt, with all before it. The fields are not validated yet."""
-    mark, found = hash(tuple(_brief(fields.get(name)) for name in _SHAPING)), []
+    shaping = adapter_id(fields) or fields.get("lora"), *map(fields.get, _SHAPING)
+    mark, found = hash(tuple(map(_brief, shaping))), []
     for piece in islice(_pieces(fields), _MOST_PIECES):
         found.append(mark := hash((mark, piece)))
     return found
+
+
+def adapter_id(fields: Mapping[str, Any]) -> int | None:
+    """A hash that stands for an adapter which is sent as tensors."""
+    lora = fields.get("lora")
+    if not isinstance(lora, Mapping):
+        return None
+    return hash((_brief(lora.get("id")), _brief(fields.get("cache_salt"))))
 
 
 class PrefixMap:

@@ -36,7 +36,9 @@ def build_gateway_app(directory: Directory[Pool], door: Door) -> FastAPI:
         async def route(http: Request) -> Response:
             arrival, body = time.monotonic(), await http.body()
             fields = await _fields(http, body)
-            return _Relay(directory.find(fields.get("model")), http, path, body, fields, arrival)
+            pool, adapter = await directory.route(fields.get("model"))
+            fields = {**fields, "lora": adapter} if adapter else fields
+            return _Relay(pool, http, path, body, fields, arrival)
 
     for path, item in model_paths().items():
         add(path, [method.upper() for method in item])

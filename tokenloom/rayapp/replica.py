@@ -12,6 +12,7 @@ from ray import serve
 
 from tokenloom.engine.request import Request, RequestLike
 from tokenloom.engine.results import Result
+from tokenloom.rayapp.adapter_names import AdapterNames
 from tokenloom.rayapp.board import Board, Member, Members
 from tokenloom.rayapp.changes import CHANGES, Changes
 from tokenloom.rayapp.client import WAITED
@@ -34,9 +35,9 @@ from tokenloom.rayapp.user_config import UserConfig
 @with_control_calls
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self, plan: ModelPlan, layout: Layout, door: Door | None, build: str
+        self, plan: ModelPlan, layout: Layout, door: Door | None
     ) -> None:
-        """Without a `door` it is behind a gateway. `build` tells one `build_app` from the next."""
+        """Without a `door` it is behind a gateway."""
         self.model_name, self._autoscaling = plan.name, plan.autoscaling
         self._state, self._ready, self._used = ServeState(), False, False
         self._door = door and door.at(await self._state.http_host(), self._state.has_route)
@@ -45,20 +46,21 @@ class Replica:
         self._user_config = UserConfig(engine)
         self._side_door = SideDoor(self._answer, build_model_app(engine), self._accepting)
         self._drain = Drain(engine, self._state, self._busy)
-        await self._join(build, elastic=door is None or plan.autoscaling is not None)
+        await self._join(plan, elastic=door is None or plan.autoscaling is not None)
         self._tasks = [asyncio.create_task(RayMetrics(plan.name).follow(engine))]
         show_requests()
         gc.freeze()
 
-    async def _join(self, build: str, elastic: bool) -> None:
+    async def _join(self, plan: ModelPlan, elastic: bool) -> None:
         context, actor = serve.get_replica_context(), ray.get_runtime_context().get_actor_name()
         assert actor is not None
         board = Board.of(context.app_name, context.deployment)
         url = self._side_door.open(ray.util.get_node_ip_address())
-        edition = f"{build}-{context.code_version}"
+        edition = f"{plan.build}-{context.code_version}"
         self._member = Member(context.replica_tag, url, self._side_door.secret, actor, edition)
         self._fleet = Fleet(Members(board), elastic, (self._member.id, self._answer))
-        self._changes = Changes(self._engine, board.part(f"editions/{edition}"), self._fleet)
+        own, adapters = board.part(f"editions/{edition}"), AdapterNames(plan, board)
+        self._changes = Changes(self._engine, own, self._fleet, adapters)
         await self._fleet.members.join(self._member)
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -37,6 +37,23 @@ class Directory(Generic[Model]):
             raise RequestError("model_not_found", "model", message)
         return self.models[name]
 
+    async def adapters(self) -> list[tuple[str, Model]]:
+        """Each name with its model."""
+        names = await asyncio.gather(*(one.control("list_loras") for one in self.models.values()))
+        pairs = zip(names, self.models.values(), strict=True)
+        return [(name, one) for own, one in pairs for name in own if name not in self.models]
+
+    async def route(self, name: object) -> tuple[Model, str | None]:
+        """As `find`, but an adapter's name leads to its model, and is given back with it."""
+        if isinstance(name, str) and name not in self.models:
+            owners = [one for adapter, one in await self.adapters() if adapter == name]
+            if len(owners) > 1:
+                message = f"several models have an adapter {quoted(name)}: give model and lora"
+                raise RequestError("conflict", "model", message)
+            if owners:
+                return owners[0], name
+        return self.find(name), None
+
     async def control(self, call: str, model: object, arguments: dict[str, Any]) -> Any:
         """Statistics and the calls that name a request need no model."""
         if model is None and len(self.models) > 1:

@@ -240,7 +240,7 @@ def _replies() -> Json:
             "properties": {"tokenizer_class": _TEXT, "chat_template": or_null(_TEXT)},
             "required": ["tokenizer_class", "chat_template"],
         },
-        "Model": record(model),
+        "Model": record(model, {"parent": _TEXT}),
         "Models": record({"object": {"const": "list"}, "data": list_of(ref("Model"))}),
         "Health": record({"status": {"const": "ok"}}),
         "Stats": _OBJECT,

@@ -15,6 +15,7 @@ from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.http.guard import Guard
 from tokenloom.rayapp.http.openapi import openapi_document
 from tokenloom.rayapp.http.responses import error_response, json_response
+from tokenloom.rayapp.http.wire import Json
 from tokenloom.rayapp.metrics import TEXT_FORMAT, prometheus_text
 
 
@@ -44,16 +45,20 @@ def add_operations(
     app.add_middleware(Guard, door)
     entry = {"object": "model", "created": int(time.time()), "owned_by": "tokenloom"}
 
+    async def listing() -> list[Json]:
+        adapters = [{"id": n, "parent": one.model_name} for n, one in await directory.adapters()]
+        return [own | entry for own in [*({"id": name} for name in directory.models), *adapters]]
+
     @app.get("/v1/models")
     async def models() -> Response:
-        data = [{"id": name} | entry for name in directory.models]
-        return json_response({"object": "list", "data": data})
+        return json_response({"object": "list", "data": await listing()})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if name not in directory.models:
-            raise RequestError("model_not_found", "model", f"no model is named {quoted(name)}")
-        return json_response({"id": name} | entry)
+        for model in await listing():
+            if model["id"] == name:
+                return json_response(model)
+        raise RequestError("model_not_found", "model", f"no model is named {quoted(name)}")
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,0 +1,37 @@
+"""The adapters of a model, for a gateway that may not wake a replica to ask."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from tokenloom.engine.adapters.peft import CONFIG
+from tokenloom.rayapp.board import Board
+from tokenloom.rayapp.plan import ModelPlan
+
+_FRESH_SECONDS = 1.0  # of a look into `lora_dir`
+
+
+class AdapterNames:
+    def __init__(self, plan: ModelPlan, board: Board) -> None:
+        self._plan, self._board = plan, board
+        self._in_folder: list[str] = []
+        self._looked = -_FRESH_SECONDS
+
+    async def publish(self, names: list[str]) -> None:
+        await self._board.put("adapters", (self._plan.build, names))
+
+    async def read(self) -> list[str]:
+        """What a replica last had, or else the settings; and what this node sees in `lora_dir`."""
+        config = self._plan.config
+        build, names = await self._board.get("adapters") or (None, [])
+        if config.lora_dir and time.monotonic() - self._looked > _FRESH_SECONDS:
+            self._in_folder = await asyncio.to_thread(_adapters_in, config.lora_dir)
+            self._looked = time.monotonic()
+        return sorted(
+            {*(names if build == self._plan.build else config.loras or ()), *self._in_folder}
+        )
+
+
+def _adapters_in(folder: str) -> list[str]:
+    names = (path.parent.name for path in Path(folder).expanduser().glob(f"*/{CONFIG}"))
+    return [name for name in names if name.isprintable() and not name.startswith(".")]
