@@ -8,7 +8,6 @@ import socket
 from contextlib import closing, suppress
 from pathlib import Path
 
-import msgpack
 import openai
 import psutil
 import pytest
@@ -87,16 +86,16 @@ def test_off_loopback_serve_does_not_start_without_a_key(tiny):
 
 @pytest.mark.ray
 def test_a_reader_that_stalls_is_dropped_and_its_request_ended(command_line_server):
-    fields = {"prompt": "Go", "max_tokens": 10**5, "ignore_eos": True, "n": 4, "stream": True}
-    body = msgpack.packb(fields | {"returns": ["logits", "all_probs"]})
+    fields = {"prompt": "Go", "max_tokens": 8000, "ignore_eos": True, "n": 4, "stream": True}
+    body = json.dumps(fields | {"returns": ["logits", "all_probs"]})
     stats = f"{command_line_server}/stats"
     with closing(http.client.HTTPConnection(command_line_server[len("http://") :])) as connection:
-        connection.request("POST", "/generate", body, {"content-type": "application/msgpack"})
+        connection.request("POST", "/generate", body)
         reply = connection.getresponse()
         assert reply.status == 200
         eventually(lambda: fetch(stats)[1]["running"])
         cancelled = fetch(stats)[1]["totals"]["ended"].get("cancelled", 0)
-        eventually(lambda: is_idle(fetch(stats)[1]), 180)
+        eventually(lambda: is_idle(fetch(stats)[1]), 180, every=0.5)
         assert fetch(stats)[1]["totals"]["ended"]["cancelled"] == cancelled + 4
         with pytest.raises(http.client.IncompleteRead):
             reply.read()

@@ -125,7 +125,7 @@ def test_serve_yaml_as_it_is_answers_by_http_and_by_handle(client):
 
 
 def test_replicas_and_nodes_go_from_zero_to_two_and_back_under_open_streams(
-    tiny_settings, tmp_path, client, llm
+    tiny_settings, tmp_path, client
 ):
     config = yaml.safe_load((ROOT / "serve.yaml").read_text())
     models_given = config["applications"][0]["args"]["models"]
@@ -165,8 +165,9 @@ def test_replicas_and_nodes_go_from_zero_to_two_and_back_under_open_streams(
     assert client.completions.create(model="tiny", prompt="Hi").choices[0].finish_reason
     cancel("long")
     tokens = streams["long"].tokens
-    expected = llm.generate("Go", seed=1, max_tokens=500, ignore_eos=True).outputs[0].token_ids
-    assert len(tokens) > 500 and tokens[:500] == expected
+    with LLM(**tiny_settings) as llm:
+        whole = llm.generate("Go", seed=1, max_tokens=len(tokens), ignore_eos=True)
+    assert tokens == whole.outputs[0].token_ids
     assert client.completions.create(model="other", prompt="Hi").model == "other"
     until("tiny", {}, 0)
 

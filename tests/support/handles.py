@@ -1,5 +1,6 @@
 """Helpers for a Serve that this process is connected to."""
 
+import time
 from contextlib import suppress
 
 
@@ -15,6 +16,7 @@ def replica_states(application, deployment):
     """How many are in each state. None until the deployment exists."""
     from ray import serve
 
+    time.sleep(0.2)  # it is asked in loops, and takes the controller's time
     status = serve.status().applications.get(application)
     assert not status or status.status != "DEPLOY_FAILED", status
     found = status and status.deployments.get(deployment)

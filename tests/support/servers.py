@@ -102,7 +102,7 @@ class Stream:
 
 def slow(*_):
     """A logits processor, by which a long stream leaves the cores to others."""
-    time.sleep(0.02)
+    time.sleep(0.04)
 
 
 def eventually(condition, seconds=60, every=0.05):

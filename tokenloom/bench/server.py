@@ -1,6 +1,7 @@
 """A small streaming client for an OpenAI-compatible server."""
 
 import json
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -18,8 +19,10 @@ class Server:
     @asynccontextmanager
     async def session(self) -> AsyncIterator[aiohttp.ClientSession]:
         connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_connect=30)
+        key = os.environ.get("TOKENLOOM_API_KEY", "").strip()
         try:
             async with aiohttp.ClientSession(connector=connector, timeout=patience) as http:
+                http.headers.update({"Authorization": f"Bearer {key}"} if key else {})
                 yield http
         except aiohttp.ClientError as error:
             raise _failed(f"no answer from {self._base}; is a server running? ({error})") from None

@@ -19,7 +19,10 @@ class Reading(NamedTuple):
 
 
 def frame(url: str, before: Reading, now: Reading, height: int | None) -> RenderableType:
-    if now.stats["iteration"] < before.stats["iteration"]:  # restarted, or another replica
+    if "totals" not in now.stats:
+        return _text(f"tokenloom at {url} has no replica; {now.stats['waiting']} requests wait")
+    replicas = [list(reading.stats.get("replicas", [None])) for reading in (before, now)]
+    if now.stats["iteration"] < before.stats["iteration"] or replicas[0] != replicas[1]:
         before = now
     rows = None if height is None else max(height - _OTHER_LINES, 1)
     title = _text(f"tokenloom at {url}, over the last {now.time - before.time:.1f} s", "bold")

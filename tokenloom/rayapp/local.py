@@ -1,6 +1,7 @@
 """A Ray of this process's own, for `tokenloom serve`: private to the machine, and gone on exit."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import re
@@ -22,6 +23,7 @@ from tokenloom.rayapp.folders import SHORT_TMP
 from tokenloom.rayapp.node_env import proxy_variables
 
 _FINDING_SECONDS = 3
+_SET_CHILD_SUBREAPER = 36
 
 
 def check_port(host: str, port: int) -> None:
@@ -68,6 +70,7 @@ def local_ray(needs_gpu: bool = False) -> Iterator[str]:
     """
     home = Path(tempfile.mkdtemp(prefix="tokenloom-", dir=SHORT_TMP))
     try:
+        _adopt_orphans()
         _prepare_environment(home)
         os.environ.update(proxy_variables(home))
         import ray
@@ -169,6 +172,12 @@ def _prepare_environment(home: Path) -> None:
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+def _adopt_orphans() -> None:
+    """HAProxy outlives a signal that ends its parent, and would then be no descendant of ours."""
+    if psutil.LINUX:
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _end_descendants() -> None:

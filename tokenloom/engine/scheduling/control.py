@@ -107,6 +107,10 @@ class Control:
         yield from self._while_closed(self._replace_weights(path))
         return self._admission.weights_version
 
+    def set_weights_version(self, version: int) -> None:
+        """For a replica that has skipped some of its fellows' updates."""
+        self._admission.weights_version = version
+
     def on_workers(self, name: str, *arguments: Any) -> list[Any]:
         """Each rank's answer. The calls take effect with the next step, whose number they get."""
         return self._call_workers(name, self._roster.flights.next_number, *arguments)

@@ -1,6 +1,7 @@
 """Stands before the routes: checks keys and sizes, bounds open requests, drops stalled readers."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -8,9 +9,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.rayapp.http.door import Door
-from tokenloom.rayapp.http.responses import error_response
+from tokenloom.rayapp.http.responses import error_response, write
 
 _SWEEPS = 4  # in a `reader_timeout`
+_LINGER_SECONDS = 5
 _ALWAYS_ANSWERED = ("/health", "/stats", "/metrics", "/admin/")
 
 
@@ -34,7 +36,7 @@ class Guard:
                 scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
             )
         except RequestError as error:
-            return await error_response(error)(scope, receive, send)
+            return await self._refuse(error, receive, send)
         exchange, size = _Exchange(asyncio.timeout(None)), 0
 
         async def receive_some() -> Message:
@@ -70,6 +72,20 @@ class Guard:
         if len(self._open) >= most and not path.startswith(_ALWAYS_ANSWERED):
             message = f"{most} requests are open, which is max_open_requests; try again later"
             raise RequestError("overloaded", None, message)
+
+    async def _refuse(self, error: RequestError, receive: Receive, send: Send) -> None:
+        """At once. But many clients read nothing until they have sent all, and would see only a
+        broken connection: so some more of the body is let go by.
+        """
+        reply, left = error_response(error), 2 * self._door.max_body_bytes
+        status, headers = reply.status_code, reply.raw_headers
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await write(send, bytes(reply.body))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while left > 0 and (message := await receive()).get("more_body"):
+                    left -= len(message["body"])
+        await write(send, b"", more=False)
 
     def _check_size(self, size: int) -> None:
         if size > (most := self._door.max_body_bytes):
