@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from tokenloom.engine.errors import RequestError
@@ -32,6 +33,7 @@ _SLOW_FIELDS = frozenset(
 
 T = TypeVar("T")
 SizeCheck = Callable[[int], None] | None  # raises if an answer of so many bytes is too large
+WAITED = ContextVar("waited", default=0.0)  # seconds that the request has spent at a gateway
 
 
 class SocketEngine(asyncio.Protocol):
@@ -49,16 +51,19 @@ class SocketEngine(asyncio.Protocol):
         self._deliver = deliver
         self._buffer = bytearray()
         self._wakeups = Wakeups()
+        self.open_requests = 0  # until their readers have left
+        self._used = False
+        self._refusal: RequestError | None = None
 
     @property
     def failure(self) -> RequestError | None:
-        return self._frontend.failure
+        return self._frontend.failure or self._refusal
 
     @asynccontextmanager
     async def run(
         self, request: Request, streamed: bool, check_size: SizeCheck = None
     ) -> AsyncIterator[AsyncIterator[Result]]:
-        arguments = request, streamed, time.monotonic(), check_size
+        arguments = request, streamed, time.monotonic() - WAITED.get(), check_size
         if _is_short(request):
             ticket = self._ticket(*arguments)
         else:
@@ -71,16 +76,18 @@ class SocketEngine(asyncio.Protocol):
             first = False
 
         (generation,) = self._frontend.start([ticket], hear)
+        self.open_requests += 1
         try:
             yield _results(generation, news, streamed)
         finally:
+            self.open_requests, self._used = self.open_requests - 1, True
             self._frontend.abandon(generation)
 
     @asynccontextmanager
     async def run_all(
         self, requests: Sequence[Request], streamed: bool, check_size: SizeCheck = None
     ) -> AsyncIterator[AsyncIterator[tuple[int, Result]]]:
-        arguments = requests, streamed, time.monotonic(), check_size
+        arguments = requests, streamed, time.monotonic() - WAITED.get(), check_size
         tickets = await self._on_a_thread(requests[0], self._tickets, *arguments)
         news: asyncio.Queue[Generation] = asyncio.Queue()
         queued: set[Generation] = set()
@@ -98,9 +105,11 @@ class SocketEngine(asyncio.Protocol):
                     yield position, result
 
         live = {started: at for at, started in enumerate(self._frontend.start(tickets, hear))}
+        self.open_requests += len(tickets)
         try:
             yield results()
         finally:
+            self.open_requests, self._used = self.open_requests - len(tickets), True
             for generation in live:
                 self._frontend.abandon(generation)
 
@@ -114,6 +123,8 @@ class SocketEngine(asyncio.Protocol):
     def _ticket(
         self, request: Request, streamed: bool, arrival: float, check_size: SizeCheck
     ) -> Ticket:
+        if self._refusal:
+            raise RequestError(*self._refusal.args)
         ticket = self.intake.ticket(request, streamed, arrival)
         if ticket.answer_bytes and check_size:
             check_size(ticket.answer_bytes)
@@ -135,6 +146,21 @@ class SocketEngine(asyncio.Protocol):
         if check_size:
             check_size(sum(ticket.answer_bytes for ticket in tickets))
         return tickets
+
+    def was_used(self) -> bool:
+        """Whether a request has been open since the last call."""
+        used, self._used = self._used, False
+        return used or self.open_requests > 0
+
+    def refuse(self, message: str) -> None:
+        """New requests, from now on."""
+        self._refusal = RequestError("engine_stopped", None, message)
+
+    def stop(self, message: str) -> None:
+        """Ends every request with that error, and the scheduler and workers too."""
+        self._frontend.fail(message)
+        self._wakeups.flush()
+        self._transport.abort()
 
     def cancel(self, request_id: str) -> bool:
         return self._frontend.cancel(request_id)

@@ -1,0 +1,104 @@
+"""What a model's replicas leave for each other and for gateways, in Ray's own store.
+
+It needs no process, and so it is still there when the model has no replica.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.experimental import internal_kv
+
+from tokenloom.engine.errors import RequestError
+
+_SPACE = b"tokenloom"
+_PATIENCE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Member:
+    """A replica, from when its engine runs until it has drained."""
+
+    id: str
+    url: str  # of its side door
+    secret: str = field(repr=False)
+    actor: str
+    edition: str  # of the deployment: new arguments make a new one
+
+
+class Board:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    @classmethod
+    def of(cls, application: str, deployment: str) -> "Board":
+        return cls(f"{application}#{deployment}#")  # Serve allows no # in either
+
+    def part(self, name: str) -> "Board":
+        return Board(f"{self._prefix}{name}/")
+
+    async def put(self, name: str, value: Any) -> None:
+        await _store("put", self._key(name), cloudpickle.dumps(value), True)
+
+    async def get(self, name: str) -> Any:
+        """None if there is none."""
+        data = await _store("get", self._key(name))
+        return None if data is None else cloudpickle.loads(data)
+
+    async def remove(self, name: str) -> None:
+        await _store("del", self._key(name), False)
+
+    async def names(self) -> list[str]:
+        keys = await _store("keys", self._key(""))
+        return sorted(key.decode().removeprefix(self._prefix) for key in keys)
+
+    async def values(self) -> list[Any]:
+        found = await asyncio.gather(*map(self.get, await self.names()))
+        return [value for value in found if value is not None]
+
+    def _key(self, name: str) -> bytes:
+        return (self._prefix + name).encode()
+
+
+class Members:
+    def __init__(self, board: Board) -> None:
+        self._board, self._editions = board.part("members"), board.part("editions")
+        self._known: list[Member] = []
+
+    async def all(self) -> list[Member]:
+        """While the store does not answer, those that it last had."""
+        with suppress(RequestError):
+            self._known = await self._board.values()
+        return self._known
+
+    async def join(self, member: Member) -> None:
+        """It also clears away what earlier deployments have left."""
+        await self._board.put(member.id, member)
+        names, members = await self._editions.names(), await self._board.values()
+        live = {one.edition for one in members if not await self.has_gone(one)}
+        for name in names:
+            if name.partition("/")[0] not in live:
+                await self._editions.remove(name)
+
+    async def remove(self, member: Member) -> None:
+        await self._board.remove(member.id)
+
+    async def has_gone(self, member: Member) -> bool:
+        """If so it is removed, which one that was killed could not see to."""
+        try:
+            await asyncio.to_thread(ray.get_actor, member.actor, "serve")
+        except ValueError:
+            await self.remove(member)
+            return True
+        return False
+
+
+async def _store(verb: str, *arguments: Any) -> Any:
+    call = getattr(internal_kv.internal_kv_get_gcs_client(), f"async_internal_kv_{verb}")
+    try:
+        return await call(*arguments, namespace=_SPACE, timeout=_PATIENCE_SECONDS)
+    except ray.exceptions.RayError:
+        raise RequestError("engine_stopped", None, "Ray's head does not answer") from None
