@@ -111,9 +111,10 @@ class Controls:
                 intake.check_processor("batched", checked_text("batched", batched))
             preparation = Preparation(callback=Callback(batched, True, "", None))
             number = self._deliver(preparation)
-        self._ask("on_workers", "set_processors", number, replicate).result()
+        self._ask("set_processors", number, replicate).result()
         if batched is not _UNCHANGED:
             intake.has_batched_processor = batched is not None
+            self._batched = preparation  # which new workers will need
         if replicate is not None:
             intake.replicates_processors = replicate
 

@@ -3,6 +3,7 @@
 A *key* names one sequence for good; a *slot* is its row in every table while it runs.
 """
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +88,14 @@ class Sampling:
 # Front end to scheduler.
 
 
+class Handover(enum.IntEnum):
+    """Of a prompt's KV, between two deployments."""
+
+    NONE = 0
+    IMPORT = 1
+    EXPORT = 2
+
+
 @dataclass(slots=True)
 class Job:
     """A valid request. Its samples have the keys from `key` on."""
@@ -109,6 +118,7 @@ class Job:
     scores_only: bool = False  # its one token is no output
     drafts: "DraftUse | None" = None
     encoder_input: "EncoderInput | None" = None
+    handover: int = Handover.NONE.value
 
     @property
     def input_tokens(self) -> int:
@@ -194,6 +204,7 @@ class Report:
     weights_version: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    remote_prefill: bool = False
 
 
 @dataclass(slots=True)
@@ -271,6 +282,11 @@ class Step:
     loads: Sequence[Sequence[Sequence[int]]] = ()
     drafting: Drafting | None = None
     calls: Sequence[tuple[str, Sequence[Any]]] = ()  # to features, before all else
+
+    @classmethod
+    def empty(cls) -> "Step":
+        nothing = np.zeros(0, np.int32)
+        return cls([], [], [], [], nothing, nothing, nothing)
 
 
 # Worker to scheduler.

@@ -124,6 +124,7 @@ class Generation:
             weights_version=first.weights_version,
             drafted_tokens=drafted,
             accepted_tokens=accepted,
+            remote_prefill=first.remote_prefill,
         )
 
 

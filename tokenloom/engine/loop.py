@@ -23,15 +23,15 @@ class Executor(Protocol):
 
     def launch(self, step: Step) -> None: ...
 
-    def collect(self) -> StepResult:
-        """Wait for the oldest step in flight."""
+    def collect(self) -> StepResult | None:
+        """Wait for the oldest step in flight. None if the workers are lost, and being replaced."""
 
     def call(self, name: str, *arguments: Any) -> list[Any]:
         """Each rank's answer, after the steps launched so far. Raises if any refuses."""
 
 
-def run_loop(scheduler: Scheduler, door: Door, executor: Executor) -> None:
-    control = Control(scheduler, executor.call)
+def run_loop(scheduler: Scheduler, door: Door, executor: Executor, control: Control | None = None) -> None:
+    control = control or Control(scheduler, executor.call)
     timeout: float | None = None
     while (commands := door.receive(timeout)) is not None:
         for command in commands:
@@ -45,7 +45,8 @@ def run_loop(scheduler: Scheduler, door: Door, executor: Executor) -> None:
         while step := scheduler.schedule():
             executor.launch(step)
         if scheduler.busy:
-            scheduler.complete(executor.collect())
+            if result := executor.collect():
+                scheduler.complete(result)
             timeout = 0
         else:
             timeout = _POLL_SECONDS if scheduler.has_sequences or control.pending else None

@@ -52,9 +52,10 @@ class Courier:
         vocabulary = None if self._vocabulary_delivered else preparation.vocabulary  # megabytes
         return number, replace(preparation, vocabulary=vocabulary)
 
-    def live(self) -> list[tuple[int, Preparation]]:
-        """A whole parcel for each that the workers should hold: new ones would need them all."""
+    def anew(self) -> list[tuple[int, Preparation]]:
+        """For new workers: a whole parcel of each that the old ones held."""
         with self._lock:
+            self._vocabulary_delivered = False
             return [(number, replace(original)) for number, original in self._live.items()]
 
     def delivered(self, preparation: Preparation) -> None:

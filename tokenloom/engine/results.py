@@ -96,6 +96,7 @@ class Aux:
     weights_version: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    remote_prefill: bool = False
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

@@ -1,6 +1,7 @@
 """Length-prefixed msgpack frames over a stream socket. No pickle: only listed types decode."""
 
 import dataclasses
+import select
 import socket
 import struct
 import threading
@@ -97,6 +98,11 @@ class Channel:
         """Both ends see it at once, also in a thread that waits to read."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
+
+    def has_data(self, timeout: float) -> bool:
+        poll = select.poll()
+        poll.register(self, select.POLLIN)
+        return bool(poll.poll(timeout * 1000))
 
     def read(self) -> list[Any]:
         """Wait for bytes, and return the messages that they complete, which may be none."""

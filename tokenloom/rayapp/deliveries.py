@@ -1,6 +1,8 @@
 """Takes a request's preparation to the workers by Ray's own calls, which can carry code."""
 
 import asyncio
+import threading
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -14,25 +16,47 @@ class Deliveries:
 
     def __init__(self, workers: list[Any]) -> None:
         self._workers, loop = workers, asyncio.get_running_loop()
+        self._replaced = threading.Condition()
         # By way of the loop: the garbage collector may be the caller, from inside Ray's own code.
         self._courier = Courier(lambda number: loop.call_soon_threadsafe(self._remove, number))
 
     def __call__(self, original: Preparation) -> int:
-        number, preparation = self._courier.parcel(original)
-        try:
-            shared = ray.put(preparation)
-            ray.get([worker.add_preparation.remote(number, shared) for worker in self._workers])
-        except ray.exceptions.RayActorError:
-            raise RequestError("engine_stopped", None, "a worker has stopped") from None
-        except Exception as error:  # unpickling a callable runs its imports
-            reason = ascii(getattr(error, "cause", error))[:300]
-            field = "logits_processor" if preparation.callback else None
-            raise RequestError(
-                "invalid_value", field, f"the workers refused it: {reason}"
-            ) from None
-        self._courier.delivered(preparation)
-        return number
+        """If the workers are lost, it waits for new ones."""
+        with self._replaced:
+            workers, (number, preparation) = self._workers, self._courier.parcel(original)
+        while workers:
+            try:
+                ray.get(_add(workers, number, preparation))
+            except ray.exceptions.RayActorError:
+                workers, preparation = self._successors(workers), replace(original)
+                continue
+            except Exception as error:  # unpickling a callable runs its imports
+                reason = ascii(getattr(error, "cause", error))[:300]
+                field = "logits_processor" if preparation.callback else None
+                raise RequestError(
+                    "invalid_value", field, f"the workers refused it: {reason}"
+                ) from None
+            self._courier.delivered(preparation)
+            return number
+        raise RequestError("engine_stopped", None, "a worker has stopped")
+
+    def move_to(self, workers: list[Any]) -> list[Any]:
+        """On the loop: new workers get all that the old ones held. With none, deliveries fail."""
+        with self._replaced:
+            self._workers, parcels = workers, self._courier.anew() if workers else []
+            self._replaced.notify_all()
+        return [added for parcel in parcels for added in _add(workers, *parcel)]
+
+    def _successors(self, lost: list[Any]) -> list[Any]:
+        with self._replaced:
+            self._replaced.wait_for(lambda: self._workers is not lost)
+            return self._workers
 
     def _remove(self, number: int) -> None:
         for worker in self._workers:
             worker.remove_preparation.remote(number)
+
+
+def _add(workers: list[Any], number: int, preparation: Preparation) -> list[Any]:
+    shared = ray.put(preparation)
+    return [worker.add_preparation.remote(number, shared) for worker in workers]

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tokenloom.engine.config import Config
 from tokenloom.rayapp.scheduler_actor import SchedulerActor
-from tokenloom.rayapp.worker_actor import WorkerActor
+from tokenloom.rayapp.worker_actor import TRANSFERS, WorkerActor
 
 REPLICA_CPUS = 0.5
 _WORKER_CPUS = 0.25
@@ -40,16 +40,20 @@ class Layout:
         return "STRICT_PACK" if self.config.world_size == 1 else "PACK"
 
     def start_scheduler(self) -> Any:
-        actor = ray.remote(SchedulerActor)
+        actor = ray.remote(max_concurrency=4)(SchedulerActor)
         return actor.options(num_cpus=0, scheduling_strategy=_in_bundle(0)).remote()
 
-    def start_worker(self, rank: int) -> Any:
+    def start_workers(self) -> list[Any]:
+        return [self._start_worker(rank) for rank in range(self.config.world_size)]
+
+    def _start_worker(self, rank: int) -> Any:
         options = {
             "num_cpus": self.worker["CPU"],
             "num_gpus": self.worker.get("GPU", 0),
             "scheduling_strategy": _in_bundle(1 + rank // self.ranks_a_bundle),
         }
-        return ray.remote(WorkerActor).options(**options).remote(self.config, rank)
+        actor = ray.remote(concurrency_groups={TRANSFERS: 4})(WorkerActor)
+        return actor.options(**options).remote(self.config, rank)
 
 
 def _in_bundle(index: int) -> PlacementGroupSchedulingStrategy:

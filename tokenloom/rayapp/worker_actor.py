@@ -3,8 +3,10 @@
 import gc
 import os
 import socket
+from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import ray
@@ -14,10 +16,14 @@ from tokenloom.engine.config import Config
 from tokenloom.engine.frames import CODEC, WorkerInfo
 from tokenloom.engine.preparation import Preparation
 from tokenloom.engine.ranks.service import serve_steps
+from tokenloom.engine.scheduling.exports import LEASE_SECONDS
 from tokenloom.parallel.channel import Channel
 from tokenloom.parallel.sockets import Address, Listener, listen_on
 from tokenloom.parallel.world import WorldConfig
 from tokenloom.rayapp.actor_threads import end_process, run_for_life
+
+TRANSFERS = "transfers"  # the group of the methods that run side by side
+_PIECES_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,25 @@ class WorkerActor:
     def remove_preparation(self, number: int) -> None:
         self._preparations.remove(number)
 
+    @ray.method(concurrency_group=TRANSFERS)
+    def read_kv(self, piece: Any) -> Any:
+        return self._kv_port.read(piece)
+
+    @ray.method(concurrency_group=TRANSFERS)
+    def fetch_kv(self, workers: list[Any], tp: int, pairs: list[list[tuple[int, int]]]) -> int:
+        """This rank's share of some blocks, straight from another replica's workers. In bytes."""
+        pieces = deque(self._kv_port.pieces(tp, len(workers) // tp, pairs))
+        asked: deque[tuple[Any, Any]] = deque()
+        size = 0
+        while pieces or asked:
+            while pieces and len(asked) < _PIECES_AHEAD:
+                rank, theirs, ours = pieces.popleft()
+                asked.append((ours, workers[rank].read_kv.remote(theirs)))
+            ours, reading = asked.popleft()
+            self._kv_port.write(ours, data := ray.get(reading, timeout=LEASE_SECONDS))
+            size += data.nbytes
+        return size
+
     def _serve(self, seats: list[Seat], path: str | None) -> None:
         own = seats[self._world.rank]
         neighbours = [seat for seat in seats if seat.node == own.node]
@@ -80,7 +105,7 @@ class WorkerActor:
             self._started.set_exception(error)
             Future().result()  # stay, or Ray would report the exit in place of the error
             raise
-        self._preparations = worker.preparations
+        self._preparations, self._kv_port = worker.preparations, worker.kv_port
         gc.freeze()
         self._started.set_result((worker.info, listener.address))
         serve_steps(worker, Channel(listener.accept(), CODEC), on_lost=end_process)

@@ -89,12 +89,16 @@ class DraftModel(Drafter):
         if step.blocks:
             groups, slots, indices, blocks = np.reshape(step.blocks, (-1, 4)).T
             self._filled[blocks[(groups == self._group) & (indices >= self._reused[slots])]] = False
-        for block, _ in step.loads[self._group] if step.loads else ():
-            self._filled[block] = False
+        for group, loads in enumerate(step.loads):
+            self.overwritten(group, [block for block, _ in loads])
         for join in step.joins:
             filled = self._filled[table[join.slot, : self._reused[join.slot]]]
             self._lag[join.slot] = join.computed - filled.cumprod().sum() * size
         self._lag[step.slots] += step.counts
+
+    def overwritten(self, group: int, blocks: list[int]) -> None:
+        if group == self._group:
+            self._filled[blocks] = False
 
     def propose(self, round_: Round, batch: Batch) -> None:
         assert batch.settled is not None

@@ -79,6 +79,9 @@ class Drafter:
     def follow(self, step: Step) -> None:
         """At every step, once the worker has made its changes."""
 
+    def overwritten(self, group: int, blocks: list[int]) -> None:
+        """Those have got their KV from elsewhere. Any thread may call it."""
+
     def propose(self, round_: Round, batch: Batch) -> None:
         """On the first stage: write the drafts into the history, after each root."""
 

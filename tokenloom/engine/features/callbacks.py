@@ -52,7 +52,7 @@ class Callbacks(BySlot[_User]):
         call = given.preparation or 0, 0 if given.beams else join.sample
         return _User(prepared.given.callback, call, join.sample)
 
-    def set_processors(self, step: int, preparation: int | None, replicate: bool | None) -> None:
+    def set_processors(self, preparation: int | None, replicate: bool | None) -> None:
         if preparation is not None and (callback := self._preparations[preparation].given.callback):
             self._batched = self._function(callback.processor)
         self._replicate = self._replicate if replicate is None else replicate

@@ -35,7 +35,7 @@ class Ranks:
         self._poll = select.poll()
         for descriptor in self._ranks:
             self._poll.register(descriptor, select.POLLIN)
-        self._clock, self._read_at = 0.0, time.monotonic()
+        self._clock, self.read_at = 0.0, time.monotonic()
         self._heard = [0.0] * len(addresses)
 
     def launch(self, step: Step) -> None:
@@ -117,8 +117,8 @@ class Ranks:
 
     def _tick(self) -> float:
         """A clock that skips the time when this process was itself held up, as in a VM's pause."""
-        before, self._read_at = self._read_at, time.monotonic()
-        self._clock += min(self._read_at - before, 2 * HEARTBEAT_SECONDS)
+        before, self.read_at = self.read_at, time.monotonic()
+        self._clock += min(self.read_at - before, 2 * HEARTBEAT_SECONDS)
         return self._clock
 
     def _check_silence(self, limit: float) -> None:

@@ -47,7 +47,7 @@ class AdapterSlots:
         self._running: tuple[object, dict[bytes | None, list[int]]] = None, {}
 
     def start(self, call_workers: Callable[[str], list[Any]]) -> None:
-        """Have the workers set up empty slots, while no step runs. New ones need that again."""
+        """Have the workers set up empty slots, while no step runs."""
         if not (size := min(call_workers("reserve_adapters"))):
             message = (
                 "the KV cache has left no room for adapters on the GPU; set max_loras, which sets "
@@ -59,6 +59,10 @@ class AdapterSlots:
             self._roster.queue.gates.append(self)
         self._size = size
         self._slots.clear()
+
+    def restart(self, call_workers: Callable[[str], list[Any]]) -> None:
+        if self._size:
+            self.start(call_workers)
 
     def stats(self) -> dict[str, int]:
         active = sum(digest is not None for digest in self._users())
@@ -156,8 +160,8 @@ class AdapterSlots:
 
     def _is_queued(self, job: Job) -> bool:
         """And may be admitted."""
-        closed = self._admission.closed
-        for sequence in self._sequences(job):
+        closed, only = self._admission.closed, self._roster.queue.only
+        for sequence in self._sequences(job) if only is None or only is job else ():
             if sequence.slot is None and (sequence.has_begun if closed else not sequence.held):
                 return True
         return False

@@ -2,12 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frames import Answer, Job, Query
 from tokenloom.engine.results import State
 from tokenloom.engine.scheduling.adapters import AdapterSlots
+from tokenloom.engine.scheduling.exports import Exports
+from tokenloom.engine.scheduling.imports import Imports
 from tokenloom.engine.scheduling.scheduler import Scheduler
 from tokenloom.engine.scheduling.sequence import Sequence
 
@@ -16,7 +20,7 @@ Waiting = Generator[None, None, Any]  # a call that lets steps run before it ans
 
 
 class Control:
-    """Each public method but `take` and `advance` answers the query of its name."""
+    """Each public method from `stats` on answers the query of its name."""
 
     def __init__(self, scheduler: Scheduler, call_workers: CallWorkers) -> None:
         self._info, self._roster = scheduler.info, scheduler.roster
@@ -24,6 +28,11 @@ class Control:
         self._waiting: deque[tuple[Query, Waiting]] = deque()  # they run one after the other
         self._prefixes: list[Job] = []
         self._adapters = AdapterSlots(scheduler)
+        self._imports = imports = Imports(scheduler, call_workers)
+        self._exports = exports = Exports(scheduler.roster)
+        self.reserve_import, self.end_import = imports.reserve, imports.end
+        self.await_export, self.end_export = exports.computed, exports.end
+        self._lasting: dict[str, tuple[Any, ...]] = {}  # calls that new workers need too
 
     @property
     def pending(self) -> bool:
@@ -38,10 +47,14 @@ class Control:
         else:
             if isinstance(value, Generator):
                 self._waiting.append((query, value))
+            elif isinstance(value, Future):
+                value.add_done_callback(lambda done: self._answer(query, done.result()))
             else:
                 self._answer(query, value)
 
     def advance(self) -> None:
+        self._imports.advance()
+        self._exports.advance()
         while self._waiting:
             query, waiting = self._waiting[0]
             try:
@@ -51,6 +64,21 @@ class Control:
             except RequestError as error:
                 self._answer(query, None, error)
             self._waiting.popleft()
+
+    def abandon(self) -> None:
+        """The workers have gone."""
+        self._roster.abandon()
+        self._imports.abandon()
+        self._exports.abandon()
+
+    def restore(self) -> None:
+        """Bring new ones to where those were."""
+        for name, arguments in self._lasting.items():
+            self._call_workers(name, *arguments)
+        self._adapters.restart(self._call_workers)
+        for index, job in enumerate(self._prefixes):
+            if (key := -2 - index) not in self._roster.sequences:
+                self._roster.add(replace(job, key=key))
 
     def stats(self) -> dict[str, Any]:
         roster, counts = self._roster, self._roster.states.counts
@@ -62,6 +90,8 @@ class Control:
             "kv": roster.kv.stats(roster.pins.tables),
             "adapters": {"device": self._adapters.stats()},
             **({"cross_kv": roster.kv.cross.stats()} if self._info.max_encoder_len else {}),
+            "kv_transfer": self._imports.stats()
+            | {"sent": self._exports.sent, "remote_running": counts[State.REMOTE_RUNNING]},
             "memory": dict(self._info.memory),
             "limits": roster.limits.stats(),
             "start_seconds": dict(self._info.start_seconds),
@@ -112,6 +142,12 @@ class Control:
         """For a replica that has skipped some of its fellows' updates."""
         self._admission.weights_version = version
 
+    def set_processors(self, preparation: int | None, replicate: bool | None) -> None:
+        self._call_workers("set_processors", preparation, replicate)
+        before = self._lasting.get("set_processors", (None, None))
+        pairs = zip((preparation, replicate), before, strict=True)
+        self._lasting["set_processors"] = tuple(old if new is None else new for new, old in pairs)
+
     def on_workers(self, name: str, *arguments: Any) -> list[Any]:
         """Each rank's answer. The calls take effect with the next step, whose number they get."""
         return self._call_workers(name, self._roster.flights.next_number, *arguments)
@@ -129,11 +165,9 @@ class Control:
             yield
         self._call_workers("check_weights", path)  # a trainer may have saved over them meanwhile
         self._call_workers("load_weights", path)
+        self._lasting["load_weights"] = (path,)
         self._admission.weights_version += 1
-        for held in list(roster.resting.values()):
-            roster.give_up(held, 0)
-        roster.pins.clear(prefixes_too=True)
-        roster.kv.forget(but=[])
+        roster.drop_kv()
         yield from self._compute_prefixes()
 
     def _compute_prefixes(self) -> Iterator[None]:
@@ -165,6 +199,8 @@ class Control:
             "paused": sequence.state is State.PAUSED,
             "held": sequence.held,
             "blocks": kv.held(sequence.holding.tables),
+            "kv_transfer_bytes": sequence.transfer[0],
+            "kv_transfer_time_us": sequence.transfer[1],
             "hit_rate": sequence.cached_tokens // kv.block_size / kv.blocks_for(inputs),
         }
 

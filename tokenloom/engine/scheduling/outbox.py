@@ -24,6 +24,7 @@ class Outbox:
             weights_version=sequence.weights_version,
             drafted_tokens=sequence.drafted_tokens,
             accepted_tokens=sequence.accepted_tokens,
+            remote_prefill=sequence.remote_tokens > 0,
         )
         self.updates.reports.append(report)
 

@@ -25,6 +25,7 @@ class WaitingQueue:
         self._heap: list[tuple[int, int]] = []  # ranks; those removed are skipped when they surface
         self._queued: dict[int, Sequence] = {}
         self.parked: dict[int, Sequence] = {}
+        self.only: Job | None = None  # all others are parked, but for the scheduler's own
         self.tokens = 0  # of all of them
 
     def __len__(self) -> int:
@@ -58,4 +59,6 @@ class WaitingQueue:
         heapq.heappush(self._heap, sequence.rank)
 
     def _ready(self, sequence: Sequence) -> bool:
+        if self.only is not None and sequence.job is not self.only and sequence.key >= 0:
+            return False
         return not self.gates or all(gate.ready(sequence.job) for gate in self.gates)

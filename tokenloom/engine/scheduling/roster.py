@@ -6,7 +6,7 @@ from typing import Any
 from tokenloom.engine.cache.hashes import BlockHashes
 from tokenloom.engine.cache.kv import Holding, KVCache
 from tokenloom.engine.cache.pins import Pins
-from tokenloom.engine.frames import Job, WorkerInfo
+from tokenloom.engine.frames import Handover, Job, Step, WorkerInfo
 from tokenloom.engine.results import State
 from tokenloom.engine.scheduling.deadlines import Deadlines
 from tokenloom.engine.scheduling.flights import Flights
@@ -27,6 +27,7 @@ class Roster:
         self.kv, self.pins, self.limits = kv, Pins(kv), limits
         self.sequences: dict[int, Sequence] = {}
         self.resting: dict[int, Sequence] = {}  # paused, and still holding blocks
+        self.unqueued: dict[int, list[Sequence]] = {}  # by job: they wait for KV from elsewhere
         self.table = SlotTable(info.max_batch_size, info.max_model_len + 1, info.vocab_size)
         self._deadlines = Deadlines(self.sequences)
         self.queue, self.flights = WaitingQueue(gates, self._deadlines.set_waiting), Flights()
@@ -44,7 +45,10 @@ class Roster:
             added.append(sequence)
             self.sequences[key] = sequence
             self.states.enter(sequence)
-            self.queue.push(sequence)
+            if job.handover == Handover.IMPORT:
+                self.unqueued.setdefault(job.key, []).append(sequence)
+            else:
+                self.queue.push(sequence)
             self._deadlines.watch(sequence)
         if team:
             team.members = added
@@ -57,7 +61,7 @@ class Roster:
 
     def hold(self, sequence: Sequence, held: bool) -> None:
         """A held sequence is paused, and stays out of the queue."""
-        if sequence.held == held or sequence.finish_reason is not None:
+        if sequence.held == held or sequence.finish_reason or sequence.state is State.REMOTE_RUNNING:
             return
         sequence.held = held
         self._deadlines.set_waiting(sequence, held)
@@ -114,6 +118,10 @@ class Roster:
         if sequence.finish_reason is None:
             self._pause(sequence, min(count, len(sequence.tokens) - 1))
             return
+        if job.handover == Handover.EXPORT and sequence.finish_reason in ("stop", "length"):
+            sequence.finish_reason = None
+            self.states.move(sequence, State.REMOTE_RUNNING)
+            return
         self.kv.shrink(sequence.holding, 0)
         if sequence.finish_reason in ("stop", "length"):
             if job.cache_use and job.cache_use.pin is not None:
@@ -121,6 +129,24 @@ class Roster:
             if job.counted:
                 self.limits.observe(job.input_tokens, max(sequence.output_length, 1))
         self._end(sequence)
+
+    def abandon(self) -> None:
+        """The workers have gone, with the steps in flight and all KV: pause every sequence."""
+        for sequence in list(self.table.running.values()):
+            self.retire(sequence)
+        while self.flights:
+            for sequence in self.flights.land().departures:
+                self.release(sequence)
+        self.leaves, self.calls = [], []
+        self.drop_kv()
+        self.kv.add_changes(Step.empty())
+
+    def drop_kv(self) -> None:
+        """While nothing runs."""
+        for paused in list(self.resting.values()):
+            self.give_up(paused, 0)
+        self.pins.clear(prefixes_too=True)
+        self.kv.forget(but=[])
 
     def reclaim(self, sparing: Sequence | None = None) -> bool:
         """Take the last block of the paused sequence that will run last. False if none has any."""

@@ -46,6 +46,7 @@ class Scheduler:
         self._batcher: Batcher = WholeBatch() if info.stages == 1 else MicroBatches(info.stages)
         self.admission = Admission(info, roster, self._policy, self._chunking)
         self._drafts = Drafts(info, config.drafting, self._table, self._kv)
+        self.halted = False  # there are no workers
         self._windowed = any(info.windows)
 
     @property
@@ -70,6 +71,8 @@ class Scheduler:
             return None
         table, roster, batcher = self._table, self.roster, self._batcher
         roster.expire()
+        if self.halted:
+            return None
         if self._windowed:
             self._trim()
         limit = roster.limits.live.max_num_tokens

@@ -37,6 +37,8 @@ class Sequence:
     weights_version: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    remote_tokens: int = 0  # whose KV came from another deployment
+    transfer: tuple[int, int] = 0, 0  # its bytes and microseconds
 
     @property
     def sample(self) -> int:

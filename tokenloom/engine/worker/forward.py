@@ -60,8 +60,7 @@ class Forward:
 
     def clear(self) -> None:
         """After an empty step is planned, a pass writes no KV and changes no sequence."""
-        nothing = np.zeros(0, np.int32)
-        self.plan(Step([], [], [], [], nothing, nothing, nothing), nothing[None])
+        self.plan(Step.empty(), np.zeros((1, 0), np.int32))
 
     def capture(self) -> None:
         self.clear()

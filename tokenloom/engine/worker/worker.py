@@ -24,6 +24,7 @@ from tokenloom.engine.models.vision_decoder import VisionDecoder
 from tokenloom.engine.worker import warmup
 from tokenloom.engine.worker.adapter_graphs import AdapterGraphs
 from tokenloom.engine.worker.host_tier import HostTier
+from tokenloom.engine.worker.kv_port import KVPort
 from tokenloom.engine.worker.limits import Limits, settle_limits
 from tokenloom.engine.worker.memory import Memory
 from tokenloom.engine.worker.reloading import Reloader
@@ -67,6 +68,7 @@ class Worker:
                 raise ConfigError(f"the model does not fit on the GPU: {reason}") from None
             raise
         self.preparations = self.runner.preparations
+        self.kv_port = KVPort(self.runner, checkpoint.spec, self.world)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
@@ -93,6 +95,7 @@ class Worker:
             "load_weights": self._load_weights,
             "reserve_adapters": self.runner.features.adapters.reserve,
             "capture_adapters": self._adapter_graphs.capture,
+            "expect_kv": self.kv_port.expect,
             "capture": probes.capture,
             "set_profiling": probes.set_profiling,
             "profile": probes.profile,

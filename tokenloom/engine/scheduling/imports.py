@@ -1,0 +1,116 @@
+"""Prompts whose KV another deployment computes: their blocks are set aside here, and filled there.
+
+The blocks belong to no sequence until the transfer has ended, since a cancel cannot stop its writes.
+The sequence then starts as one that was paused would, with all but its last token computed.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom.engine.cache.kv import Holding
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.frames import Step
+from tokenloom.engine.scheduling.scheduler import Scheduler
+from tokenloom.engine.scheduling.sequence import Sequence
+
+Places = list[list[tuple[int, int]]]  # by layer group: (index in the table, block)
+_AHEAD = 1.25  # of max_batch_size: so that a prompt is ready when a slot comes free
+
+
+@dataclass(slots=True)
+class _Reserved:
+    holding: Holding
+    cached: int  # tokens that it found here
+    weights_version: int | None  # None once the workers that held those are lost
+
+
+class Imports:
+    def __init__(self, scheduler: Scheduler, call_workers: Callable[..., list[Any]]) -> None:
+        self._roster, self._admission = scheduler.roster, scheduler.admission
+        self._scheduler, self._call_workers = scheduler, call_workers
+        self._line: list[tuple[tuple[int, int], Future[Places | None]]] = []  # a heap, by rank
+        self._reserved: dict[int, _Reserved] = {}
+        self._counts: Counter[str] = Counter()
+
+    def reserve(self, key: int) -> "Future[Places | None]":
+        """None if it is better computed here. `end` must follow either way."""
+        places: Future[Places | None] = Future()
+        if sequence := self._roster.sequences.get(key):
+            heapq.heappush(self._line, (sequence.rank, places))
+        else:
+            places.set_result(None)
+        return places
+
+    def advance(self) -> None:
+        if not self._line or self._admission.closed:
+            self._admission.bar = None
+            return
+        answers = []
+        while self._line and (found := self._reserve(self._line[0][0][1])) is not False:
+            answers.append((heapq.heappop(self._line)[1], found))
+        self._admission.bar = self._line[0][0] if self._line else None
+        if any(found for _, found in answers):
+            # What the steps so far do with those blocks must come before the transfer's writes.
+            self._roster.kv.add_changes(changes := Step.empty())
+            with suppress(RequestError):  # the workers are lost, and `abandon` will follow
+                self._call_workers("expect_kv", changes)
+        for places, found in answers:
+            places.set_result(found)
+
+    def end(self, key: int, arrived: list[int] | None, error: list[str] | None) -> None:
+        """`arrived` has the KV's weights version, its bytes and its microseconds."""
+        roster, reserved = self._roster, self._reserved.pop(key, None)
+        first = roster.sequences.get(key)
+        if reserved:
+            versions = {reserved.weights_version, self._admission.weights_version}
+            if first and first.wait_time_us is None and arrived and versions == {arrived[0]}:
+                self._install(first, reserved, *arrived[1:])
+            else:
+                roster.kv.shrink(reserved.holding, 0)
+                self._counts["failed"] += first is not None
+        for sequence in roster.unqueued.pop(key, ()):
+            if error:
+                roster.stop(sequence, "error", (error[0], error[1]))
+            elif sequence.slot is None and not (sequence.held or sequence.finish_reason):
+                roster.queue.discard(sequence)  # `resume_request` may have put it there
+                roster.queue.push(sequence)
+
+    def abandon(self) -> None:
+        for reserved in self._reserved.values():
+            reserved.weights_version = None
+
+    def stats(self) -> dict[str, int]:
+        counts = {name: self._counts[name] for name in ("received", "failed", "bytes", "time_us")}
+        return counts | {"under_way": len(self._reserved)}
+
+    def _reserve(self, key: int) -> Any:
+        """False if it must wait."""
+        roster, kv = self._roster, self._roster.kv
+        sequence = roster.sequences.get(key)
+        if sequence is None or sequence.wait_time_us is not None or self._scheduler.halted:
+            return None
+        holding, tokens = Holding(sequence.holding.hashes), sequence.job.prompt[:-1]
+        reuse = kv.find_prefix(holding, tokens, wait=False)
+        if reuse is None or (reuse.tokens and len(tokens) - reuse.tokens < kv.block_size):
+            return None
+        seats = roster.table.taken + len(self._reserved) + len(roster.resting)
+        seated = seats < roster.limits.live.max_batch_size * _AHEAD
+        if seated and (places := kv.reserve(holding, reuse, len(tokens), self._admission.promised)):
+            self._reserved[key] = _Reserved(holding, reuse.tokens, self._admission.weights_version)
+            return places
+        # Admission can make room, by taking it from pins, the paused and the less urgent.
+        running = roster.table.running
+        outranks = running and roster.table.least_urgent().job.priority > sequence.job.priority
+        return False if (self._reserved or running) and not outranks else None
+
+    def _install(self, sequence: Sequence, reserved: _Reserved, size: int, time_us: int) -> None:
+        sequence.holding, sequence.kept = reserved.holding, len(sequence.job.prompt) - 1
+        sequence.remote_tokens = sequence.kept - reserved.cached
+        sequence.transfer = size, time_us
+        self._roster.resting[sequence.key] = sequence
+        self._counts.update(received=1, bytes=size, time_us=time_us)

@@ -1,0 +1,150 @@
+"""A decode replica's side: has the prefill deployment compute prompts, and its workers fetch the KV.
+
+Only numbers pass through here. Whatever goes wrong, the prompt is computed here instead.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from contextlib import suppress
+from typing import Any
+
+from ray.serve.handle import DeploymentHandle
+
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.frames import Handover
+from tokenloom.engine.generation import Generation, Listener
+from tokenloom.engine.intake import Ticket
+from tokenloom.engine.request import Request
+from tokenloom.rayapp.board import Board, Members
+from tokenloom.rayapp.changes import Changes
+from tokenloom.rayapp.client import SocketEngine
+from tokenloom.rayapp.crew import Crew
+from tokenloom.rayapp.exporter import Export
+from tokenloom.rayapp.fleet import Fleet
+
+logger = logging.getLogger("ray.serve")
+_POLL_SECONDS = 1.0
+_BEYOND_ITS_LIMITS = ("context_length_exceeded", "kv_cache_exceeded")
+_SHAPING = ("prefix_name", "cache_salt", "lora", "prompt_table", "priority")
+_BY_TOKEN = ("position_ids", "prompt_extra_ids")
+
+
+class Importer:
+    def __init__(
+        self, engine: SocketEngine, crew: Crew, changes: Changes, prefill: DeploymentHandle[Any],
+        shortest: int,
+    ) -> None:  # fmt: skip
+        self._engine, self._crew, self._changes, self._shortest = engine, crew, changes, shortest
+        self._prefill = prefill.options(_by_reference=True)
+        self._fleet = Fleet(Members(Board.of(prefill.app_name, prefill.deployment_name)), True)
+        self._start, engine.start = engine.start, self.start
+        self._available, self._waking = False, None
+        self._imports: dict[Generation, asyncio.Event] = {}  # set when there is no more use in it
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def open(self) -> None:
+        await self._look()
+        self._spawn(self._keep_looking())
+
+    def start(self, tickets: list[Ticket], on_news: Listener) -> list[Generation]:
+        def hear(generation: Generation) -> None:
+            if generation.done and generation in self._imports:
+                self._imports[generation].set()
+            on_news(generation)
+
+        for ticket in filter(self._suits, tickets):
+            if self._available:
+                ticket.job.handover = Handover.IMPORT.value
+            elif self._waking is None:  # Serve starts a replica for a call that has none
+                self._waking = self._prefill.wake.remote()
+        generations = self._start(tickets, hear)
+        for generation in generations:
+            if generation.ticket.job.handover:
+                self._imports[generation] = asyncio.Event()
+                self._spawn(self._import(generation))
+        return generations
+
+    def _suits(self, ticket: Ticket) -> bool:
+        """Not if more than KV is wanted of the prompt, or if only this replica has what shapes it."""
+        job, request = ticket.job, ticket.request
+        if job.sampling.scoring or job.sampling.beams or job.scores_only or request.warmup:
+            return False
+        plain_inputs = not (ticket.preparation and ticket.preparation.media)
+        named = isinstance(request.lora or "", str)
+        return plain_inputs and named and len(job.prompt) - ticket.start >= self._shortest
+
+    async def _import(self, generation: Generation) -> None:
+        ticket, arrived, refusal = generation.ticket, None, None
+        try:
+            places = await self._engine.ask("reserve_import", ticket.job.key)
+            if places and (export := await self._computed(ticket, self._imports[generation])):
+                arrived = await self._fetch(export, places, ticket)
+        except Exception as error:
+            cause = getattr(error, "cause", error)
+            if isinstance(cause, RequestError) and cause.code in _BEYOND_ITS_LIMITS:
+                refusal = cause.code, f"the prefill deployment refuses it: {cause.message}"
+            else:
+                logger.warning("a prompt is computed here, since prefill failed: %.300a", cause)
+        del self._imports[generation]
+        with suppress(RequestError):
+            await self._engine.ask("end_import", ticket.job.key, arrived, refusal)
+
+    async def _computed(self, ticket: Ticket, useless: asyncio.Event) -> Export | None:
+        if useless.is_set():
+            return None
+        request = _all_but_the_last_token(ticket)
+        response = self._prefill.export.remote(request, self._changes.shaping(request.lora))
+        export, given_up = asyncio.ensure_future(response), asyncio.create_task(useless.wait())
+        await asyncio.wait([export, given_up], return_when=asyncio.FIRST_COMPLETED)
+        given_up.cancel()
+        if export.done():
+            found: Export | None = export.result()
+            return found
+        response.cancel()
+        export.cancel()
+        await self._fleet.each("cancel", {"request_id": request.request_id})  # if it was too late
+        return None
+
+    async def _fetch(self, export: Export, places: Any, ticket: Ticket) -> list[int] | None:
+        """It returns only once no worker writes any more."""
+        pairs = [
+            [(table[index], block) for index, block in own]
+            for table, own in zip(export.tables, places, strict=True)
+        ]
+        workers = self._crew.workers if export.adapter == ticket.job.sampling.adapter else []
+        fetches = (worker.fetch_kv.remote(export.workers, export.tp, pairs) for worker in workers)
+        began, sizes = time.monotonic(), await asyncio.gather(*fetches, return_exceptions=True)
+        took = round((time.monotonic() - began) * 1e6)
+        held = await self._fleet.ask(export.member, "end_export", {"key": export.key})
+        for size in sizes:
+            if isinstance(size, BaseException):
+                raise size
+        return [export.weights_version, sum(sizes), took] if sizes and held == [True] else None
+
+    async def _keep_looking(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self._look()
+
+    async def _look(self) -> None:
+        loads = await self._fleet.each("load", {})
+        self._available = any(isinstance(load, int) for load in loads.values())
+        for useless in () if self._available else self._imports.values():
+            useless.set()
+        if self._available:
+            self._waking = None
+
+    def _spawn(self, work: Any) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+
+def _all_but_the_last_token(ticket: Ticket) -> Request:
+    """That one is computed here, for the logits that follow it."""
+    given = vars(ticket.request)
+    fields = {name: given.get(name) for name in _SHAPING}
+    fields |= {name: given[name][:-1] for name in _BY_TOKEN if name in given}
+    prompt = ticket.job.prompt[ticket.start : -1].tolist()
+    return Request(prompt, max_tokens=0, request_id=secrets.token_hex(16), **fields)
