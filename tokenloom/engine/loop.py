@@ -30,7 +30,9 @@ class Executor(Protocol):
         """Each rank's answer, after the steps launched so far. Raises if any refuses."""
 
 
-def run_loop(scheduler: Scheduler, door: Door, executor: Executor, control: Control | None = None) -> None:
+def run_loop(
+    scheduler: Scheduler, door: Door, executor: Executor, control: Control | None = None
+) -> None:
     control = control or Control(scheduler, executor.call)
     timeout: float | None = None
     while (commands := door.receive(timeout)) is not None:

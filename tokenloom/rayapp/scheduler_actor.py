@@ -27,7 +27,9 @@ class SchedulerActor:
         self._losses: SimpleQueue[str] = SimpleQueue()
         self._replacements: Queue[list[Address] | str] = Queue()
         scheduler = Scheduler(info, config)
-        self._supervisor = supervisor = Supervisor(scheduler, self._connect(workers), self._losses.put)
+        self._supervisor = supervisor = Supervisor(
+            scheduler, self._connect(workers), self._losses.put
+        )
         self._turned_at = time.monotonic()
         gc.freeze()  # a full collection of all that was imported would stall every stream
 

@@ -31,7 +31,9 @@ class Workers(Protocol):
 class Supervisor:
     """An `Executor`. Its owner calls `check` between turns, and answers `on_loss` with `resume`."""
 
-    def __init__(self, scheduler: Scheduler, workers: Workers, on_loss: Callable[[str], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, workers: Workers, on_loss: Callable[[str], None]
+    ) -> None:
         self._scheduler, self._roster, self._on_loss = scheduler, scheduler.roster, on_loss
         self._workers: Workers | None = workers
         self._error: RankError | None = None  # of a loss that `check` has yet to see to

@@ -61,7 +61,11 @@ class Roster:
 
     def hold(self, sequence: Sequence, held: bool) -> None:
         """A held sequence is paused, and stays out of the queue."""
-        if sequence.held == held or sequence.finish_reason or sequence.state is State.REMOTE_RUNNING:
+        if (
+            sequence.held == held
+            or sequence.finish_reason
+            or sequence.state is State.REMOTE_RUNNING
+        ):
             return
         sequence.held = held
         self._deadlines.set_waiting(sequence, held)

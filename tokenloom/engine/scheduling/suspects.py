@@ -21,7 +21,9 @@ class Suspects:
     def blame(self) -> None:
         """At a loss, before anything is paused."""
         roster, table = self._roster, self._roster.table
-        flying = (s for at, s in table.running.items() if table.last_step[at] >= roster.flights.landed)
+        flying = (
+            s for at, s in table.running.items() if table.last_step[at] >= roster.flights.landed
+        )
         jobs = {sequence.job.key: sequence.job for sequence in flying if sequence.key >= 0}
         if not self._line and not self._earlier.isdisjoint(jobs):
             self._line.extend((jobs[k], self._length(jobs[k]) + self._margin) for k in sorted(jobs))

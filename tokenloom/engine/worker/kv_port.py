@@ -61,7 +61,11 @@ class KVPort:
                 at_once = max(_PIECE_BYTES // max(size, 1), 1)
                 for start in range(0, len(own) if size else 0, at_once):
                     theirs, ours = map(list, zip(*own[start : start + at_once], strict=True))
-                    yield rank, Piece(group, layers, heads, theirs), Piece(group, layers, heads, ours)
+                    yield (
+                        rank,
+                        Piece(group, layers, heads, theirs),
+                        Piece(group, layers, heads, ours),
+                    )
 
     def read(self, piece: Piece) -> NDArray[np.uint8]:
         with self._aside(piece) as (view, blocks):
