@@ -10,7 +10,15 @@ from tests.support.fake_beams import undisturbed_search
 from tests.support.fake_worker import POISON, job, undisturbed
 from tests.support.rig import Rig
 from tokenloom import Request, RequestError
-from tokenloom.engine.frames import BeamSettings, CacheUse, DraftUse, EncoderInput, Query, Sampling
+from tokenloom.engine.frames import (
+    BeamSettings,
+    CacheUse,
+    DraftUse,
+    EncoderInput,
+    Handover,
+    Query,
+    Sampling,
+)
 from tokenloom.engine.intake import room
 
 
@@ -37,6 +45,8 @@ class History:
         self.starts = [pick.choices(range(POISON), k=20) for _ in range(2)]
         self.prefix = self.starts[0][: pick.choice([0, 0, 3, 7])] if self.caching else []
         self.prefix *= not self.encodes
+        self.kills = 0
+        self.splits, self.imports = seed % 4 == 1, {}  # by key: the job
         self.spread = pick.choice([0, 1])  # of priorities
         if self.prefix:
             use = CacheUse({}, pin="prefix", forever=True)
@@ -84,8 +94,27 @@ class History:
             new.drafts = DraftUse(given=len(new.sampling.drafts))
         elif width == 1 and self.depth:
             new.drafts = DraftUse(depth=self.depth, width=pick.choice([0, 0, self.depth + 3]))
+        imported = self.splits and width == 1 and scored is None and len(prompt) > 1 and not private
+        new.handover = Handover.IMPORT if imported else Handover.NONE
         self.jobs.append(new)
         self.rig.scheduler.add(new)
+        if imported:
+            self.imports[key] = new
+            self.rig.control.take(Query("reserve_import", (key,), key + 1))
+
+    def transfer(self):
+        if ready := [key for key in self.imports if key + 1 in self.rig.answers]:
+            one = self.imports.pop(self.pick.choice(ready))
+            places, arrived = self.rig.answers[one.key + 1], None
+            if places and self.pick.random() < 0.8:
+                self.rig.worker.receive(one.prompt[:-1], places)
+                arrived = [self.rig.control.stats()["weights_version"], 1, 1]
+            self.call("end_import", one.key, arrived, None)
+
+    def kill(self):
+        """Twice at most: a third time could blame a request."""
+        self.kills += 1
+        self.rig.worker.dead |= self.kills <= 2
 
     def keys(self):
         one = self.pick.choice(self.jobs[-5:]) if self.jobs else job(0, [], 0, samples=0)
@@ -111,13 +140,19 @@ class History:
         self.call("set_limits", batch, self.pick.randint(batch, self.info.max_num_tokens))
 
     def play(self):
-        rare = [self.hold, self.hold, self.cancel, self.fail, self.limit]
+        rare = [self.hold, self.hold, self.cancel, self.fail, self.limit, self.kill]
         rare += [lambda: self.call("reset_prefix_cache"), lambda: self.call("update_weights", "")]
         events = [self.add] * 8 + [self.rig.turn] * 14 + self.pick.sample(rare, 4)
+        events += [self.transfer] * 6 * self.splits
         for event in self.pick.choices(events, k=self.pick.randint(10, 70)):
             event()
         for keys in self.held:
             self.call("hold", keys, False)
+        for _ in range(2000):
+            if not self.imports:
+                break
+            self.rig.turn()
+            self.transfer()
         self.rig.run()
 
 
@@ -126,7 +161,7 @@ def check(seed):
     history.play()
     rig, roster = history.rig, history.rig.scheduler.roster
     # A more urgent request may come between the beams of a search as they are admitted.
-    may_pause = history.policy == "max_utilization"
+    may_pause = history.policy == "max_utilization" or history.kills
     for one in history.jobs:
         beams = one.sampling.beams
         outputs = (

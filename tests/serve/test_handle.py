@@ -132,3 +132,18 @@ def test_a_kept_cache_is_released_by_handle_or_over_http(handle, cluster):
         assert handle.stats.remote().result()["kv"]["pinned_blocks"] > 0
         assert release() is True and release() is False
         assert handle.stats.remote().result()["kv"]["pinned_blocks"] == 0
+
+
+def test_a_drafts_logits_reach_the_target_by_reference(handle):
+    import ray
+
+    assert handle.info.remote().result()["capabilities"]["fast_logits"]
+    asked = {"max_tokens": 4, "seed": 1, "ignore_eos": True, "returns": ["draft_logits_ref"]}
+    (guess,) = handle.generate.remote("Hi", **asked).result().outputs
+    assert isinstance(guess.draft_logits_ref, ray.ObjectRef) and guess.all_probs is None
+    drafts = {"max_tokens": 5, "seed": 2, "ignore_eos": True, "draft_tokens": guess.token_ids}
+    result = handle.generate.remote("Hi", draft_logits=guess.draft_logits_ref, **drafts).result()
+    # The draft is the target itself, so p / q is 1. By matching draws, another seed would miss.
+    assert result.aux.accepted_tokens == 4 and result.outputs[0].token_ids[:4] == guess.token_ids
+    with pytest.raises(RequestError, match="draft_logits"):
+        handle.generate.remote("Hi", draft_logits=ray.put("text"), **drafts).result()

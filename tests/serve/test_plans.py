@@ -87,7 +87,12 @@ def test_settings_beside_models_are_each_ones_defaults():
         (M | {"router": "prefix", "prefix_cache": False}, "needs the prefix_cache"),
         (M | {"accelerator_type": "H100", "device": "cpu"}, "names a GPU"),
         (M | {"gpus_per_node": 0}, "gpus_per_node must be an integer above 0"),
-        (M | {"prefill": {"tp": 2}}, "prefill is not supported"),
+        (M | {"prefill": {"dtype": "float16"}}, "prefill: dtype cannot differ"),
+        (M | {"prefill": {"tp": 0}}, "prefill: tp must be above 0"),
+        (M | {"prefill": {"tpp": 2}}, "prefill: .*'tp'"),
+        (M | {"prefill": True}, "prefill: it must be a mapping"),
+        (M | {"prefill": {"min_prompt_tokens": 1}}, "prefill: min_prompt_tokens must be"),
+        ({"models": [M | {"prefill": {}}, {"model": "m-prefill"}]}, "'m-prefill' is taken"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(args, says):
@@ -228,3 +233,11 @@ def test_a_short_shared_start_draws_nothing_and_no_input_breaks_the_router():
     assert routing.to([None, 9], **chat("Be brief.", "a" * 999)) == 1
     for odd in 5, [None], [[{}]], [{"content": [5, {"text": 10**5000}]}], "\ud800" * 300, {}:
         assert routing.to([0, None], messages=odd, prompt=odd, tools=odd, request_id=odd) == 0
+
+
+def test_prefill_inherits_what_it_does_not_set_but_for_speculation():
+    own = {"tensor_parallel_size": 2, "kv_cache_bytes": 1 << 20}
+    given = {"tp": 4, "kv_cache_tokens": 64, "dtype": "float16", "speculation": {"method": "ngram"}}
+    config = Plan.of(M | given | {"prefill": own}).models[0].prefill.config
+    assert (config.tp, config.dtype, config.speculation) == (2, "float16", None)
+    assert (config.kv_cache_bytes, config.kv_cache_tokens) == (1 << 20, None)

@@ -6,48 +6,20 @@ import shutil
 import subprocess
 import sys
 
-import psutil
 import pytest
 
-from tests.support.handles import HandleAsLLM
+from tests.support.handles import HandleAsLLM, actors, application
 from tests.support.ranks import crowd
 from tests.support.servers import eventually
-from tokenloom import LLM, Config, ConfigError, State
+from tokenloom import LLM, Config, ConfigError
 
 pytestmark = pytest.mark.ray
-ENDLESS = {"prompt": "Go on.", "max_tokens": 10**6, "ignore_eos": True}
-
-
-def actors(*kinds):
-    """Of this process's own Ray."""
-
-    def title(process):
-        try:
-            return " ".join(process.cmdline())
-        except psutil.Error:
-            return ""
-
-    found = psutil.Process().children(recursive=True)
-    return {p for p in found if any(f"ray::{kind}" in title(p) for kind in kinds)}
-
-
-def placement_groups():
-    import ray
-
-    return sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
 
 
 @pytest.fixture
 def deploy(cluster):
-    """Afterwards it deletes the application, and checks that nothing of it is left."""
-    from ray import serve
-
-    from tokenloom.rayapp import build_app
-
-    before = actors("WorkerActor", "SchedulerActor"), placement_groups()
-    yield lambda settings: serve.run(build_app(settings), name="ranks", route_prefix=None)
-    serve.delete("ranks")
-    eventually(lambda: (actors("WorkerActor", "SchedulerActor"), placement_groups()) == before)
+    with application("ranks") as deploy:
+        yield deploy
 
 
 def test_two_by_two_gives_the_tokens_of_one_rank_and_ends_with_its_replica(deploy, tiny):
@@ -56,45 +28,10 @@ def test_two_by_two_gives_the_tokens_of_one_rank_and_ends_with_its_replica(deplo
     found = crowd(HandleAsLLM(deploy({"model": tiny("deep"), "tp": 2, "pp": 2, **settings})))
     with LLM(tiny("deep"), **settings) as llm:
         assert found["tokens"] == crowd(llm)["tokens"] and found["pauses"] > 0
-    assert_a_death_takes_all_along("ServeReplica:ranks", others, 5)
-
-
-def assert_a_death_takes_all_along(victim, others, count):
     own = actors("WorkerActor", "SchedulerActor") - others
-    (actors(victim) - others).pop().kill()
-    assert len(own) == count
+    (actors("ServeReplica:ranks") - others).pop().kill()
+    assert len(own) == 5
     eventually(lambda: not own & actors("WorkerActor", "SchedulerActor"))
-
-
-def test_a_rank_that_dies_or_stalls_ends_its_streams_and_serve_replaces_all(deploy, tiny_settings):
-    others = actors("WorkerActor")
-    handle = deploy(tiny_settings | {"device": "cpu", "tp": 2, "step_timeout": 5})
-
-    def answers():
-        try:
-            return handle.generate.remote("Hi", max_tokens=1).result().state is State.FINISHED
-        except Exception:  # the old replica, until Serve has taken it out
-            return False
-
-    def mid_stream(mishap):
-        deltas = handle.options(stream=True).stream.remote(ENDLESS)
-        next(deltas)
-        workers = actors("WorkerActor") - others
-        mishap(max(workers, key=lambda worker: worker.pid))
-        *_, last = deltas
-        assert (last.state, last.error.code) == (State.STOPPED, "engine_stopped")
-        eventually(lambda: not workers & actors("WorkerActor"))
-        return last.error.message
-
-    assert "has stopped" in mid_stream(psutil.Process.kill)
-    eventually(answers, 120)
-    assert "has stalled" in mid_stream(psutil.Process.suspend)
-
-
-def test_a_workers_death_while_idle_takes_every_rank_along(deploy, tiny_settings):
-    others = actors("WorkerActor", "SchedulerActor")
-    deploy(tiny_settings | {"device": "cpu", "pp": 2})
-    assert_a_death_takes_all_along("WorkerActor", others, 3)
 
 
 def test_a_load_that_fails_on_one_stage_leaves_nothing(deploy, tiny_settings):

@@ -5,13 +5,14 @@ A KV cell holds a fingerprint of all the tokens up to it, so reading a wrong or 
 
 import time
 from collections import deque
-from itertools import product
+from itertools import accumulate, product
 
 import numpy as np
 
 from tests.support.fake_beams import choose
 from tests.support.fake_encoder import FakeEncoder
 from tokenloom.engine.frames import Job, Sampling, StepResult, WorkerInfo
+from tokenloom.engine.ranks.executor import RankError
 from tokenloom.kernels.codes import UNUSED_DRAW
 
 VOCAB = 12
@@ -54,6 +55,12 @@ def undisturbed(request, sample):
 class FakeWorker:
     def __init__(self, info):
         self.info, self.steps = info, []
+        self.is_deadly = lambda tokens: False  # of a sequence's tokens: whether its step kills it
+        self.close()
+
+    def close(self):
+        """It is then as good as a new one."""
+        self.dead = False
         self.cells = {}  # (group, block, offset) -> fingerprint
         self.host, self.beams, self.version = {}, {}, 0  # beams: by slot, its join and total
         self.tables, self.tokens, self.lengths, self.seeds = {}, {}, {}, {}
@@ -62,6 +69,7 @@ class FakeWorker:
         self.in_flight = deque()  # (slots, blocks, result)
 
     def launch(self, step):
+        self._check_alive()
         self.steps.append(step)
         assert len(self.in_flight) < self.info.steps_in_flight
         assert (step.counts > 0).all() and step.counts.sum() <= self.info.max_num_tokens
@@ -80,6 +88,12 @@ class FakeWorker:
         for group, slot, index, block in np.reshape(step.blocks, (-1, 4)).tolist():
             assert 0 <= block < self.info.blocks
             self.tables[group, slot, index] = block
+        self._move(step)
+        self.encoder.join(step.joins)
+        self._run(step)
+        self.dead = any(self.is_deadly(self.tokens[slot]) for slot in step.slots.tolist())
+
+    def _move(self, step):
         for kind, moves in ("store", step.stores), ("load", step.loads):
             for group, own in enumerate(moves):
                 for (block, place), offset in product(own, range(self.info.block_size)):
@@ -91,14 +105,28 @@ class FakeWorker:
         for group, source, target in np.reshape(step.copies, (-1, 3)).tolist():
             for offset in range(self.info.block_size):
                 self.cells[group, target, offset] = self.cells.get((group, source, offset))
-        self.encoder.join(step.joins)
-        self._run(step)
 
     def collect(self):
+        self._check_alive()
         return self.in_flight.popleft()[2]
 
-    def call(self, name, *_):
+    def call(self, name, *arguments):
+        self._check_alive()
         self.version += name == "load_weights"
+        if name == "expect_kv":
+            self._move(*arguments)
+
+    def receive(self, tokens, places):
+        """As a transfer of their KV does."""
+        marks = list(accumulate(map(int, tokens), lambda *pair: hash(pair), initial=self.version))
+        for group, own in enumerate(places):
+            for (index, block), offset in product(own, range(self.info.block_size)):
+                place = index * self.info.block_size + offset
+                self.cells[group, block, offset] = marks[min(place + 1, len(tokens))]
+
+    def _check_alive(self):
+        if self.dead:
+            raise RankError("rank 0 has stopped")
 
     def blocks_in_flight(self):
         return set().union(*(blocks for _, blocks, _ in self.in_flight))

@@ -1,7 +1,11 @@
 """Helpers for a Serve that this process is connected to."""
 
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from tests.support.servers import eventually
 
 
 def deploy_config(config):
@@ -45,3 +49,37 @@ class HandleAsLLM:
             response.cancel()
 
         return deltas()
+
+
+def actors(*kinds):
+    """Of this process's own Ray."""
+
+    def title(process):
+        try:
+            return " ".join(process.cmdline())
+        except psutil.Error:
+            return ""
+
+    found = psutil.Process().children(recursive=True)
+    return {p for p in found if any(f"ray::{kind}" in title(p) for kind in kinds)}
+
+
+def placement_groups():
+    import ray
+
+    return sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
+
+
+@contextmanager
+def application(name):
+    """Gives a function that deploys it. Afterwards it is deleted, and nothing of it may be left."""
+    from ray import serve
+
+    from tokenloom.rayapp import build_app
+
+    before = actors("WorkerActor", "SchedulerActor"), placement_groups()
+    try:
+        yield lambda settings: serve.run(build_app(settings), name=name, route_prefix=None)
+    finally:
+        serve.delete(name)
+    eventually(lambda: (actors("WorkerActor", "SchedulerActor"), placement_groups()) == before)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.fake_worker import FakeWorker, worker_info
 from tokenloom import Config
-from tokenloom.engine.scheduling.control import Control
+from tokenloom.engine.ranks.supervisor import Supervisor
 from tokenloom.engine.scheduling.scheduler import Scheduler
 
 _SETTINGS = "prefix_cache", "policy", "chunking", "auto_tune", "speculation"
@@ -17,21 +17,31 @@ class Rig:
         config = Config("fake", **{name: limits.pop(name, None) for name in _SETTINGS})
         self.worker = FakeWorker(worker_info(**limits))
         self.scheduler = Scheduler(self.worker.info, config, gates)
-        self.control = Control(self.scheduler, self.worker.call)
-        self.tokens, self.endings = defaultdict(list), {}
+        self.losses, self._lost = 0, False
+        self._supervisor = Supervisor(self.scheduler, self.worker, self._on_loss)
+        self.control = self._supervisor.control
+        self.tokens, self.endings, self.answers = defaultdict(list), {}, {}
+
+    def _on_loss(self, _):
+        self.losses, self._lost = self.losses + 1, True
 
     def turn(self):
+        if self._lost:
+            self._lost = False
+            self._supervisor.resume(lambda: self.worker)
+        self._supervisor.check()
         self.control.advance()
         while step := self.scheduler.schedule():
-            self.worker.launch(step)
+            self._supervisor.launch(step)
         self.check_held()
-        if self.scheduler.busy:
-            self.scheduler.complete(self.worker.collect())
+        if self.scheduler.busy and (result := self._supervisor.collect()):
+            self.scheduler.complete(result)
         self.check_held()
         if updates := self.scheduler.outbox.take():
             for key, token in zip(updates.keys, updates.tokens, strict=True):
                 assert key not in self.endings
                 self.tokens[key].append(token)
+            self.answers |= {answer.number: answer.value for answer in updates.answers}
             for report in updates.reports:
                 assert report.key not in self.endings
                 self.tokens[report.key] += report.tokens

@@ -21,7 +21,7 @@ VLLM_NAMES = {
     "allowed_local_media_path": "media_folders",
     "speculative_config": "speculation",
 }
-_CACHE_SIZES = ("kv_cache_tokens", "kv_cache_bytes", "gpu_memory_utilization")
+CACHE_SIZES = ("kv_cache_tokens", "kv_cache_bytes", "gpu_memory_utilization")
 
 
 def _setting(default: Any, about: str, choices: tuple[Any, ...] = (), most: float = 0) -> Any:
@@ -157,7 +157,7 @@ class Config:
         return self
 
     def _conflicts(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        sizes = [name for name in _CACHE_SIZES if getattr(self, name) is not None]
+        sizes = [name for name in CACHE_SIZES if getattr(self, name) is not None]
         if len(sizes) > 1:
             message = f"{' and '.join(sizes)} each set the KV cache's size: give only one"
             yield message, dict.fromkeys(sizes[1:])

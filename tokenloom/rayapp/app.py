@@ -1,12 +1,11 @@
 """The Serve application: a deployment for each model and, where one is needed, a gateway."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from ray import serve
 
-from tokenloom.engine.config import Config, checked_config
+from tokenloom.engine.config import Config
 from tokenloom.rayapp.cluster import Cluster
 from tokenloom.rayapp.draining import MARGIN_SECONDS
 from tokenloom.rayapp.gateway import Gateway
@@ -43,9 +42,11 @@ def build_app(args: Mapping[str, Any] | Config) -> serve.Application:
 def _model(plan: ModelPlan, cluster: Cluster, door: Door | None) -> serve.Application:
     """With a door, its replicas take Serve's HTTP themselves."""
     if plan.config.device == "auto":
-        expects_gpu = plan.accelerator_type or (plan.autoscaling and cluster.can_add_gpus)
-        device = "cuda" if cluster.has_gpu or expects_gpu else "cpu"
-        plan = dataclasses.replace(plan, config=checked_config(plan.config, device=device))
+        expects_gpu = any(
+            part.accelerator_type or (part.autoscaling and cluster.can_add_gpus)
+            for part in plan.parts
+        )
+        plan = plan.on("cuda" if cluster.has_gpu or expects_gpu else "cpu")
     kind = {f"accelerator_type:{plan.accelerator_type}": _A_SLIVER} if plan.accelerator_type else {}
     layout = cluster.with_gpus_of(kind).lay_out(plan.config, plan.gpus_per_node)
     own, *workers = layout.bundles
@@ -68,5 +69,6 @@ def _model(plan: ModelPlan, cluster: Cluster, door: Door | None) -> serve.Applic
         graceful_shutdown_wait_loop_s=0.25,
         **options,
     )
-    application: serve.Application = deployment.bind(plan, layout, door)
+    prefill = plan.prefill and _model(plan.prefill, cluster, None)
+    application: serve.Application = deployment.bind(plan, layout, door, prefill)
     return application

@@ -40,7 +40,7 @@ class Changes:
         self._engine, self._board, self._fleet = engine, board, fleet
         self._adapters, self._published = adapters, None
         self._topics = board.part("topics")
-        self._applied: dict[str, str] = {}  # stamps
+        self._applied: dict[str, Change] = {}  # by topic
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @property
@@ -53,13 +53,20 @@ class Changes:
 
     async def follow(self, topic: str) -> None:
         async with self._locks.setdefault(topic, asyncio.Lock()):
-            change: Change | None = await self._topics.get(topic)
-            if change is None or change.stamp == self._applied.get(topic):
-                return
-            self._applied[topic] = change.stamp  # what fails once would fail again
-            answer = await self._engine.control(change.call, **change.arguments)
-            if change.call == _WEIGHTS and answer != change.answer:  # it has skipped some
-                await self._engine.ask("set_weights_version", change.answer)
+            await self._apply(topic, await self._topics.get(topic))
+
+    def shaping(self, adapter: object) -> dict[str, Change]:
+        """Those that the KV of a prompt depends on, for a prefill replica to `adopt`."""
+        topics = _WEIGHTS, _adapter_topic(adapter)
+        return {topic: self._applied[topic] for topic in topics if topic in self._applied}
+
+    async def adopt(self, changes: dict[str, Change]) -> None:
+        """Weights never go back: a decode replica that lags computes its own prompts."""
+        for topic, change in changes.items():
+            async with self._locks.setdefault(topic, asyncio.Lock()):
+                last = self._applied.get(topic)
+                if not (last and topic == _WEIGHTS and last.answer >= change.answer):
+                    await self._apply(topic, change)
 
     async def catch_up(self, starting: bool) -> None:
         for topic in await self._topics.names():
@@ -91,14 +98,24 @@ class Changes:
             await self._topics.remove(_LIMITS)
             await self._board.put("user_config", text)
 
+    async def _apply(self, topic: str, change: Change | None) -> None:
+        if change is None or (
+            topic in self._applied and self._applied[topic].stamp == change.stamp
+        ):
+            return
+        self._applied[topic] = change  # what fails once would fail again
+        answer = await self._engine.control(change.call, **change.arguments)
+        if change.call == _WEIGHTS and answer != change.answer:  # it has skipped some
+            await self._engine.ask("set_weights_version", change.answer)
+
     async def _make(self, call: str, arguments: dict[str, Any]) -> Any:
         named = call in _OF_AN_ADAPTER and isinstance(arguments["name"], str)
-        topic = f"the adapter {arguments['name']!a}" if named else call
+        topic = _adapter_topic(arguments["name"]) if named else call
         async with self._locks.setdefault(topic, asyncio.Lock()):
             answer = await self._engine.control(call, **arguments)
             earlier: Change | None = await self._topics.get(topic)
             change = Change(call, _lasting(call, arguments, earlier), answer)
-            self._applied[topic] = change.stamp
+            self._applied[topic] = change
             await self._topics.put(topic, change)
             await self._board.put("latest", change.stamp)
         answers = await self._fleet.each("follow", {"topic": topic})
@@ -113,6 +130,10 @@ class Changes:
         if (names := await self._engine.control("list_loras")) != self._published or always:
             await self._adapters.publish(names)
             self._published = names
+
+
+def _adapter_topic(name: object) -> str:
+    return f"the adapter {name!a}"
 
 
 def _lasting(call: str, arguments: dict[str, Any], earlier: Change | None) -> dict[str, Any]:

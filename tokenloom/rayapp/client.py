@@ -49,6 +49,7 @@ class SocketEngine(asyncio.Protocol):
         self._frontend = Frontend(tokenizer, intake, self._send)
         self.controls = ReplicaControls(intake, self._frontend, deliver)
         self._deliver = deliver
+        self.start = self._frontend.start  # an `Importer` comes between
         self._buffer = bytearray()
         self._wakeups = Wakeups()
         self.open_requests = 0  # until their readers have left
@@ -65,9 +66,9 @@ class SocketEngine(asyncio.Protocol):
     ) -> AsyncIterator[AsyncIterator[Result]]:
         arguments = request, streamed, time.monotonic() - WAITED.get(), check_size
         if _is_short(request):
-            ticket = self._ticket(*arguments)
+            ticket = self.ticket(*arguments)
         else:
-            ticket = await self._on_a_thread(request, self._ticket, *arguments)
+            ticket = await self._on_a_thread(request, self.ticket, *arguments)
         news, first = asyncio.Event(), True
 
         def hear(generation: Generation) -> None:
@@ -75,12 +76,12 @@ class SocketEngine(asyncio.Protocol):
             self._wakeups.add(news, urgent=first or generation.done)
             first = False
 
-        (generation,) = self._frontend.start([ticket], hear)
-        self.open_requests += 1
+        (generation,) = self.start([ticket], hear)
+        self.count_open(1)
         try:
             yield _results(generation, news, streamed)
         finally:
-            self.open_requests, self._used = self.open_requests - 1, True
+            self.count_open(-1)
             self._frontend.abandon(generation)
 
     @asynccontextmanager
@@ -104,12 +105,12 @@ class SocketEngine(asyncio.Protocol):
                 if (result := generation.take()).outputs:
                     yield position, result
 
-        live = {started: at for at, started in enumerate(self._frontend.start(tickets, hear))}
-        self.open_requests += len(tickets)
+        live = {started: at for at, started in enumerate(self.start(tickets, hear))}
+        self.count_open(len(tickets))
         try:
             yield results()
         finally:
-            self.open_requests, self._used = self.open_requests - len(tickets), True
+            self.count_open(-len(tickets))
             for generation in live:
                 self._frontend.abandon(generation)
 
@@ -120,9 +121,10 @@ class SocketEngine(asyncio.Protocol):
         threads = self.intake.media.reader.threads
         return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
-    def _ticket(
-        self, request: Request, streamed: bool, arrival: float, check_size: SizeCheck
+    def ticket(
+        self, request: Request, streamed: bool, arrival: float, check_size: SizeCheck = None
     ) -> Ticket:
+        """Unless the request is short and plain, call this on a thread."""
         if self._refusal:
             raise RequestError(*self._refusal.args)
         ticket = self.intake.ticket(request, streamed, arrival)
@@ -139,13 +141,16 @@ class SocketEngine(asyncio.Protocol):
         tickets = []
         for position, request in enumerate(requests):
             try:
-                tickets.append(self._ticket(request, streamed, arrival, None))
+                tickets.append(self.ticket(request, streamed, arrival))
             except RequestError as error:
                 message = f"prompt[{position}]: {error.message}"
                 raise RequestError(error.code, error.field, message) from None
         if check_size:
             check_size(sum(ticket.answer_bytes for ticket in tickets))
         return tickets
+
+    def count_open(self, change: int) -> None:
+        self.open_requests, self._used = self.open_requests + change, True
 
     def was_used(self) -> bool:
         """Whether a request has been open since the last call."""

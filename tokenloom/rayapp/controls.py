@@ -26,6 +26,10 @@ class ReplicaControls(Controls):
         method = partial(getattr(self, name), **arguments)
         return await self._loop.run_in_executor(self._threads, method)
 
+    def info(self) -> dict[str, Any]:
+        info = super().info()
+        return info | {"capabilities": info["capabilities"] | {"fast_logits": True}}
+
     def open_adapters(self) -> None:
         self._intake.adapters.open(self._deliver, self._ask)
 

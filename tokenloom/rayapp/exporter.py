@@ -1,6 +1,7 @@
 """A prefill replica's side: computes a prompt, and says where its KV can be read."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,11 +31,11 @@ class Exporter:
     async def export(self, request: Request) -> Export | None:
         """None if it has failed or was cancelled."""
         engine = self._engine
-        ticket = await asyncio.to_thread(engine.ticket, request)
+        ticket = await asyncio.to_thread(engine.ticket, request, False, time.monotonic())
         job = ticket.job
         job.handover = Handover.EXPORT.value
         engine.start([ticket], self._hear)
-        engine.opened()
+        engine.count_open(1)
         try:
             found = await engine.ask("await_export", job.key)
         except BaseException:
@@ -49,4 +50,4 @@ class Exporter:
     def _hear(self, generation: Generation) -> None:
         if generation.done:
             generation.take()
-            self._engine.closed()
+            self._engine.count_open(-1)

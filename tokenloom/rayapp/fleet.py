@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.validation import checked_id
 from tokenloom.rayapp import side_door
-from tokenloom.rayapp.board import Member, Members
+from tokenloom.rayapp.board import Board, Member, Members
 from tokenloom.rayapp.http.directory import OF_A_REQUEST
 from tokenloom.rayapp.merging import by_replica, listed, summed_stats
+from tokenloom.rayapp.plan import ModelPlan
 
 Answers = dict[str, Any]  # by replica
 # Every replica does these, and a later one has no need to. With how to join their answers.
@@ -35,9 +37,29 @@ class Fleet:
         """Answers of an `elastic` one have the same shape however many replicas it has."""
         self.members, self._elastic, self._own = members, elastic, own
         self.session = side_door.new_session()
+        self.prefill: Fleet | None = None
+
+    @classmethod
+    def of(
+        cls, application: str, plan: ModelPlan, elastic: bool = True,
+        own: tuple[str, side_door.Answer] | None = None,
+    ) -> "Fleet":  # fmt: skip
+        fleet = cls(Members(Board.of(application, plan.deployment)), elastic, own)
+        fleet.prefill = cls.of(application, plan.prefill) if plan.prefill else None
+        return fleet
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Any:
         """One of `OF_ALL`."""
+        answer = await self._joined(name, arguments)
+        if self.prefill and name in ("reset_stats", "reset_prefix_cache"):
+            await self.prefill.call(name, arguments)
+        elif self.prefill and name == "stats":
+            answer["prefill"] = summed_stats({})
+            with suppress(RequestError):
+                answer["prefill"] = await self.prefill.call(name, arguments)
+        return answer
+
+    async def _joined(self, name: str, arguments: dict[str, Any]) -> Any:
         if name in OF_A_REQUEST:
             checked_id(arguments["request_id"])
         answers = await self.each(name, arguments)

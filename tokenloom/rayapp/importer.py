@@ -1,4 +1,4 @@
-"""A decode replica's side: has the prefill deployment compute prompts, and its workers fetch the KV.
+"""A decode replica's side: the prefill deployment computes a prompt, and workers fetch the KV.
 
 Only numbers pass through here. Whatever goes wrong, the prompt is computed here instead.
 """
@@ -7,6 +7,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,12 +18,12 @@ from tokenloom.engine.frames import Handover
 from tokenloom.engine.generation import Generation, Listener
 from tokenloom.engine.intake import Ticket
 from tokenloom.engine.request import Request
-from tokenloom.rayapp.board import Board, Members
 from tokenloom.rayapp.changes import Changes
 from tokenloom.rayapp.client import SocketEngine
 from tokenloom.rayapp.crew import Crew
 from tokenloom.rayapp.exporter import Export
 from tokenloom.rayapp.fleet import Fleet
+from tokenloom.rayapp.plan import ModelPlan
 
 logger = logging.getLogger("ray.serve")
 _POLL_SECONDS = 1.0
@@ -33,14 +34,16 @@ _BY_TOKEN = ("position_ids", "prompt_extra_ids")
 
 class Importer:
     def __init__(
-        self, engine: SocketEngine, crew: Crew, changes: Changes, prefill: DeploymentHandle[Any],
-        shortest: int,
+        self, engine: SocketEngine, crew: Crew, changes: Changes, plan: ModelPlan,
+        prefill: DeploymentHandle[Any], fleet: Fleet,
     ) -> None:  # fmt: skip
-        self._engine, self._crew, self._changes, self._shortest = engine, crew, changes, shortest
-        self._prefill = prefill.options(_by_reference=True)
-        self._fleet = Fleet(Members(Board.of(prefill.app_name, prefill.deployment_name)), True)
-        self._start, engine.start = engine.start, self.start
-        self._available, self._waking = False, None
+        """`fleet` is the prefill deployment's."""
+        self._engine, self._crew, self._changes, self._plan = engine, crew, changes, plan
+        self._prefill, self._fleet = prefill.options(_by_reference=True), fleet
+        self._start: Callable[[list[Ticket], Listener], list[Generation]] = engine.start
+        engine.start = self.start
+        self._available = False
+        self._waking: Any = None
         self._imports: dict[Generation, asyncio.Event] = {}  # set when there is no more use in it
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -67,13 +70,14 @@ class Importer:
         return generations
 
     def _suits(self, ticket: Ticket) -> bool:
-        """Not if more than KV is wanted of the prompt, or if only this replica has what shapes it."""
+        """Not if more than KV is wanted of the prompt, or only this replica has what shapes it."""
         job, request = ticket.job, ticket.request
         if job.sampling.scoring or job.sampling.beams or job.scores_only or request.warmup:
             return False
         plain_inputs = not (ticket.preparation and ticket.preparation.media)
         named = isinstance(request.lora or "", str)
-        return plain_inputs and named and len(job.prompt) - ticket.start >= self._shortest
+        long_enough = len(job.prompt) - ticket.start >= self._plan.min_prompt_tokens
+        return plain_inputs and named and long_enough
 
     async def _import(self, generation: Generation) -> None:
         ticket, arrived, refusal = generation.ticket, None, None
@@ -95,7 +99,8 @@ class Importer:
         if useless.is_set():
             return None
         request = _all_but_the_last_token(ticket)
-        response = self._prefill.export.remote(request, self._changes.shaping(request.lora))
+        changes = self._changes.shaping(request.lora)
+        response = self._prefill.export.remote(request, self._plan.build, changes)
         export, given_up = asyncio.ensure_future(response), asyncio.create_task(useless.wait())
         await asyncio.wait([export, given_up], return_when=asyncio.FIRST_COMPLETED)
         given_up.cancel()
@@ -118,10 +123,12 @@ class Importer:
         began, sizes = time.monotonic(), await asyncio.gather(*fetches, return_exceptions=True)
         took = round((time.monotonic() - began) * 1e6)
         held = await self._fleet.ask(export.member, "end_export", {"key": export.key})
+        total = 0
         for size in sizes:
             if isinstance(size, BaseException):
                 raise size
-        return [export.weights_version, sum(sizes), took] if sizes and held == [True] else None
+            total += size
+        return [export.weights_version, total, took] if sizes and held == [True] else None
 
     async def _keep_looking(self) -> None:
         while True:

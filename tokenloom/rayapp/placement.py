@@ -40,8 +40,7 @@ class Layout:
         return "STRICT_PACK" if self.config.world_size == 1 else "PACK"
 
     def start_scheduler(self) -> Any:
-        actor = ray.remote(max_concurrency=4)(SchedulerActor)
-        return actor.options(num_cpus=0, scheduling_strategy=_in_bundle(0)).remote()
+        return _start(SchedulerActor, 0, {"num_cpus": 0, "max_concurrency": 4})
 
     def start_workers(self) -> list[Any]:
         return [self._start_worker(rank) for rank in range(self.config.world_size)]
@@ -50,13 +49,13 @@ class Layout:
         options = {
             "num_cpus": self.worker["CPU"],
             "num_gpus": self.worker.get("GPU", 0),
-            "scheduling_strategy": _in_bundle(1 + rank // self.ranks_a_bundle),
+            "concurrency_groups": {TRANSFERS: 4},
         }
-        actor = ray.remote(concurrency_groups={TRANSFERS: 4})(WorkerActor)
-        return actor.options(**options).remote(self.config, rank)
+        return _start(WorkerActor, 1 + rank // self.ranks_a_bundle, options, self.config, rank)
 
 
-def _in_bundle(index: int) -> PlacementGroupSchedulingStrategy:
+def _start(actor: type, bundle: int, options: Any, *arguments: Any) -> Any:
     group = ray.util.get_current_placement_group()
     assert group is not None, "only a replica places actors"
-    return PlacementGroupSchedulingStrategy(group, index)
+    strategy = PlacementGroupSchedulingStrategy(group, bundle)
+    return ray.remote(scheduling_strategy=strategy, **options)(actor).remote(*arguments)

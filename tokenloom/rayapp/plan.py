@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenloom.engine.config import VLLM_NAMES, Config, checked_config
+from tokenloom.engine.config import CACHE_SIZES, VLLM_NAMES, Config, checked_config
 from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.rayapp.arguments import among, mapping, number, taken, whole
 from tokenloom.rayapp.autoscaling import Autoscaling
@@ -31,6 +31,14 @@ _CLUSTER_SETTINGS = {
     "wake_timeout": number(0.01, 86400),
     "router": among("load", "prefix"),
 }
+# What `prefill` may set for itself. The others shape the KV, or concern only the answer.
+_PREFILL_SETTINGS = (
+    "tp", "pp", "step_timeout", "max_model_len", "max_batch_size", "max_num_tokens", "max_queued",
+    "policy", "chunking", "auto_tune", "prefix_cache", "host_cache_bytes", "max_loras",
+    "lora_cache_bytes", "gpus_per_node", "accelerator_type", "autoscaling", "drain_timeout",
+    "min_prompt_tokens", *CACHE_SIZES,
+)  # fmt: skip
+_ONLY_FOR_DECODE = ("speculation", "max_draft_len", "max_beam_width", "router", "wake_timeout")
 
 
 @dataclass(frozen=True)
@@ -42,20 +50,47 @@ class ModelPlan:
     drain_timeout: float = 300.0
     wake_timeout: float = 1800.0
     router: str = "load"
+    prefill: "ModelPlan | None" = None
+    min_prompt_tokens: int = 2  # of those that go to `prefill`
+    is_prefill: bool = False
     build: str = field(default_factory=lambda: secrets.token_hex(8))  # tells it from the next
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "ModelPlan":
         settings = dict(given)
-        if settings.pop("prefill", None) is not None:
-            raise ConfigError("prefill is not supported: each replica computes its own prompts")
+        prefill = settings.pop("prefill", None)
         own = taken(settings, _CLUSTER_SETTINGS)
         plan = cls(checked_config(**{"model": None, **settings}), **own)
         if plan.router == "prefix" and not plan.config.prefix_cache:
             raise ConfigError("the prefix router needs the prefix_cache, which is off")
         if plan.accelerator_type and plan.config.device == "cpu":
             raise ConfigError("accelerator_type names a GPU, but device is 'cpu'")
-        return plan
+        try:
+            return plan if prefill is None else plan._with_prefill(given, prefill)
+        except ConfigError as error:
+            raise ConfigError(f"prefill: {error}") from None
+
+    def _with_prefill(self, inherited: Mapping[str, Any], given: Any) -> "ModelPlan":
+        own = _our_names(
+            mapping("it", given, [*_ENGINE_SETTINGS, *_CLUSTER_SETTINGS, *_PREFILL_SETTINGS])
+        )
+        for name in own.keys() - _PREFILL_SETTINGS:
+            raise ConfigError(f"{name} cannot differ from the model's own: put it beside prefill")
+        shortest = taken(own, {"min_prompt_tokens": whole(2)})
+        dropped = {"prefill", *_ONLY_FOR_DECODE, *(CACHE_SIZES if own.keys() & CACHE_SIZES else ())}
+        settings = {k: v for k, v in _our_names(inherited).items() if k not in dropped} | own
+        plan = ModelPlan.of(settings | {"served_model_name": f"{self.name}-prefill"})
+        plan = dataclasses.replace(plan, build=self.build, is_prefill=True)
+        return dataclasses.replace(self, prefill=plan, **shortest)
+
+    def on(self, device: str) -> "ModelPlan":
+        config, prefill = checked_config(self.config, device=device), self.prefill
+        return dataclasses.replace(self, config=config, prefill=prefill and prefill.on(device))
+
+    @property
+    def parts(self) -> "list[ModelPlan]":
+        """One for each of its deployments."""
+        return [self, self.prefill] if self.prefill else [self]
 
     @property
     def name(self) -> str:
@@ -91,17 +126,26 @@ class Plan:
         models = [_entry(at, entry, shared, known) for at, entry in enumerate(entries)]
         names = [GATEWAY]
         for at, model in enumerate(models):
-            if model.deployment in names:
-                raise ConfigError(
-                    f"models[{at}]: the name {model.deployment!r} is taken; give it another "
-                    "served_model_name"
-                )
-            names.append(model.deployment)
+            for part in model.parts:
+                if part.deployment in names:
+                    raise ConfigError(
+                        f"models[{at}]: the name {part.deployment!r} is taken; give it another "
+                        "served_model_name"
+                    )
+                names.append(part.deployment)
         return cls(models, door)
 
     @property
     def needs_gateway(self) -> bool:
         return len(self.models) > 1 or self.models[0].needs_gateway
+
+
+def _our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
+    renamed = {VLLM_NAMES.get(name, name): value for name, value in settings.items()}
+    for name in settings.keys() & VLLM_NAMES.keys():
+        if VLLM_NAMES[name] in settings:
+            raise ConfigError(f"{name} and {VLLM_NAMES[name]} are the same setting: give only one")
+    return renamed
 
 
 def _entry(at: int, entry: Any, shared: dict[str, Any], known: list[str]) -> ModelPlan:

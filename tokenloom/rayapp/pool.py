@@ -15,7 +15,7 @@ from tokenloom.engine.errors import RequestError
 from tokenloom.engine.validation import checked_id
 from tokenloom.rayapp.adapter_names import AdapterNames
 from tokenloom.rayapp.balancer import Balancer, Target
-from tokenloom.rayapp.board import Board, Member, Members
+from tokenloom.rayapp.board import Board, Member
 from tokenloom.rayapp.fleet import OF_ALL, Fleet
 from tokenloom.rayapp.plan import ModelPlan
 
@@ -30,7 +30,7 @@ class Pool:
         # By Ray's own calls: Serve's gRPC takes only 4 MB, and pins object references for good.
         self.handle = handle.options(_by_reference=True)
         board = Board.of(handle.app_name, plan.deployment)
-        self.fleet, self._adapters = Fleet(Members(board), elastic=True), AdapterNames(plan, board)
+        self.fleet, self._adapters = Fleet.of(handle.app_name, plan), AdapterNames(plan, board)
         self.balancer = Balancer(by_prefix=plan.router == "prefix")
         queued, batch = config.max_queued, config.max_batch_size or _USUAL_BATCH
         self._most_waiting = None if queued is None else batch + queued

@@ -9,20 +9,25 @@ from typing import Any
 import ray
 from fastapi import FastAPI
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
+from tokenloom.engine.errors import RequestError
 from tokenloom.engine.request import Request, RequestLike
 from tokenloom.engine.results import Result
 from tokenloom.rayapp.adapter_names import AdapterNames
-from tokenloom.rayapp.board import Board, Member, Members
-from tokenloom.rayapp.changes import CHANGES, Changes
+from tokenloom.rayapp.board import Board, Member
+from tokenloom.rayapp.changes import CHANGES, Change, Changes
 from tokenloom.rayapp.client import WAITED
 from tokenloom.rayapp.crew import Crew
 from tokenloom.rayapp.draining import Drain
+from tokenloom.rayapp.exporter import Export, Exporter
+from tokenloom.rayapp.fast_logits import FastLogits
 from tokenloom.rayapp.fleet import OF_ALL, Fleet
 from tokenloom.rayapp.handle_calls import addressed, with_control_calls
 from tokenloom.rayapp.http.directory import Directory
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.http.routes import build_http_app, build_model_app
+from tokenloom.rayapp.importer import Importer
 from tokenloom.rayapp.placement import Layout
 from tokenloom.rayapp.plan import ModelPlan
 from tokenloom.rayapp.ray_metrics import RayMetrics
@@ -35,18 +40,28 @@ from tokenloom.rayapp.user_config import UserConfig
 @with_control_calls
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self, plan: ModelPlan, layout: Layout, door: Door | None
+        self,
+        plan: ModelPlan,
+        layout: Layout,
+        door: Door | None,
+        prefill: DeploymentHandle[Any] | None,
     ) -> None:
         """Without a `door` it is behind a gateway."""
-        self.model_name, self._autoscaling = plan.name, plan.autoscaling
+        self.model_name, self._plan = plan.name, plan
         self._state, self._ready, self._used = ServeState(), False, False
         self._door = door and door.at(await self._state.http_host(), self._state.has_route)
-        self.directory, self._crew = Directory([self]), Crew(layout)
+        self.directory, self._crew = (
+            Directory([self]),
+            Crew(layout, split=bool(prefill or plan.is_prefill)),
+        )
         self._engine = engine = await self._crew.start()
         self._user_config = UserConfig(engine)
         self._side_door = SideDoor(self._answer, build_model_app(engine), self._accepting)
         self._drain = Drain(engine, self._state, self._busy)
         await self._join(plan, elastic=door is None or plan.autoscaling is not None)
+        self._exporter = Exporter(engine, self._crew, self._member, plan.config.tp)
+        if prefill and (fleet := self._fleet.prefill):
+            await Importer(engine, self._crew, self._changes, plan, prefill, fleet).open()
         self._tasks = [asyncio.create_task(RayMetrics(plan.name).follow(engine))]
         show_requests()
         gc.freeze()
@@ -58,7 +73,7 @@ class Replica:
         url = self._side_door.open(ray.util.get_node_ip_address())
         edition = f"{plan.build}-{context.code_version}"
         self._member = Member(context.replica_tag, url, self._side_door.secret, actor, edition)
-        self._fleet = Fleet(Members(board), elastic, (self._member.id, self._answer))
+        self._fleet = Fleet.of(context.app_name, plan, elastic, (self._member.id, self._answer))
         own, adapters = board.part(f"editions/{edition}"), AdapterNames(plan, board)
         self._changes = Changes(self._engine, own, self._fleet, adapters)
         await self._fleet.members.join(self._member)
@@ -67,23 +82,35 @@ class Replica:
         return build_http_app(self._engine, self._door, self.directory)
 
     async def generate(self, request: RequestLike | None = None, /, **fields: Any) -> Result:
-        request = await self._arrived(request, fields)
-        async with self._engine.run(request, streamed=False) as results:
-            return await anext(results)
+        call = await self._arrived(request, fields)
+        async with self._engine.run(await call.request(), streamed=False) as results:
+            return await call.result(await anext(results))
 
     async def stream(
         self, request: RequestLike | None = None, /, **fields: Any
     ) -> AsyncIterator[Result]:
-        request = await self._arrived(request, fields)
-        async with self._engine.run(request, streamed=True) as results:
+        call = await self._arrived(request, fields)
+        async with self._engine.run(await call.request(), streamed=True) as results:
             async for result in results:
-                yield result
+                yield await call.result(result)
+
+    async def export(
+        self, request: Request, build: str, changes: dict[str, Change]
+    ) -> Export | None:
+        """For a decode replica. None if another deploy made it, maybe with another model."""
+        if build != self._plan.build:
+            return None
+        await asyncio.shield(self._changes.adopt(changes))
+        return await self._exporter.export(request)
 
     async def control(self, name: str, /, **arguments: Any) -> Any:
         """A control call, for the model as a whole."""
         if name in OF_ALL:
             return await self._fleet.call(name, arguments)
         if name in CHANGES:
+            if self._plan.is_prefill and name != "set_limits":
+                message = f"call {name} on the model itself: its prefill replicas follow"
+                raise RequestError("unsupported", None, message)
             self._used = True
             return await self._changes.make(name, arguments)
         return await self._engine.control(name, **arguments)
@@ -107,12 +134,14 @@ class Replica:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Serve calls this a few times in each `look_back_period_s`."""
-        if self._autoscaling is None:  # but Serve's config file has its own `autoscaling_config`
+        if (
+            self._plan.autoscaling is None
+        ):  # but Serve's config file has its own `autoscaling_config`
             return {}
         stats, requests = await self._engine.stats(), await self._engine.ask("request_stats")
         in_use = self._engine.was_used() or self._used or self._changes.under_way
         self._used = False
-        return self._autoscaling.pressures(stats, requests) | {"in_use": float(in_use)}
+        return self._plan.autoscaling.pressures(stats, requests) | {"in_use": float(in_use)}
 
     async def __del__(self) -> None:
         if hasattr(self, "_tasks"):  # or it never started
@@ -120,9 +149,9 @@ class Replica:
             with suppress(Exception):  # Ray may be going too
                 await self._fleet.members.remove(self._member)
 
-    async def _arrived(self, given: RequestLike | None, fields: dict[str, Any]) -> Request:
+    async def _arrived(self, given: RequestLike | None, fields: dict[str, Any]) -> FastLogits:
         WAITED.set(fields.pop("_waited", 0.0))
-        return (await addressed(self.directory, given, fields))[1]
+        return FastLogits((await addressed(self.directory, given, fields))[1])
 
     def _accepting(self) -> bool:
         return self._ready and not self._state.is_stopping and self._engine.failure is None
@@ -136,6 +165,8 @@ class Replica:
             return await self._changes.follow(**arguments)
         if name == "drain":
             return await self._drain.now(**arguments)
+        if name == "end_export":
+            return await self._engine.ask(name, arguments["key"])
         if name == "load":
             return self._engine.open_requests if self._accepting() else None
         return await self._engine.control(name, **arguments)

@@ -15,6 +15,7 @@ from tokenloom.engine.cache.hashes import BlockHashes
 from tokenloom.engine.frames import Ints, Step, WorkerInfo
 
 Tables = list[list[int]]  # blocks, by layer group
+Places = list[list[tuple[int, int]]]  # by layer group: (index in the table, block)
 
 
 @dataclass(slots=True)
@@ -142,6 +143,25 @@ class KVCache:
             if reuse.tokens % self.block_size:
                 table.append(group.device.allocate())
                 self._copies += (number, reuse.tables[number][full], table[full])
+
+    def reserve(self, holding: Holding, reuse: Reuse, tokens: int, promised: int) -> Places | None:
+        """Hold what it reuses, and give the other blocks that the token after so many can see.
+
+        None if they would leave fewer than the `promised` ones free.
+        """
+        have, need = len(reuse.tables[0]), self.blocks_for(tokens)
+        firsts = [max(group.first_needed(tokens), have) for group in self._groups]
+        for group, table in zip(self._groups, reuse.tables, strict=True):
+            behind = min(group.first_needed(tokens), have)
+            table[:behind] = [BEHIND] * behind
+        if self.cost(reuse) + need - firsts[self._widest] + promised > self.free_blocks:
+            return None
+        self.attach(holding, reuse)
+        places = []
+        for group, table, first in zip(self._groups, holding.tables, firsts, strict=True):
+            places.append([(index, group.device.allocate()) for index in range(first, need)])
+            table += [BEHIND] * (first - have) + [block for _, block in places[-1]]
+        return places
 
     def seat(self, holding: Holding, slot: int, tokens: Ints) -> None:
         """Tell the worker its blocks, and have others wait for those of these tokens."""

@@ -14,8 +14,8 @@ from tokenloom.engine.request import Request
 def cache_use(
     request: Request, request_id: str, prompt: Prompt, sampling: Sampling, info: WorkerInfo
 ) -> CacheUse | None:
-    shaped = sampling.shifts is not None or request.prompt_table is not None or prompt.start
-    shaped = shaped or sampling.adapter is not None or prompt.encoder_input or prompt.media
+    shaped = sampling.shifts is not None or request.prompt_table is not None
+    shaped |= bool(prompt.start or sampling.adapter or prompt.encoder_input or prompt.media)
     if not (shaped or sampling.scoring or request.warmup or request.keep_cache):
         return None
     return CacheUse(

@@ -36,6 +36,7 @@ class Admission:
         self.encoders = EncoderStage(info, roster)
         self._table, self._kv, self._queue = roster.table, roster.kv, roster.queue
         self.closed = False  # to all but those that have begun, and the scheduler's own
+        self.bar: tuple[int, int] | None = None  # closed from that rank on, which waits for blocks
         self.weights_version = 0
         self.batch_rows = 0  # of a lock-step batch
 
@@ -46,6 +47,11 @@ class Admission:
             return 0
         tokens = self._queue.tokens * min(max(self._seats(), 0) / len(self._queue), 1)
         return min(int(tokens), self._kv.free_blocks * self._kv.block_size)
+
+    @property
+    def promised(self) -> int:
+        """Blocks that the running may yet take."""
+        return self._promises.to_running()
 
     def admit(self, budget: int) -> list[Join]:
         """By rank, until one does not fit, or the prompts before it use up the step's budget."""
@@ -63,7 +69,8 @@ class Admission:
 
     def _consider(self, sequence: Sequence, round_: _Round) -> bool:
         """Seat it, pass it by or make room for it. False if nothing more can be done now."""
-        if self.closed and sequence.key >= 0 and not sequence.has_begun:
+        barred = self.closed or (self.bar is not None and sequence.rank > self.bar)
+        if barred and sequence.key >= 0 and not sequence.has_begun:
             # Behind it may be others that the closing waits for. They are looked for last.
             return round_.idle and self._pass(sequence, round_)
         parent, lock_step = self._parent(sequence), self._policy.lock_step
@@ -80,7 +87,7 @@ class Admission:
         if sequence.job.encoder_input and not (lock_step or self.encoders.has_room(sequence)):
             return False
         if round_.promised is None:
-            round_.promised = self._promises.to_running()
+            round_.promised = self.promised
         if self._awaits_parent(sequence):
             round_.promised += self._promises.to_fork(sequence)
             round_.forks += 1
@@ -182,10 +189,12 @@ class Admission:
         # Whatever it reuses must be held before any block is allocated, which might evict it.
         encoded = self.encoders.share(sequence) if job.encoder_input else 0
         if sequence.wait_time_us is None:
-            sequence.wait_time_us, sequence.cached_tokens = sequence.age_us, reuse.tokens + encoded
+            sequence.remote_tokens = max(sequence.remote_tokens - sequence.paused_tokens, 0)
+            found = reuse.tokens - sequence.remote_tokens
+            sequence.wait_time_us, sequence.cached_tokens = sequence.age_us, found + encoded
             roster.ledger.admitted(sequence)
             if not sample and job.counted:
-                self._kv.count_lookup(reuse.tokens, len(job.prompt))
+                self._kv.count_lookup(found, len(job.prompt))
         if not team:
             sequence.parent = None
         if not roster.resting.pop(sequence.key, None):

@@ -1,4 +1,4 @@
-"""Prompts that are computed here for another deployment. They keep their KV until it has read it."""
+"""Prompts computed here for another deployment. They keep their KV until it has read it."""
 
 import time
 from concurrent.futures import Future

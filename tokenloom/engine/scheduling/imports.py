@@ -1,6 +1,6 @@
 """Prompts whose KV another deployment computes: their blocks are set aside here, and filled there.
 
-The blocks belong to no sequence until the transfer has ended, since a cancel cannot stop its writes.
+The blocks belong to no sequence until the transfer ends, since a cancel cannot stop its writes.
 The sequence then starts as one that was paused would, with all but its last token computed.
 """
 
@@ -12,13 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.engine.cache.kv import Holding
+from tokenloom.engine.cache.kv import Holding, Places
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frames import Step
 from tokenloom.engine.scheduling.scheduler import Scheduler
 from tokenloom.engine.scheduling.sequence import Sequence
 
-Places = list[list[tuple[int, int]]]  # by layer group: (index in the table, block)
 _AHEAD = 1.25  # of max_batch_size: so that a prompt is ready when a slot comes free
 
 

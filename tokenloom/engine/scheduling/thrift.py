@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.engine.frames import Ints, WorkerInfo
 from tokenloom.engine.scheduling.slots import Slots
@@ -56,7 +57,7 @@ class Thrift:
         order = np.argsort(-behind, kind="stable")
         # A draft model must first catch up.
         totals = costs.level + (prices + costs.level * costs.row * behind)[order].cumsum()
-        tried = order[totals <= self._savings]
+        tried: NDArray[np.intp] = order[totals <= self._savings]
         self._savings -= totals[len(tried) - 1] if len(tried) else 0
         self._savings *= len(tried) < len(slots)
         self._records[slots[tried]] /= 2

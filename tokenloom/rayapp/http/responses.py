@@ -29,6 +29,7 @@ _STATUS = {
     "all_tokens_banned": 500,
     "callback_failed": 500,
     "grammar_failed": 500,
+    "worker_crashed": 500,
     "overloaded": 429,
     "timeout": 408,
     "cancelled": 503,

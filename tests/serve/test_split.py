@@ -1,0 +1,109 @@
+"""Prefill and decode in two deployments. The tests share them, in their order."""
+
+import pytest
+import torch
+
+from tests.features.conftest import SETTINGS
+from tests.support import adapters, checkpoints
+from tests.support.handles import actors, application
+from tests.support.mixtures import assert_alike, essence, mixture
+from tests.support.servers import SLOW, eventually, is_idle
+from tokenloom import LLM, RequestError, State
+
+pytestmark = pytest.mark.ray
+GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+# On a machine with one GPU, Ray is told that it has several, which are all that one.
+PREFILL_TP = 1 if torch.cuda.is_available() else 2
+
+
+@pytest.fixture(scope="module")
+def settings(tiny):
+    own = {"served_model_name": "split", "max_loras": 1, "logits_processors": SLOW}
+    return SETTINGS | own | {"model": str(tiny("deep"))}
+
+
+@pytest.fixture(scope="module")
+def unsplit(settings):
+    with LLM(**settings) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def handle(cluster, settings):
+    with application("split") as deploy:
+        yield deploy(settings | {"prefill": {"tp": PREFILL_TP, "max_model_len": 128}})
+
+
+def stats(handle):
+    return handle.stats.remote().result()
+
+
+def assert_both_are_free(handle):
+    eventually(lambda: is_idle(both := stats(handle)) and is_idle(both["prefill"]))
+    assert stats(handle)["prefill"]["kv_transfer"]["remote_running"] == 0
+
+
+def test_split_output_equals_unsplit_with_every_feature(handle, unsplit):
+    requests = mixture(5, 40)
+    results = [response.result() for response in [handle.generate.remote(r) for r in requests]]
+    for index, calm in enumerate(unsplit.generate(requests)):
+        assert_alike(essence(results[index]), essence(calm), f"request {index}")
+    assert_both_are_free(handle)
+    moved, sent = stats(handle)["kv_transfer"], stats(handle)["prefill"]["kv_transfer"]["sent"]
+    assert sent == moved["received"] >= sum(result.aux.remote_prefill for result in results) > 5
+    assert moved["bytes"] > 0 == moved["failed"]
+
+
+def test_decode_computes_only_the_last_token_of_the_prompt(handle, unsplit):
+    handle.iteration_stats.remote().result()
+    result = handle.generate.remote(prompt := list(range(7, 100)), **GREEDY).result()
+    assert essence(result) == essence(unsplit.generate(prompt, **GREEDY))
+    assert (result.aux.remote_prefill, result.aux.cached_tokens) == (True, 0)
+    assert sum(step["context_tokens"] for step in handle.iteration_stats.remote().result()) <= 1
+
+
+def test_a_prompt_beyond_the_limit_of_prefill_gets_an_error_and_no_tokens(handle):
+    result = handle.generate.remote([9] * 200, **GREEDY).result()
+    assert (result.state, result.error.code) == (State.STOPPED, "context_length_exceeded")
+    assert "the prefill deployment" in result.error.message and not result.outputs[0].token_ids
+    assert_both_are_free(handle)
+
+
+def test_a_cancel_during_the_handover_frees_both_sides(handle):
+    from ray import serve
+
+    prefill = serve.get_deployment_handle("split-prefill", "split")
+    prefill.set_limits.remote(max_batch_size=1).result()
+    blocker = prefill.generate.remote("Go", max_tokens=100, logits_processor="slow")
+    eventually(lambda: stats(handle)["prefill"]["running"])
+    response = handle.generate.remote([8] * 50, request_id="handed", **GREEDY)
+    eventually(lambda: stats(handle)["prefill"]["waiting"])
+    assert stats(handle)["kv"]["used_blocks"] == 4
+    assert handle.cancel.remote("handed").result()
+    assert response.result().outputs[0].finish_reason == "cancelled"
+    eventually(lambda: not stats(handle)["prefill"]["waiting"])
+    blocker.cancel()
+    assert_both_are_free(handle)
+    with pytest.raises(RequestError, match="on the model itself"):
+        prefill.unload_lora.remote("any").result()
+
+
+def test_prefill_follows_new_adapters_and_weights(handle, unsplit, tiny, tmp_path):
+    adapter = str(adapters.write(tiny("deep"), tmp_path / "adapter", "usual"))
+    weights = str(checkpoints.write("deep", tmp_path / "weights", seed=1))
+    for call, arguments in ("load_lora", ["tuned", adapter]), ("update_weights", [weights]):
+        getattr(handle, call).remote(*arguments).result()
+        getattr(unsplit, call)(*arguments)
+        result = handle.generate.remote([7] * 40, lora="tuned", **GREEDY).result()
+        assert essence(result) == essence(unsplit.generate([7] * 40, lora="tuned", **GREEDY))
+        assert result.aux.remote_prefill
+
+
+def test_decode_does_the_work_when_prefill_dies_under_it(handle, unsplit):
+    (replica,) = actors("ServeReplica:split:split-prefill")
+    replica.suspend()
+    response = handle.generate.remote([6] * 40, **GREEDY)
+    eventually(lambda: handle.request_stats.remote().result())
+    replica.kill()
+    assert essence(response.result()) == essence(unsplit.generate([6] * 40, **GREEDY))
+    assert not response.result().aux.remote_prefill and is_idle(stats(handle))
