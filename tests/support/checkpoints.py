@@ -72,11 +72,11 @@ FAMILIES = {
 }  # fmt: skip
 
 
-def write(name, folder):
+def write(name, folder, seed=0):
     config = FAMILIES[name]()
     config.bos_token_id, config.eos_token_id = 0, 1
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         model = auto_class(config).from_config(config)
         if name == "flan-t5":
             model.lm_head.weight = torch.nn.Parameter(model.shared.weight.clone())

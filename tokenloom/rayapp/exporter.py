@@ -8,9 +8,10 @@ from typing import Any
 from tokenloom.engine.frames import Handover
 from tokenloom.engine.generation import Generation
 from tokenloom.engine.request import Request
-from tokenloom.rayapp.board import Member
+from tokenloom.rayapp.board import Board, Member, Members
 from tokenloom.rayapp.client import SocketEngine
 from tokenloom.rayapp.crew import Crew
+from tokenloom.rayapp.fleet import Fleet
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,10 @@ class Exporter:
         if generation.done:
             generation.take()
             self._engine.count_open(-1)
+
+
+async def announce_to(decode: Board) -> None:
+    """That a prefill replica is ready, which the decode replicas would see only a little later."""
+    fleet = Fleet(Members(decode), elastic=True)
+    async with fleet.session:
+        await fleet.each("look", {})

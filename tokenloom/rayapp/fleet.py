@@ -26,7 +26,7 @@ _JOINS: dict[str, Callable[[Answers], Any]] = {
     ),
 }
 OF_ALL = OF_A_REQUEST | _JOINS.keys()
-_READINGS = ("stats", "request_stats", "load")
+_READINGS = ("stats", "request_stats", "load", "look")
 _READING_SECONDS = 10.0  # a replica that is stuck must not blind a dashboard to the others
 
 

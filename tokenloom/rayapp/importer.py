@@ -48,7 +48,7 @@ class Importer:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
-        await self._look()
+        await self.look()
         self._spawn(self._keep_looking())
 
     def start(self, tickets: list[Ticket], on_news: Listener) -> list[Generation]:
@@ -133,9 +133,10 @@ class Importer:
     async def _keep_looking(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            await self._look()
+            await self.look()
 
-    async def _look(self) -> None:
+    async def look(self) -> None:
+        """At whether any prefill replica takes requests."""
         loads = await self._fleet.each("load", {})
         self._available = any(isinstance(load, int) for load in loads.values())
         for useless in () if self._available else self._imports.values():

@@ -52,7 +52,7 @@ class ModelPlan:
     router: str = "load"
     prefill: "ModelPlan | None" = None
     min_prompt_tokens: int = 2  # of those that go to `prefill`
-    is_prefill: bool = False
+    serves: str | None = None  # of a prefill deployment: the one that decodes
     build: str = field(default_factory=lambda: secrets.token_hex(8))  # tells it from the next
 
     @classmethod
@@ -80,7 +80,7 @@ class ModelPlan:
         dropped = {"prefill", *_ONLY_FOR_DECODE, *(CACHE_SIZES if own.keys() & CACHE_SIZES else ())}
         settings = {k: v for k, v in _our_names(inherited).items() if k not in dropped} | own
         plan = ModelPlan.of(settings | {"served_model_name": f"{self.name}-prefill"})
-        plan = dataclasses.replace(plan, build=self.build, is_prefill=True)
+        plan = dataclasses.replace(plan, build=self.build, serves=self.deployment)
         return dataclasses.replace(self, prefill=plan, **shortest)
 
     def on(self, device: str) -> "ModelPlan":

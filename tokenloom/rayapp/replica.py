@@ -20,7 +20,7 @@ from tokenloom.rayapp.changes import CHANGES, Change, Changes
 from tokenloom.rayapp.client import WAITED
 from tokenloom.rayapp.crew import Crew
 from tokenloom.rayapp.draining import Drain
-from tokenloom.rayapp.exporter import Export, Exporter
+from tokenloom.rayapp.exporter import Export, Exporter, announce_to
 from tokenloom.rayapp.fast_logits import FastLogits
 from tokenloom.rayapp.fleet import OF_ALL, Fleet
 from tokenloom.rayapp.handle_calls import addressed, with_control_calls
@@ -49,10 +49,11 @@ class Replica:
         """Without a `door` it is behind a gateway."""
         self.model_name, self._plan = plan.name, plan
         self._state, self._ready, self._used = ServeState(), False, False
+        self._importer: Importer | None = None
         self._door = door and door.at(await self._state.http_host(), self._state.has_route)
         self.directory, self._crew = (
             Directory([self]),
-            Crew(layout, split=bool(prefill or plan.is_prefill)),
+            Crew(layout, split=bool(prefill or plan.serves)),
         )
         self._engine = engine = await self._crew.start()
         self._user_config = UserConfig(engine)
@@ -61,7 +62,8 @@ class Replica:
         await self._join(plan, elastic=door is None or plan.autoscaling is not None)
         self._exporter = Exporter(engine, self._crew, self._member, plan.config.tp)
         if prefill and (fleet := self._fleet.prefill):
-            await Importer(engine, self._crew, self._changes, plan, prefill, fleet).open()
+            self._importer = Importer(engine, self._crew, self._changes, plan, prefill, fleet)
+            await self._importer.open()
         self._tasks = [asyncio.create_task(RayMetrics(plan.name).follow(engine))]
         show_requests()
         gc.freeze()
@@ -108,7 +110,7 @@ class Replica:
         if name in OF_ALL:
             return await self._fleet.call(name, arguments)
         if name in CHANGES:
-            if self._plan.is_prefill and name != "set_limits":
+            if self._plan.serves and name != "set_limits":
                 message = f"call {name} on the model itself: its prefill replicas follow"
                 raise RequestError("unsupported", None, message)
             self._used = True
@@ -127,6 +129,8 @@ class Replica:
             await self._changes.catch_up(starting=True)
             self._tasks.append(asyncio.create_task(self._changes.keep_up()))
             self._ready = True
+            if decode := self._plan.serves:
+                await announce_to(Board.of(serve.get_replica_context().app_name, decode))
 
     async def check_health(self) -> None:
         if self._engine.failure is not None and not self._drain.was_asked:
@@ -165,6 +169,8 @@ class Replica:
             return await self._changes.follow(**arguments)
         if name == "drain":
             return await self._drain.now(**arguments)
+        if name == "look":
+            return self._importer and await self._importer.look()
         if name == "end_export":
             return await self._engine.ask(name, arguments["key"])
         if name == "load":
