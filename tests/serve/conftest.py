@@ -2,6 +2,7 @@ import json
 import os
 
 import pytest
+import torch
 
 from tests.support.servers import ROOT, SLOW, free_port, served
 
@@ -39,7 +40,11 @@ def cluster():
     from ray import serve
 
     port = free_port()
-    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
+    with pytest.MonkeyPatch.context() as patch:
+        if (gpus := torch.cuda.device_count()) == 1:  # it stands in for two
+            gpus, only = 2, os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+            patch.setenv("CUDA_VISIBLE_DEVICES", f"{only},{only}")
+        ray.init(num_cpus=4, num_gpus=gpus, include_dashboard=False, log_to_driver=False)
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     yield f"http://127.0.0.1:{port}"
     serve.shutdown()
@@ -69,7 +74,7 @@ def command_line_process(tiny_settings, audited):
     flags = [
         "--served-model-name=tiny", "--dtype=float32", "--max-num-seqs=4",
         f"--kv-cache-tokens={1 << 20}", f'--hf-overrides={{"max_position_embeddings": {1 << 20}}}',
-        f"--logits-processors={json.dumps(SLOW)}", "--reader-timeout=2", "--drain-timeout=6",
+        f"--logits-processors={json.dumps(SLOW)}", "--reader-timeout=2", "--drain-timeout=10",
     ]  # fmt: skip
     with served(tiny_settings["model"], *flags, **audited) as process:
         yield process

@@ -83,6 +83,8 @@ def tour(door, submit):
 
 def test_every_call_gives_what_llms_gives(doors):
     expected, logits = tour(*doors["LLM"])
+    assert not expected["info"][0]["capabilities"]["fast_logits"]
+    expected["info"][0]["capabilities"]["fast_logits"] = True  # it needs Ray's object store
     for door in "handle", "HTTP":
         found, captured = tour(*doors[door])
         assert found == expected, door

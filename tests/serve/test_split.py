@@ -12,8 +12,7 @@ from tokenloom import LLM, RequestError, State
 
 pytestmark = pytest.mark.ray
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
-# On a machine with one GPU, Ray is told that it has several, which are all that one.
-PREFILL_TP = 1 if torch.cuda.is_available() else 2
+PREFILL_TP = 1 if torch.cuda.is_available() else 2  # NCCL wants a GPU for each rank
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +28,12 @@ def unsplit(settings):
 
 
 @pytest.fixture(scope="module")
-def handle(cluster, settings):
+def others(cluster):
+    return actors("WorkerActor")
+
+
+@pytest.fixture(scope="module")
+def handle(others, settings):
     with application("split") as deploy:
         yield deploy(settings | {"prefill": {"tp": PREFILL_TP, "max_model_len": 128}})
 
@@ -97,6 +101,20 @@ def test_prefill_follows_new_adapters_and_weights(handle, unsplit, tiny, tmp_pat
         result = handle.generate.remote([7] * 40, lora="tuned", **GREEDY).result()
         assert essence(result) == essence(unsplit.generate([7] * 40, lora="tuned", **GREEDY))
         assert result.aux.remote_prefill
+
+
+def test_a_stream_outlives_the_workers_of_both_sides(handle, others, unsplit):
+    request = {"prompt": [5] * 40, "seed": 3, "max_tokens": 25, "ignore_eos": True, "lora": "tuned"}
+    deltas = handle.options(stream=True).stream.remote(request, logits_processor="slow")
+    first = next(deltas)
+    for worker in actors("WorkerActor") - others:
+        worker.kill()
+    deltas = [first, *deltas]
+    tokens = [token for delta in deltas for token in delta.outputs[0].token_ids]
+    assert tokens == unsplit.generate(request).outputs[0].token_ids and deltas[-1].aux.pauses
+    later = handle.generate.remote([4] * 40, **GREEDY).result()
+    assert essence(later) == essence(unsplit.generate([4] * 40, **GREEDY))
+    assert later.aux.remote_prefill
 
 
 def test_decode_does_the_work_when_prefill_dies_under_it(handle, unsplit):

@@ -170,7 +170,7 @@ class Replica:
         if name == "drain":
             return await self._drain.now(**arguments)
         if name == "look":
-            return self._importer and await self._importer.look()
+            return await self._importer.look() if self._importer else None
         if name == "end_export":
             return await self._engine.ask(name, arguments["key"])
         if name == "load":
