@@ -19,6 +19,7 @@ SMALL = {
 }  # fmt: skip
 REAL = [SMOL, DISTILGPT2]
 TINY = ["llama", "llama-tied", "mistral", "qwen2", "qwen3", "gpt2"]
+TINY += ["mixtral", "qwen3-moe", "gemma3", "phi3"]
 
 
 @pytest.fixture(
@@ -97,9 +98,15 @@ def test_on_the_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_logprobs_are_within_twice_transformers_own_error(tiny, dtype):
-    folder, prefix = tiny("wide"), random_ids(1024, 0, 9000)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        ("wide", torch.float16),
+        *((name, torch.bfloat16) for name in ("wide", "wide-moe", "wide-gemma3", "wide-phi3")),
+    ],
+)
+def test_16_bit_logprobs_are_within_twice_transformers_own_error(tiny, family, dtype):
+    folder, prefix = tiny(family), random_ids(1024, 0, 9000)
     exact, rounded = reference(folder, torch.float32, "cuda"), reference(folder, dtype, "cuda")
     batches = {
         "one row, split KV": [random_ids(3000, 1, 9000)],

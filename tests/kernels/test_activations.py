@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from tests.support.triton_kernels import HALF, assert_near, randn, triton_kernels
 from tokenloom.kernels.cpu import TorchKernels
-from tokenloom.kernels.data import Activation
+from tokenloom.kernels.data import Activation, Norm
 
 FORMULAS = {
     Activation.GELU: F.gelu,
@@ -20,3 +20,11 @@ def test_each_product_applies_the_activation(activation, rows, dtype):
     expected = FORMULAS[activation](x.double() @ weight.double().T)
     for kernels in TorchKernels(), triton_kernels():
         assert_near(kernels.linear(x, weight, activation=activation), expected, dtype)
+
+
+def test_a_norm_with_float32_weights_adds_into_the_residual():
+    (x, residual), gain = randn(2, 3, 72, dtype=HALF), randn(72)
+    expected = residual + F.rms_norm(x.double(), [72], gain.double(), 1e-6)
+    for kernels in TorchKernels(), triton_kernels():
+        kernels.normalize(x, Norm(gain, None, 1e-6), got := residual.clone())
+        assert_near(got, expected, HALF)

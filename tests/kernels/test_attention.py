@@ -157,11 +157,11 @@ def test_long_prefixes_win_over_the_short_one_that_they_share():
 
 
 @pytest.mark.parametrize("heads", [Heads(16, 2, 128), Heads(3, 3, 80)])
-@pytest.mark.parametrize(("rotate", "normalize"), [(True, True), (True, False), (False, False)])
+@pytest.mark.parametrize(("rotate", "normalize"), [(1, True), (1, False), (0.75, True), (0, False)])
 def test_rope_and_store_matches_its_reference_and_skips_padding(heads, rotate, normalize):
     qkv = randn(7, (heads.query + 2 * heads.kv) * heads.dim, dtype=HALF)
     slots, places = ints([0, 0, 0, 1, 1, 0, 0]), ints([15, 16, 17, 3, 40, 0, 1])
-    rotary = randn(41, heads.dim) if rotate else None
+    rotary = randn(41, int(heads.dim * rotate)) if rotate else None
     gains = randn(2, heads.dim, dtype=HALF)
 
     def run(kernels, rows, dtype):

@@ -16,11 +16,12 @@ USES = {
     "qkv": ((264, 40, 40), Activation.NONE),
     "residual": ((264,), Activation.NONE),
     "swiglu": ((136, 136), Activation.SWIGLU),
+    "geglu": ((72, 72), Activation.GEGLU),
     "gelu": ((90,), Activation.GELU_TANH),
 }
 CASES = [
     ("qkv", 40, HALF), ("swiglu", 150, HALF), ("swiglu", 5, torch.float32),
-    ("residual", 5, torch.float32), ("gelu", 1, HALF),
+    ("residual", 5, torch.float32), ("gelu", 1, HALF), ("geglu", 3, HALF),
 ]  # fmt: skip
 if DEVICE.type == "cuda":  # the interpreter is too slow for all
     CASES = list(product(USES, (1, 5, 40, 150), (HALF, torch.float32)))

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers, with a byte-level tokenizer."""
 
 import json
+from copy import deepcopy
 
 import torch
 import transformers as hf
@@ -36,6 +37,25 @@ ROPES = {
     },
     "yarn": {"rope_type": "yarn", "factor": 8.0, **_TRAINED},
 }  # fmt: skip
+_WIDE = {
+    "vocab_size": 9000, "hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 3,
+    "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 4096,
+}  # fmt: skip
+_GEMMA = _SMALL | {
+    "num_hidden_layers": 3, "head_dim": 32, "query_pre_attn_scalar": 200, "sliding_window": 20,
+    "sliding_window_pattern": 2, "final_logit_softcapping": 8.0, "rope_theta": 250000.0,
+    "rope_local_base_freq": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}  # fmt: skip
+_TOWER = {
+    "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2,
+    "image_size": 28, "patch_size": 14,
+}  # fmt: skip
+_PHI_TOKENS = {"pad_token_id": 0, "eos_token_id": 1}
+_PHI = _SMALL | _PHI_TOKENS | {"partial_rotary_factor": 0.75}
+_LONGROPE = {
+    "rope_type": "longrope", "rope_theta": 2000.0, "short_factor": [1, 1.1, 1.3, 1.5, 2, 2.5],
+    "long_factor": [1.2, 2, 3, 5, 7, 9],
+}  # fmt: skip
 FAMILIES = {
     "llama": lambda: hf.LlamaConfig(**_SMALL),
     "llama-tied": lambda: hf.LlamaConfig(
@@ -46,6 +66,24 @@ FAMILIES = {
         **_SMALL, use_sliding_window=True, sliding_window=20, max_window_layers=1
     ),
     "qwen3": lambda: hf.Qwen3Config(**_SMALL, head_dim=32),
+    "mixtral": lambda: hf.MixtralConfig(**_SMALL, num_local_experts=4, sliding_window=24),
+    "qwen3-moe": lambda: hf.Qwen3MoeConfig(
+        **_SMALL | {"num_hidden_layers": 3}, head_dim=32, num_experts=6, num_experts_per_tok=3,
+        moe_intermediate_size=40, mlp_only_layers=[1], norm_topk_prob=True,
+    ),
+    "qwen3-moe-sparse": lambda: hf.Qwen3MoeConfig(
+        **_SMALL, num_experts=5, num_experts_per_tok=2, moe_intermediate_size=32,
+        decoder_sparse_step=2, use_sliding_window=True, sliding_window=20,
+    ),
+    "gemma3": lambda: hf.Gemma3TextConfig(**deepcopy(_GEMMA)),
+    "gemma3-multimodal": lambda: hf.Gemma3Config(
+        text_config=deepcopy(_GEMMA) | {"final_logit_softcapping": None}, vision_config=_TOWER,
+        mm_tokens_per_image=4,
+    ),
+    "phi3": lambda: hf.Phi3Config(**_PHI, sliding_window=24),
+    "phi3-long": lambda: hf.Phi3Config(
+        **_PHI, original_max_position_embeddings=64, rope_parameters=dict(_LONGROPE)
+    ),
     "gpt2": lambda: hf.GPT2Config(vocab_size=VOCAB, n_embd=96, n_layer=2, n_head=4),
     # For pipelines: stages with different layer groups, and a head that only the embedding stores.
     "deep": lambda: hf.Qwen2Config(
@@ -53,9 +91,18 @@ FAMILIES = {
         sliding_window=20, max_window_layers=3,
     ),
     # Wide enough for the GPU's tiles and splits to be those of a real model.
-    "wide": lambda: hf.Qwen3Config(
-        vocab_size=9000, hidden_size=1024, intermediate_size=2816, num_hidden_layers=3,
-        num_attention_heads=16, num_key_value_heads=4, max_position_embeddings=4096,
+    "wide": lambda: hf.Qwen3Config(**_WIDE),
+    "wide-moe": lambda: hf.Qwen3MoeConfig(
+        **_WIDE, num_experts=32, num_experts_per_tok=4, moe_intermediate_size=192,
+        norm_topk_prob=True,
+    ),
+    "wide-gemma3": lambda: hf.Gemma3TextConfig(
+        **_WIDE | {"num_attention_heads": 8}, sliding_window=512, sliding_window_pattern=2,
+        query_pre_attn_scalar=2048,
+    ),
+    "wide-phi3": lambda: hf.Phi3Config(
+        **_WIDE | _PHI_TOKENS | {"hidden_size": 768, "num_attention_heads": 8},
+        partial_rotary_factor=0.75, sliding_window=2047,
     ),
     "t5": lambda: hf.T5Config(**_T5),
     "flan-t5": lambda: hf.T5Config(
@@ -78,12 +125,13 @@ def write(name, folder):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = auto_class(config).from_config(config)
+        width = getattr(config, "text_config", config).hidden_size
         if name == "flan-t5":
             model.lm_head.weight = torch.nn.Parameter(model.shared.weight.clone())
         # Large weights, and norms and biases that differ: or a swapped one would go unnoticed.
         for key, parameter in model.named_parameters():
             if parameter.dim() > 1:
-                parameter.normal_(0, 1.5 / config.hidden_size**0.5)
+                parameter.normal_(0, 1.5 / width**0.5)
             else:
                 parameter.normal_(0 if key.endswith("bias") else 1, 0.2)
         if config.is_encoder_decoder:

@@ -41,6 +41,7 @@ class Heads:
     kv: int
     dim: int
     scaled: bool = True  # their scores are divided by the root of `dim`
+    divisor: float = 0.0  # in place of that root
 
     @property
     def group(self) -> int:
@@ -48,6 +49,8 @@ class Heads:
 
     @property
     def scale(self) -> float:
+        if self.divisor:
+            return 1 / self.divisor
         return self.dim**-0.5 if self.scaled else 1.0
 
 

@@ -20,6 +20,7 @@ from tokenloom.kernels.data import (
     Shape,
     Tokens,
 )
+from tokenloom.kernels.experts import Mixture
 
 
 class Attention(Protocol):
@@ -59,7 +60,8 @@ class Kernels(Protocol):
         An id past the vocabulary keeps what `out` holds, on the rank whose `first` is 0.
         """
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """Added into `residual` if there is one."""
 
     def linear(
         self,
@@ -85,7 +87,16 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Normalise and rotate queries and keys, cache keys and values, and return the queries.
 
-        `rotary` is float32 [positions, head dim]: cosines, then sines. `qkv` may be overwritten.
+        `rotary` is float32 [positions, dimensions that turn]: cosines, then sines. Those are the
+        first of a head. `qkv` may be overwritten.
+        """
+
+    def mix_experts(
+        self, hidden: Tensor, norm: Norm, mixture: Mixture, count: Tensor, add: bool
+    ) -> None:
+        """Add to `hidden`, or put in its place, what each token's experts make of its RMS norm.
+
+        The rows from `count`, int32 [1], on are padding, and may be left with anything.
         """
 
     def penalize(self, logits: Tensor, draws: Draws, history: History, settings: Tensor) -> None:

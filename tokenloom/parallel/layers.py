@@ -20,6 +20,7 @@ class Piece:
     shape: tuple[int, ...]  # of the whole tensor
     part: tuple[range, ...]  # along each axis
     transposed: bool = False  # stored with its axes swapped
+    offset: float = 0.0  # added to what is stored
 
 
 @dataclass
@@ -43,6 +44,12 @@ class Weights:
 
     def whole(self, name: str, *shape: int) -> Tensor:
         return self.stacked(Piece(name, shape, tuple(map(range, shape))))
+
+    def shifted(self, name: str, size: int, offset: float) -> Tensor:
+        """A vector plus `offset`, in float32: 16 bits would round the sum."""
+        parameter = torch.empty(size, device=self.device, dtype=torch.float32)
+        self.pieces.append((Piece(name, (size,), (range(size),), offset=offset), parameter))
+        return parameter
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,12 @@ class RowLinear(Linear):
             Piece(f"{layer}.weight", shape, (range(shape[0]), share), weights.transposed_linears)
         )
         self._bias = weights.whole(f"{layer}.bias", shape[0]) if bias else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The sum alone."""
+        y = self.product(x, self._weight, self._bias if self._group.rank == 0 else None)
+        self._group.all_reduce(y)
+        return y
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         if self._group.rank == 0:  # the bias and the old residual enter the sum once

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tokenloom.engine.models.spec import ModelSpec
 
+NOT_ON_EXPERTS = "experts and their routers take no adapter: adapt attention alone, or merge it"
 _BFLOAT16_LIMIT = 3.38e38
 
 
@@ -78,10 +79,13 @@ def linear_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
     qkv = zip(names.qkv, widths if len(names.qkv) > 1 else [sum(widths)], strict=True)
     shapes = {name: (outputs, hidden) for name, outputs in qkv}
     shapes[names.attention_out] = hidden, widths[0]
-    shapes |= dict.fromkeys(names.mlp_in, (spec.inner_size, hidden))
-    shapes[names.mlp_out] = hidden, spec.inner_size
-    layers = map(names.layer.format, range(len(spec.windows)))
-    return {layer + name: shape for layer in layers for name, shape in shapes.items()}
+    mlp = {name: (outputs, hidden) for name, _, outputs in spec.mlp_in_stretches}
+    mlp[names.mlp_out] = hidden, spec.inner_size
+    return {
+        names.layer.format(layer) + name: shape
+        for layer in range(len(spec.windows))
+        for name, shape in (shapes if spec.has_experts(layer) else shapes | mlp).items()
+    }
 
 
 def qkv_widths(spec: ModelSpec) -> list[int]:

@@ -11,12 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from tokenloom.engine.adapters.adapter import Adapter, AdapterError, Pair, Target, linear_shapes
+from tokenloom.engine.adapters.adapter import (
+    NOT_ON_EXPERTS,
+    Adapter,
+    AdapterError,
+    Pair,
+    Target,
+    linear_shapes,
+)
 from tokenloom.engine.checkpoint import find_folder, read_json
 from tokenloom.engine.errors import ConfigError, quoted
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_OF_EXPERTS = re.compile(r"\.(experts|gate)\.")
 _DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 # Each option that is applied, with its types and PEFT's default.
 _APPLIED: dict[str, tuple[tuple[type, ...], Any]] = {
@@ -99,6 +107,8 @@ class _Tensors:
 def _options(config: dict[str, Any]) -> dict[str, Any]:
     for name, value in sorted(config.items(), key=lambda entry: entry[0] != "peft_type"):
         known = name in _APPLIED or name in _IDLE or value in _ONLY.get(name, ())
+        if value and name == "target_parameters":  # which is how PEFT adapts experts
+            raise AdapterError(f"{CONFIG} sets {name} to {quoted(value)}, but {NOT_ON_EXPERTS}")
         if value and not known:
             raise AdapterError(
                 f"{CONFIG} sets {quoted(name)} to {quoted(value)}, which is not supported: only "
@@ -124,10 +134,11 @@ def _pairs(tensors: _Tensors, options: dict[str, Any], target: Target) -> Iterat
             unmatched.append(key)
     if unmatched:
         more = f" and {len(unmatched) - 3} more" if len(unmatched) > 3 else ""
-        raise AdapterError(
-            f"it has {', '.join(ascii(key[:200]) for key in unmatched[:3])}{more}; only lora_A and "
-            "lora_B weights of this model's attention and MLP layers apply"
-        )
+        reason = "only lora_A and lora_B weights of this model's attention and MLP layers apply"
+        if target.spec.experts and any(map(_OF_EXPERTS.search, unmatched)):
+            reason = NOT_ON_EXPERTS
+        some = ", ".join(ascii(key[:200]) for key in unmatched[:3])
+        raise AdapterError(f"it has {some}{more}; {reason}")
     if not keys:
         raise AdapterError(f"{WEIGHTS} holds no tensors")
     for module, halves in keys.items():

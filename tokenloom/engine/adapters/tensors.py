@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.engine.adapters.adapter import (
+    NOT_ON_EXPERTS,
     Adapter,
     AdapterError,
     Pair,
@@ -84,6 +85,8 @@ def _pairs(weights: NDArray[Any], config: NDArray[Any], target: Target) -> Itera
             )
         target.check_rank(f"row {index}", rank)
         at, stretches = spec.names.layer.format(layer), modules[module]
+        if at + stretches[0][0] not in shapes:
+            raise AdapterError(f"row {index} of config names module {module}, but {NOT_ON_EXPERTS}")
         widths = [width for _, _, width in stretches]
         middle = rank * shapes[at + stretches[0][0]][1]
         if len(row) < (end := middle + rank * sum(widths)) or row[end:].any():
@@ -107,8 +110,6 @@ def _modules(spec: ModelSpec) -> list[list[_Stretch]]:
         qkv = list(zip(names.qkv * 3, [0, *accumulate(widths[:2])], widths, strict=True))
     else:
         qkv = [(name, 0, width) for name, width in zip(names.qkv, widths, strict=True)]
-    others = [
-        (names.attention_out, 0, hidden), (names.mlp_in[0], 0, inner), (names.mlp_out, 0, hidden),
-        (names.mlp_in[-1], 0, inner),
-    ]  # fmt: skip
+    mlp_in = [(name, first, inner) for name, first, _ in spec.mlp_in_stretches]
+    others = [(names.attention_out, 0, hidden), mlp_in[0], (names.mlp_out, 0, hidden), mlp_in[-1]]
     return [qkv, *([stretch] for stretch in qkv + others)]

@@ -25,4 +25,8 @@ def draft_costs(spec: ModelSpec, draft: ModelSpec | None, gpu: bool, tp: int) ->
         return (layers * model.layer_parameters + head) / tp + layers * device.layer
 
     keys = 2 * len(spec.windows) * spec.kv_heads * spec.head_dim / tp
-    return DraftCosts(1 / device.rows, keys / step(spec), step(draft) / step(spec) if draft else 0)
+    row = 1 / device.rows
+    if experts := spec.experts:  # in a small batch, another row reads other experts
+        own = 3 * spec.hidden_size * experts.inner_size * experts.active * len(experts.layers)
+        row += own * (1 - experts.active / experts.count) / tp / step(spec)
+    return DraftCosts(row, keys / step(spec), step(draft) / step(spec) if draft else 0)

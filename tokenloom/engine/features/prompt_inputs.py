@@ -41,7 +41,7 @@ class PromptTable(BySlot[tuple[Ints, NDArray[np.float32]]]):
     def __init__(self, tools: Toolkit, preparations: Preparations) -> None:
         super().__init__()
         self._hidden, self._vocab_size = tools.hidden, tools.vocab_size
-        self._preparations = preparations
+        self._preparations, self._scale = preparations, tools.spec.embedding_scale
 
     def state(self, join: Join) -> tuple[Ints, NDArray[np.float32]] | None:
         prepared = self._preparations.of(join)
@@ -54,7 +54,8 @@ class PromptTable(BySlot[tuple[Ints, NDArray[np.float32]]]):
         for (slot, first, start, size), (rows, table) in self.chunks(batch):
             own = rows[start : start + size]
             if len(at := np.flatnonzero(own >= 0)):
-                values = upload(table[own[at]], hidden.device).to(hidden.dtype)
+                # The model scales all rows, and these are given as its first layer should see them.
+                values = upload(table[own[at]] / self._scale, hidden.device).to(hidden.dtype)
                 hidden.index_copy_(0, upload(first + at, hidden.device), values)
             if start + size >= len(rows):
                 self.leave([slot])

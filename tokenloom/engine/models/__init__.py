@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenloom.engine.errors import ConfigError, quoted
-from tokenloom.engine.models import bart, gpt2, llama, t5, vision
+from tokenloom.engine.models import bart, gemma, gpt2, llama, mixtral, phi, t5, vision
 from tokenloom.engine.models.spec import ModelSpec, Settings
 
 _FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
@@ -12,6 +12,11 @@ _FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "MistralForCausalLM": llama.mistral,
     "Qwen2ForCausalLM": llama.qwen2,
     "Qwen3ForCausalLM": llama.qwen3,
+    "MixtralForCausalLM": mixtral.mixtral,
+    "Qwen3MoeForCausalLM": mixtral.qwen3_moe,
+    "Gemma3ForCausalLM": gemma.gemma3_text,
+    "Gemma3ForConditionalGeneration": gemma.gemma3,
+    "Phi3ForCausalLM": phi.phi3,
     "GPT2LMHeadModel": gpt2.gpt2,
     "T5ForConditionalGeneration": t5.t5,
     "T5WithLMHeadModel": t5.t5,

@@ -13,6 +13,7 @@ from tokenloom.engine.models.spec import ModelSpec, Rope
 from tokenloom.kernels.data import Activation, Heads, LayerCache, Norm, Tokens
 from tokenloom.kernels.interface import Kernels
 from tokenloom.parallel.collectives import Group
+from tokenloom.parallel.experts import ExpertLayer
 from tokenloom.parallel.layers import ColumnLinear, Outputs, RowLinear, VocabularyTable, Weights
 from tokenloom.parallel.shards import aligned_share, head_share
 
@@ -47,11 +48,10 @@ class Stack:
             heads, _ = head_share(spec.query_heads, spec.kv_heads, group.rank, group.size)
             self._bias = BiasByDistance(spec.relative_bias, weights, spec.query_heads, heads)
         self.convolutions = Convolutions(spec, weights) if spec.features else None
-        self._rotary = _rotary_table(spec.rope, length, weights.device) if spec.rope else None
-        self._layers = {
-            index: Layer(spec, names.layer.format(index), kernels, weights, group)
-            for index in layers
-        }
+        self._rotary = self._window_rotary = _rotary_table(spec.rope, length, weights.device)
+        if spec.window_rope:
+            self._window_rotary = _rotary_table(spec.window_rope, length, weights.device)
+        self._layers = {index: Layer(spec, index, kernels, weights, group) for index in layers}
         if names.final_norm and layers.stop == len(spec.windows):
             self._norm = _norm(spec, weights, names.final_norm, size)
         self.windows = [spec.windows[index] for index in layers]
@@ -76,12 +76,13 @@ class Stack:
             bias = self._bias()
             caches = [replace(kv, bias=bias) for kv in caches]
         for (index, layer), kv in zip(self._layers.items(), caches, strict=True):
-            layer.attention(hidden, tokens, kv, self._rotary, attend)
+            rotary = self._window_rotary if kv.window else self._rotary
+            layer.attention(hidden, tokens, kv, rotary, attend)
             probe(f"layers.{index}.attention", hidden)
             if kv.cross is not None:
                 layer.cross_attention(hidden, kv.cross, attend)
                 probe(f"layers.{index}.cross_attention", hidden)
-            layer.mlp(hidden)
+            layer.mlp(hidden, tokens)
             probe(f"layers.{index}.mlp", hidden)
 
     def normalize(self, hidden: Tensor) -> Tensor:
@@ -126,18 +127,24 @@ class Decoder(Stack):
         logits = self._head.logits(hidden, self._norm)
         if self._spec.logit_scale != 1:
             logits *= self._spec.logit_scale
+        if cap := self._spec.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
         return logits if self._logit_bias is None else logits.add_(self._logit_bias)
 
 
 class Layer:
     def __init__(
-        self, spec: ModelSpec, at: str, kernels: Kernels, weights: Weights, group: Group
+        self, spec: ModelSpec, index: int, kernels: Kernels, weights: Weights, group: Group
     ) -> None:
         names, hidden, dim = spec.names, spec.hidden_size, spec.head_dim
+        at = names.layer.format(index)
         queries, kv = head_share(spec.query_heads, spec.kv_heads, group.rank, group.size)
-        inner = aligned_share(spec.inner_size, group.rank, group.size)
         self._heads = _heads(spec, group.rank, group.size)
         self._kernels, self._post_norm = kernels, spec.post_norm
+        self._attention_out_norm, self._mlp_out_norm = (
+            _norm(spec, weights, at + name, hidden) if name else None
+            for name in names.output_norms or ("", "")
+        )
 
         self._attention_norm = _norm(spec, weights, at + names.attention_norm, hidden)
         qkv = _qkv_outputs(spec, at, names.qkv, queries, kv)
@@ -160,7 +167,15 @@ class Layer:
             self._cross_out = attention_out(cross.out)
 
         self._mlp_norm = _norm(spec, weights, at + names.mlp_norm, hidden)
-        mlp_in = [Outputs(at + name, spec.inner_size, inner) for name in names.mlp_in]
+        self._experts = None
+        if spec.has_experts(index):
+            self._experts = _expert_layer(spec, at, kernels, weights, group)
+            return
+        inner = aligned_share(spec.inner_size, group.rank, group.size)
+        mlp_in = [
+            Outputs(at + name, total, range(first + inner.start, first + inner.stop))
+            for name, first, total in spec.mlp_in_stretches
+        ]
         self._mlp_in = ColumnLinear(kernels, weights, hidden, mlp_in, spec.mlp_bias)
         self._activation = Activation[spec.activation or ("SWIGLU" if mlp_in[1:] else "GELU_TANH")]
         self._mlp_out = RowLinear(
@@ -180,7 +195,10 @@ class Layer:
         query = self._kernels.rope_and_store(
             qkv, self._heads, tokens, cache, rotary, self._qk_norms
         )
-        self._add(hidden, self._attention_out, attend(query, cache), self._attention_norm)
+        mixed = attend(query, cache)
+        self._add(
+            hidden, self._attention_out, mixed, self._attention_norm, self._attention_out_norm
+        )
 
     def store_encoded(self, encoded: Tensor, tokens: Tokens, cache: LayerCache) -> None:
         heads = replace(self._heads, query=0)
@@ -190,27 +208,49 @@ class Layer:
 
     def cross_attention(self, hidden: Tensor, cache: LayerCache, attend: Attend) -> None:
         query = self._cross_query(hidden, self._before(self._cross_norm))
-        self._add(hidden, self._cross_out, attend(query, cache), self._cross_norm)
+        self._add(hidden, self._cross_out, attend(query, cache), self._cross_norm, None)
 
-    def mlp(self, hidden: Tensor) -> None:
+    def mlp(self, hidden: Tensor, tokens: Tokens) -> None:
+        if self._experts is not None:
+            self._experts.add_to(hidden, self._mlp_norm, tokens.count)
+            return
         inner = self._mlp_in(hidden, self._before(self._mlp_norm), self._activation)
-        self._add(hidden, self._mlp_out, inner, self._mlp_norm)
+        self._add(hidden, self._mlp_out, inner, self._mlp_norm, self._mlp_out_norm)
 
     def _before(self, norm: Norm) -> Norm | None:
         return None if self._post_norm else norm
 
-    def _add(self, hidden: Tensor, out: RowLinear, x: Tensor, norm: Norm) -> None:
-        out.add_to(hidden, x)
+    def _add(
+        self, hidden: Tensor, out: RowLinear, x: Tensor, norm: Norm, out_norm: Norm | None
+    ) -> None:
+        if out_norm is None:
+            out.add_to(hidden, x)
+        else:
+            self._kernels.normalize(out(x), out_norm, residual=hidden)
         if self._post_norm:
             hidden.copy_(self._kernels.normalize(hidden, norm))
 
 
 def _heads(spec: ModelSpec, rank: int, size: int) -> Heads:
     queries, kv = head_share(spec.query_heads, spec.kv_heads, rank, size)
-    return Heads(len(queries), len(kv), spec.head_dim, spec.scaled_attention)
+    return Heads(len(queries), len(kv), spec.head_dim, spec.scaled_attention, spec.score_divisor)
+
+
+def _expert_layer(
+    spec: ModelSpec, at: str, kernels: Kernels, weights: Weights, group: Group
+) -> ExpertLayer:
+    assert spec.experts is not None and spec.names.experts is not None
+    experts, (block, *parts) = spec.experts, spec.names.experts
+    names = [[f"{at}{block}.experts.{n}.{part}" for part in parts] for n in range(experts.count)]
+    return ExpertLayer(
+        kernels, weights, group, f"{at}{block}.gate", names,
+        (experts.inner_size, spec.hidden_size), experts.active, experts.renormalized,
+    )  # fmt: skip
 
 
 def _norm(spec: ModelSpec, weights: Weights, name: str, size: int) -> Norm:
+    if spec.norm_offset:
+        return Norm(weights.shifted(f"{name}.weight", size, spec.norm_offset), None, spec.norm_eps)
     bias = weights.whole(f"{name}.bias", size) if spec.layer_norm else None
     return Norm(weights.whole(f"{name}.weight", size), bias, spec.norm_eps)
 
@@ -229,8 +269,11 @@ def _qkv_outputs(
     ]
 
 
-def _rotary_table(rope: Rope, length: int, device: torch.device) -> Tensor:
+def _rotary_table(rope: Rope | None, length: int, device: torch.device) -> Tensor | None:
+    if rope is None:
+        return None
+    frequencies = rope.short_frequencies if length <= rope.short_context else rope.frequencies
     # Angles in float32, as in training: at long range their rounding is part of the model.
     positions = torch.arange(length, dtype=torch.float32, device=device)
-    angles = positions[:, None] * torch.tensor(rope.frequencies, dtype=torch.float32, device=device)
+    angles = positions[:, None] * torch.tensor(frequencies, dtype=torch.float32, device=device)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude

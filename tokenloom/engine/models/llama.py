@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from tokenloom.engine.errors import ConfigError
-from tokenloom.engine.models.rope import read_rope
+from tokenloom.engine.models.rope import read_rope, rope_settings
 from tokenloom.engine.models.spec import ModelSpec, Names, Settings
 
+QK_NORMS = "self_attn.q_norm", "self_attn.k_norm"
+LAYER_KINDS = "full_attention", "sliding_attention"
 _NAMES = Names(
     prefix="model.",
     embedding="embed_tokens",
@@ -23,11 +25,15 @@ _NAMES = Names(
 )
 
 
-def llama(config: Settings, default_head_dim: int | None = None) -> ModelSpec:
+def llama(config: Settings) -> ModelSpec:
     config.require("hidden_act", "silu", "swish")
+    spec = without_rope(config)
+    rope, max_positions = read_rope(rope_settings(config), spec.head_dim, spec.max_positions)
+    return replace(spec, rope=rope, max_positions=max_positions)
+
+
+def without_rope(config: Settings) -> ModelSpec:
     hidden_size, heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
-    head_dim = config.get("head_dim", int, default_head_dim or hidden_size // heads)
-    rope, max_positions = read_rope(config, head_dim, config.get("max_position_embeddings", int))
     return ModelSpec(
         names=_NAMES,
         dtype=config.dtype,
@@ -36,10 +42,10 @@ def llama(config: Settings, default_head_dim: int | None = None) -> ModelSpec:
         inner_size=config.get("intermediate_size", int),
         query_heads=heads,
         kv_heads=config.get("num_key_value_heads", int, heads),
-        head_dim=head_dim,
+        head_dim=config.get("head_dim", int, hidden_size // heads),
         windows=(0,) * config.get("num_hidden_layers", int),
-        max_positions=max_positions,
-        rope=rope,
+        max_positions=config.get("max_position_embeddings", int),
+        rope=None,
         norm_eps=config.get("rms_norm_eps", float, 1e-6),
         tied=config.get("tie_word_embeddings", bool, False),
         qkv_bias=config.get("attention_bias", bool, False),
@@ -50,7 +56,7 @@ def llama(config: Settings, default_head_dim: int | None = None) -> ModelSpec:
 
 def mistral(config: Settings) -> ModelSpec:
     spec = llama(config)
-    return replace(spec, windows=_windows(config, spec, first_sliding=0))
+    return replace(spec, windows=windows(config, spec, first_sliding=0))
 
 
 def qwen2(config: Settings) -> ModelSpec:
@@ -58,8 +64,8 @@ def qwen2(config: Settings) -> ModelSpec:
 
 
 def qwen3(config: Settings) -> ModelSpec:
-    names = replace(_NAMES, qk_norms=("self_attn.q_norm", "self_attn.k_norm"))
-    return replace(_qwen(config, llama(config, default_head_dim=128)), names=names)
+    names = replace(_NAMES, qk_norms=QK_NORMS)
+    return replace(_qwen(config, llama(config.with_defaults(head_dim=128))), names=names)
 
 
 def _qwen(config: Settings, spec: ModelSpec) -> ModelSpec:
@@ -68,17 +74,20 @@ def _qwen(config: Settings, spec: ModelSpec) -> ModelSpec:
     first = config.entries.get("max_window_layers") != 0 and config.get(
         "max_window_layers", int, 28
     )
-    return replace(spec, windows=_windows(config, spec, first))
+    return replace(spec, windows=windows(config, spec, first))
 
 
-def _windows(config: Settings, spec: ModelSpec, first_sliding: int) -> tuple[int, ...]:
+def windows(config: Settings, spec: ModelSpec, first_sliding: int) -> tuple[int, ...]:
     # A missing entry means 4096, but null means none.
-    window = config.get("sliding_window", int, 0 if "sliding_window" in config.entries else 4096)
+    window = config.get("sliding_window", int, 0 if "sliding_window" in config else 4096)
     window = window if window < spec.max_positions else 0
-    by_kind, layers = {"full_attention": 0, "sliding_attention": window}, len(spec.windows)
+    usual = [layer >= first_sliding for layer in range(len(spec.windows))]
+    return tuple(window * sliding for sliding in sliding_layers(config, usual))
+
+
+def sliding_layers(config: Settings, usual: list[bool]) -> list[bool]:
     kinds = config.get("layer_types", list, [])
-    if not kinds:
-        return tuple(window if layer >= first_sliding else 0 for layer in range(layers))
-    if len(kinds) != layers or any(str(kind) not in by_kind for kind in kinds):
-        raise ConfigError(f"config.json: layer_types must be {layers} of {' or '.join(by_kind)}")
-    return tuple(by_kind[kind] for kind in kinds)
+    if kinds and (len(kinds) != len(usual) or any(kind not in LAYER_KINDS for kind in kinds)):
+        known = " or ".join(LAYER_KINDS)
+        raise ConfigError(f"config.json: layer_types must be {len(usual)} of {known}")
+    return [kind == "sliding_attention" for kind in kinds] or usual

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models.spec import Names
+from tokenloom.engine.models.stacked_experts import unstack_experts
 from tokenloom.parallel.layers import Piece, Weights
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -25,8 +26,9 @@ class StoredWeights:
             except (OSError, SafetensorError) as error:
                 raise ConfigError(f"cannot read {path}, which may be cut short: {error}") from None
             for name in file.keys():  # noqa: SIM118
-                if not name.endswith(names.derived):
+                if names.is_needed(name):
                     self._stored[names.short(name)] = file.get_slice(name)
+        unstack_experts(self._stored, names)
         for alias, name in names.aliases:
             if alias in self._stored:
                 self._stored.setdefault(name, self._stored.pop(alias))
@@ -80,6 +82,7 @@ class StoredWeights:
             stored = self._stored[piece.name]
             index = tuple(slice(part.start, part.stop) for part in piece.part)
             source = stored[index[::-1]].T if piece.transposed else stored[index]
+            source = source.float() + piece.offset if piece.offset else source
         # A stream each, or the copies would queue behind one another.
         with torch.cuda.stream(torch.cuda.Stream(target.device) if target.is_cuda else None):
             target.copy_(source)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,28 +13,47 @@ from tokenloom.engine.models.spec import Rope, Settings
 Floats = NDArray[np.float64]
 
 
-def read_rope(config: Settings, head_dim: int, max_positions: int) -> tuple[Rope, int]:
-    """The rotation, and how many positions it covers."""
+def rope_settings(config: Settings) -> dict[str, Any]:
     scaling = config.get("rope_scaling", dict, {})
     current = config.get("rope_parameters", dict, {})
-    outer = {"original_max_position_embeddings": max_positions, "rope_theta": 10000.0}
-    for name in (*outer, "partial_rotary_factor"):
-        outer[name] = current.get(name) or config.entries.get(name) or outer.get(name, 1.0)
-    rope = Settings(outer | (scaling or current))
+    outer = {
+        name: current.get(name) or config.entries.get(name) or config.defaults.get(name)
+        for name in ("original_max_position_embeddings", "rope_theta", "partial_rotary_factor")
+    }
+    return {name: value for name, value in outer.items() if value} | (scaling or current)
+
+
+def read_rope(
+    settings: dict[str, Any], head_dim: int, max_positions: int, partial: bool = False
+) -> tuple[Rope, int]:
+    """The rotation, and how many positions it covers. A `partial` one may leave some of a head."""
+    usual = {"original_max_position_embeddings": max_positions, "rope_theta": 10000.0}
+    rope = Settings(usual | settings)
     if any(isinstance(entry, dict) for entry in rope.entries.values()):
         raise ConfigError("config.json: RoPE settings by layer type are not supported")
-    rope.require("partial_rotary_factor", 1.0)
+    if not partial:
+        rope.require("partial_rotary_factor", 1.0)
+    turning = int(head_dim * (share := rope.get("partial_rotary_factor", float, 1.0)))
+    if share != 1 and (turning % 2 or not 0 < turning < head_dim):
+        raise ConfigError(
+            f"config.json: partial_rotary_factor {share} must leave an even number of a head's "
+            f"{head_dim} dimensions, not {turning}"
+        )
     kind = rope.get("rope_type", str, rope.get("type", str, "default"))
     if kind not in _KINDS:
         known = ", ".join(_KINDS)
         raise ConfigError(f"config.json: the RoPE type {quoted(kind)} is not one of {known}")
 
-    if kind == "yarn":
+    if kind in ("yarn", "longrope"):
         trained = rope.get("original_max_position_embeddings", int)
         rope.entries["factor"] = rope.get("factor", float, max_positions / trained)
+    if kind == "yarn":
         max_positions = max(max_positions, int(trained * rope.entries["factor"]))
-    base = rope.get("rope_theta", float) ** -(np.arange(0, head_dim, 2) / head_dim)
+    base = rope.get("rope_theta", float) ** -(np.arange(0, turning, 2) / turning)
     frequencies, magnitude = _KINDS[kind](rope, base)
+    if kind == "longrope":
+        short = tuple(_divided(rope, base, "short_factor").tolist())
+        return Rope(tuple(frequencies.tolist()), magnitude, short, trained), max_positions
     return Rope(tuple(frequencies.tolist()), magnitude), max_positions
 
 
@@ -67,9 +87,25 @@ def _yarn(rope: Settings, base: Floats) -> tuple[Floats, float]:
     return _slowed(rope, base, share), rope.get("attention_factor", float, magnitude)
 
 
+def _divided(rope: Settings, base: Floats, name: str) -> Floats:
+    factors = rope.get(name, list)
+    if len(factors) != len(base) or not all(type(f) in (int, float) and f > 0 for f in factors):
+        raise ConfigError(
+            f"config.json: {name} must be {len(base)} positive numbers, not {quoted(factors)}"
+        )
+    return base / np.array(factors, np.float64)
+
+
+def _longrope(rope: Settings, base: Floats) -> tuple[Floats, float]:
+    trained = max(rope.get("original_max_position_embeddings", int), 2)
+    magnitude = math.sqrt(1 + math.log(max(rope.get("factor", float), 1.0), trained))
+    return _divided(rope, base, "long_factor"), rope.get("attention_factor", float, magnitude)
+
+
 _KINDS: dict[str, Callable[[Settings, Floats], tuple[Floats, float]]] = {
     "default": lambda rope, base: (base, 1.0),
     "linear": lambda rope, base: (_slowed(rope, base, 1.0), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

@@ -1,12 +1,13 @@
 """A transformer, described without torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.parallel.shards import stage_layers
 
 T = TypeVar("T")
+_MOST_EXPERTS = 512  # of a layer: routing compares all pairs of their scores
 FRAMES_A_POSITION = 2  # of an encoder that takes features
 SHARED_EMBEDDINGS = tuple(
     (f"{stack}.embed_tokens.weight", "shared.weight") for stack in ("decoder", "encoder")
@@ -18,10 +19,18 @@ class Settings:
     """config.json, or an object inside it."""
 
     entries: dict[str, Any]
+    defaults: dict[str, Any] = field(default_factory=dict)  # a family's, for entries not there
+
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        return Settings(self.entries, self.defaults | defaults)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.entries or name in self.defaults
 
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         """Without a default, the entry is required. Numbers must be positive, or the default."""
         value: Any = self.entries.get(name)
+        value = self.defaults.get(name) if value is None else value
         if value is None and default is None:
             raise ConfigError(f"config.json lacks {name}")
         value = default if value is None else value
@@ -48,8 +57,29 @@ class Settings:
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians a position, for each pair of a head's dimensions
+    frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions that turns
     magnitude: float = 1.0
+    # LongRoPE: a context of up to `short_context` tokens has frequencies of its own.
+    short_frequencies: tuple[float, ...] = ()
+    short_context: int = 0
+
+
+@dataclass(frozen=True)
+class Experts:
+    """SwiGLU MLPs, of which a router picks a few for each token."""
+
+    count: int
+    active: int
+    inner_size: int
+    renormalized: bool  # the shares of the chosen ones add up to 1
+    layers: tuple[int, ...]  # the others have a plain MLP
+
+    def __post_init__(self) -> None:
+        if not self.active <= self.count <= _MOST_EXPERTS:
+            raise ConfigError(
+                f"config.json: {self.count} experts are not supported; there must be from "
+                f"num_experts_per_tok, {self.active}, to {_MOST_EXPERTS}"
+            )
 
 
 @dataclass(frozen=True)
@@ -79,6 +109,15 @@ class Cross(NamedTuple):
     out: str
 
 
+class ExpertNames(NamedTuple):
+    """A layer keeps its router at `block`.gate, and the rest under `block`.experts.N."""
+
+    block: str
+    gate: str
+    up: str
+    down: str
+
+
 @dataclass(frozen=True)
 class Names:
     """Where a checkpoint keeps things. From `attention_norm` to `mlp_out`, inside each layer."""
@@ -93,7 +132,7 @@ class Names:
     qk_norms: tuple[str, str] | None
     attention_out: str
     mlp_norm: str
-    mlp_in: tuple[str, ...]  # gate and up, or just one
+    mlp_in: tuple[str, ...]  # gate and up, which may be one tensor named twice; or just one
     mlp_out: str
     derived: tuple[str, ...]  # endings of tensors that old checkpoints hold and nothing needs
     transposed_linears: bool = False
@@ -104,8 +143,17 @@ class Names:
     aliases: tuple[tuple[str, str], ...] = ()  # a tensor, and the one that it may stand in for
     zeros: tuple[str, ...] = ()  # endings of tensors that are zero unless they are stored
     inner_prefix: str = ""  # which may follow `prefix` in the same way
+    output_norms: tuple[str, str] | None = None  # of what attention and the MLP add
+    experts: ExpertNames | None = None
+    renames: tuple[tuple[str, str], ...] = ()  # parts of names, and what stands for them here
+    left_out: tuple[str, ...] = ()  # beginnings of tensors of parts that are not served
+
+    def is_needed(self, name: str) -> bool:
+        return not (name.endswith(self.derived) or self.short(name).startswith(self.left_out))
 
     def short(self, name: str) -> str:
+        for old, new in self.renames:
+            name = name.replace(old, new)
         return name.removeprefix(self.prefix).removeprefix(self.inner_prefix)
 
 
@@ -138,6 +186,11 @@ class ModelSpec:
     overflows_float16: bool = False
     features: int = 0  # of a frame, if it takes frames and not tokens
     encoder: "ModelSpec | None" = None
+    experts: Experts | None = None  # None unless some layer has them
+    window_rope: Rope | None = None  # of the layers with a window, if theirs differs
+    norm_offset: float = 0.0  # added to each norm's stored weights
+    score_divisor: float = 0.0  # of attention's scores, in place of the root of `head_dim`
+    logit_cap: float = 0.0  # logits are squashed to within it
 
     def __post_init__(self) -> None:
         if self.query_heads % self.kv_heads:
@@ -149,11 +202,35 @@ class ModelSpec:
             raise ConfigError(f"a head size of {self.head_dim} is not a multiple of 8 up to 256")
 
     @property
+    def default_length(self) -> int:
+        """With LongRoPE, the longest context in which short sequences turn as they were trained."""
+        return min(
+            self.max_positions, (self.rope and self.rope.short_context) or self.max_positions
+        )
+
+    @property
     def layer_parameters(self) -> int:
-        attention = 2 * (self.query_heads + self.kv_heads) * self.head_dim
-        attention += 2 * self.query_heads * self.head_dim if self.names.cross else 0
-        return self.hidden_size * (attention + (len(self.names.mlp_in) + 1) * self.inner_size)
+        """Those that one token uses, in the average layer."""
+        return self._layer_parameters(self.experts.active if self.experts else 0)
+
+    @property
+    def mlp_in_stretches(self) -> list[tuple[str, int, int]]:
+        """For each of `names.mlp_in`: its tensor, its first row there, and that tensor's rows."""
+        names, size = self.names.mlp_in, self.inner_size
+        return [(n, names[:i].count(n) * size, names.count(n) * size) for i, n in enumerate(names)]
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
 
     def layers_by_stage(self, stages: int) -> list[range]:
-        head_cost = self.vocab_size * self.hidden_size / self.layer_parameters
-        return stage_layers(len(self.windows), stages, head_cost)
+        # A batch reads nearly all experts, and a stage must hold them all.
+        layer = self._layer_parameters(self.experts.count if self.experts else 0)
+        return stage_layers(len(self.windows), stages, self.vocab_size * self.hidden_size / layer)
+
+    def _layer_parameters(self, experts: int) -> int:
+        attention = 2 * (self.query_heads + self.kv_heads) * self.head_dim
+        attention += 2 * self.query_heads * self.head_dim if self.names.cross else 0
+        inner = self.inner_size
+        if own := self.experts:
+            inner += (experts * own.inner_size - inner) * len(own.layers) // len(self.windows)
+        return self.hidden_size * (attention + (len(self.names.mlp_in) + 1) * inner)

@@ -48,7 +48,7 @@ class VisionSpec(ModelSpec):
     vision: Vision
 
 
-class _TextEntries(dict[str, Any]):
+class TextEntries(dict[str, Any]):
     """The decoder's entries, in `text_config` or at the top, where `hf_overrides` puts its own."""
 
     def __init__(self, config: Settings, defaults: dict[str, Any]) -> None:
@@ -65,7 +65,7 @@ class _TextEntries(dict[str, Any]):
 
 
 def idefics3(config: Settings) -> ModelSpec:
-    text = Settings(_TextEntries(config, _LLAMA_DEFAULTS))
+    text = Settings(TextEntries(config, _LLAMA_DEFAULTS))
     tower = Settings(config.get("vision_config", dict))
     Settings(config.get("text_config", dict)).require("model_type", "llama")
     vision = Vision(
@@ -106,7 +106,7 @@ def qwen2_5_vl(config: Settings) -> ModelSpec:
 def _qwen(
     config: Settings, tower: Settings, width: int, inner_size: int, activation: str
 ) -> VisionSpec:
-    text, sections = Settings(_TextEntries(config, {"rope_theta": 1e6})), [16, 24, 24]
+    text, sections = Settings(TextEntries(config, {"rope_theta": 1e6})), [16, 24, 24]
     for name in "rope_parameters", "rope_scaling":
         if rope := text.get(name, dict, {}):
             sections = Settings(rope).get("mrope_section", list, sections)

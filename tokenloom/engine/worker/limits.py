@@ -41,7 +41,7 @@ def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Lim
         half = "float16" if spec.dtype == "float16" and not spec.overflows_float16 else "bfloat16"
         dtype = half if gpu else "float32"
 
-    length = config.max_model_len or spec.max_positions
+    length = config.max_model_len or spec.default_length
     graphed = _GRAPHED_LAYER_FLOP * config.tp // (2 * spec.layer_parameters)
     graphed = min(max(graphed, 512), _MOST_GRAPHED)
     # Streams wait out each step. A small model loses little if all of its steps fit a graph.

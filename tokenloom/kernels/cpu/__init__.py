@@ -11,6 +11,7 @@ from tokenloom.kernels.cpu import (
     branches,
     drafts,
     draw,
+    experts,
     filters,
     linear,
     lora,
@@ -33,6 +34,7 @@ class TorchKernels:
     look_up = staticmethod(drafts.look_up)
     accept = staticmethod(drafts.accept)
     linear = staticmethod(linear.linear)
+    mix_experts = staticmethod(experts.mix_experts)
     penalize = staticmethod(penalties.penalize)
     cutoffs = staticmethod(filters.cutoffs)
     draw = staticmethod(draw.draw)

@@ -20,10 +20,12 @@ _CURVES: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def normalize(x: Tensor, norm: Norm) -> Tensor:
+def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     if norm.bias is None:
-        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
-    return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+        y = F.rms_norm(x.to(norm.weight.dtype), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
+    else:
+        y = F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    return y if residual is None else residual.add_(y)
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:

@@ -12,7 +12,7 @@ class RopeAndStore:
 
     def __init__(self) -> None:
         self._tokens: Tokens | None = None
-        self._turns: tuple[Tensor, Tensor] | None = None
+        self._turns: dict[int, tuple[Tensor, Tensor]] = {}  # by rotary table
         self._entries: dict[int, Tensor] = {}  # by block table: rows of the flattened cache
 
     def __call__(
@@ -25,8 +25,9 @@ class RopeAndStore:
         qk_norms: tuple[Norm, Norm] | None,
     ) -> Tensor:
         if tokens is not self._tokens:
-            self._tokens, self._entries = tokens, {}
-            self._turns = None if rotary is None else _turns(rotary[tokens.positions, None])
+            self._tokens, self._entries, self._turns = tokens, {}, {}
+        if rotary is not None and id(rotary) not in self._turns:
+            self._turns[id(rotary)] = _turns(rotary[tokens.positions, None])
         if (table := cache.table.data_ptr()) not in self._entries:
             places = tokens.places[:, None]
             self._entries[table] = cache_entries(cache, tokens.slots[:, None], places).flatten()
@@ -36,9 +37,9 @@ class RopeAndStore:
         if qk_norms is not None:
             queries.copy_(normalize(queries, qk_norms[0]))
             keys.copy_(normalize(keys, qk_norms[1]))
-        if self._turns is not None:
-            (cos, sin), turned = self._turns, by_head[:, : -heads.kv]
-            torch.addcmul(turned * cos, turned.roll(heads.dim // 2, 2), sin, out=turned)
+        if rotary is not None:
+            (cos, sin), turned = self._turns[id(rotary)], by_head[:, : -heads.kv, : rotary.shape[1]]
+            torch.addcmul(turned * cos, turned.roll(rotary.shape[1] // 2, 2), sin, out=turned)
         for store, new in (cache.keys, keys), (cache.values, values):
             store.view(-1, heads.dim).index_copy_(0, self._entries[table], new.flatten(0, 1))
         return qkv[:, : heads.query * heads.dim]

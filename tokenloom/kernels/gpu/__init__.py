@@ -12,6 +12,7 @@ from tokenloom.kernels.gpu import (
     drafts,
     draw,
     elementwise,
+    experts,
     filters,
     linear,
     lora,
@@ -44,6 +45,7 @@ class TritonKernels:
         self.linear = partial(linear.linear, gpu)
         self.adapters = partial(lora.TiledAdapters, gpu)
         self.rope_and_store = partial(rope.rope_and_store, gpu)
+        self.mix_experts = partial(experts.mix_experts, gpu)
         self.penalize = partial(penalties.penalize, gpu, counts)
         self.cutoffs = partial(filters.cutoffs, gpu, candidates)
         self.draw = partial(draw.draw, gpu)

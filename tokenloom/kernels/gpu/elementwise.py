@@ -42,8 +42,9 @@ def curve(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _normalize(
-    x, weight, bias, out, eps, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
-):
+    x, weight, bias, out, eps,
+    ADD: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -55,6 +56,8 @@ def _normalize(
     row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
     if bias is not None:
         row += tl.load(bias + columns, inside)
+    if ADD:
+        row += tl.load(out + at, inside)
     tl.store(out + at, row, inside)
 
 
@@ -75,11 +78,11 @@ def _activate(
     tl.store(out + row * WIDTH + columns, y, inside)
 
 
-def normalize(gpu: Gpu, x: Tensor, norm: Norm) -> Tensor:
+def normalize(gpu: Gpu, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     rows, width = x.shape
-    out, tile = torch.empty_like(x), triton.next_power_of_2(width)
+    out, tile = torch.empty_like(x) if residual is None else residual, triton.next_power_of_2(width)
     gpu.chain(
-        _normalize, (rows,), x, norm.weight, norm.bias, out, norm.eps,
+        _normalize, (rows,), x, norm.weight, norm.bias, out, norm.eps, ADD=residual is not None,
         eager=True, WIDTH=width, TILE=tile, num_warps=4 if tile <= 2048 else 8,
     )  # fmt: skip
     return out

@@ -121,7 +121,7 @@ class TiledAdapters:
             INPUTS=site.inputs, SHARE=share, TILE_IN=step, BESIDE=beside,
             PREFETCH=0 if many else next_power_of_2(share), num_warps=4, num_stages=tile.stages,
         )  # fmt: skip
-        gated = activation is Activation.SWIGLU
+        gated = activation.gated
         out = y.new_empty(tokens, widths[0]) if gated else y
         outputs = tile.gated_outputs if gated else tile.outputs
         columns = sum(cdiv(width, outputs) for width in (widths[:1] if gated else widths))

@@ -15,7 +15,7 @@ from triton.language.extra import cuda
 
 from tokenloom.kernels.adapters import ALIGNMENT, MOST_PARTS
 from tokenloom.kernels.gpu.device import await_inputs, prefetch
-from tokenloom.kernels.gpu.elementwise import GELU_TANH, SWIGLU, gelu_tanh, swiglu
+from tokenloom.kernels.gpu.elementwise import GEGLU, GELU_TANH, SWIGLU, curve, gelu_tanh
 
 RANK_STEP = tl.constexpr(16)  # the least that `tl.dot` takes
 _ALIGNMENT, _PARTS = tl.constexpr(ALIGNMENT), tl.constexpr(MOST_PARTS)
@@ -108,10 +108,11 @@ def expand(
 ):  # fmt: skip
     """out = activation(y + low @ B). Of y's WIDTH, one part has FIRST and each later one OTHER.
 
-    A program takes columns of one part or, for SwiGLU, of both.
+    A program takes columns of one part or, under a gate, of both.
     """
+    GATED: tl.constexpr = ACTIVATION == SWIGLU or ACTIVATION == GEGLU  # noqa: SIM109
     index, part, width, offset = tl.program_id(0), 0, FIRST, 0
-    if ACTIVATION != SWIGLU and FIRST < WIDTH:
+    if not GATED and FIRST < WIDTH:
         later = index - (FIRST + TILE_OUT - 1) // TILE_OUT
         each: tl.constexpr = (OTHER + TILE_OUT - 1) // TILE_OUT
         part = tl.where(later < 0, 0, 1 + later // each)
@@ -123,7 +124,7 @@ def expand(
     if CHAINED:
         _fetch(b, rank, width, index * TILE_OUT, TILE_OUT)
     most = rank
-    if ACTIVATION == SWIGLU:
+    if GATED:
         up_rank, up_b = _matrix(pool, table, row * ENTRIES + entry + 1, 2)
         most = tl.maximum(rank, up_rank)
         if CHAINED:
@@ -137,17 +138,18 @@ def expand(
         at = tokens[:, None] * WIDTH + offset + columns
         cells = low + (places[:, None] * SPLITS * _PARTS + part) * RANK
         base, sums = tl.load(y + at, inside), tl.zeros((TILE_ROWS, TILE_OUT), tl.float32)
-        if ACTIVATION == SWIGLU:
+        if GATED:
             up_base, up = tl.load(y + at + FIRST, inside), sums
         for first in range(0, most, RANK_STEP):
             sums = _add_ranks(sums, cells, count, b, rank, first, columns, width, SPLITS, RANK)
-            if ACTIVATION == SWIGLU:
+            if GATED:
                 up = _add_ranks(
                     up, cells + RANK, count, up_b, up_rank, first, columns, width, SPLITS, RANK
                 )
         sums += base
-        if ACTIVATION == SWIGLU:
-            tl.store(out + tokens[:, None] * FIRST + columns, swiglu(sums, up + up_base), inside)
+        if GATED:
+            gated = curve(sums, ACTIVATION) * (up + up_base)
+            tl.store(out + tokens[:, None] * FIRST + columns, gated, inside)
         elif ACTIVATION == GELU_TANH:
             tl.store(out + at, gelu_tanh(sums), inside)
         else:

@@ -20,6 +20,7 @@ def _rope_and_store(
     qkv, slots, places, positions, count, table, keys, values, rotary, query_gain, key_gain, eps,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
     BLOCK: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
+    PAIRS: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
     HALF: tl.constexpr = DIM // 2
@@ -34,17 +35,21 @@ def _rope_and_store(
     place, slot = tl.load(places + token), tl.load(slots + token)
     block = tl.load(table + slot * TABLE + place // BLOCK, real, 0).to(tl.int64)
     if rotary is not None:
-        turns = rotary + tl.load(positions + token) * DIM
-        cos = tl.load(turns + lanes, inside & ~is_value, 1.0)
-        sin = tl.load(turns + HALF + lanes, inside & ~is_value, 0.0)
+        turns = rotary + tl.load(positions + token) * 2 * PAIRS
+        cos = tl.load(turns + lanes, inside & ~is_value & (lanes < PAIRS), 1.0)
+        sin = tl.load(turns + PAIRS + lanes, inside & ~is_value & (lanes < PAIRS), 0.0)
+    gap = HALF  # between the two dimensions of a lane
+    if PAIRS < HALF:  # those that do not turn pair up among themselves
+        gap = tl.where(lanes < PAIRS, PAIRS, HALF - PAIRS)
+        lanes = tl.where(lanes < PAIRS, lanes, lanes + PAIRS)
     if query_gain is not None:
         gains = tl.where(is_query, query_gain, key_gain) + lanes
-        low_gain, high_gain = tl.load(gains, inside), tl.load(gains + HALF, inside)
+        low_gain, high_gain = tl.load(gains, inside), tl.load(gains + gap, inside)
     await_inputs(CHAINED)
 
     source = qkv + (token.to(tl.int64) * HEADS + head) * DIM + lanes
     low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    high = tl.load(source + gap, inside, 0.0).to(tl.float32)
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
         low = tl.where(is_value, low, low * scale * low_gain)
@@ -56,9 +61,9 @@ def _rope_and_store(
     cell = ((block * KV_HEADS + kv_head) * BLOCK + place % BLOCK) * DIM + lanes
     for half in tl.static_range(2):
         result = low if half == 0 else high
-        tl.store(source + half * HALF, result, inside & is_query)
-        tl.store(keys + cell + half * HALF, result, inside & ~is_query & ~is_value)
-        tl.store(values + cell + half * HALF, result, inside & is_value)
+        tl.store(source + half * gap, result, inside & is_query)
+        tl.store(keys + cell + half * gap, result, inside & ~is_query & ~is_value)
+        tl.store(values + cell + half * gap, result, inside & is_value)
 
 
 def rope_and_store(
@@ -78,6 +83,7 @@ def rope_and_store(
         cache.values, rotary, *gains, 0.0 if qk_norms is None else qk_norms[0].eps,
         eager=qkv.shape[0] > _FEW_TOKENS,
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
+        PAIRS=(heads.dim if rotary is None else rotary.shape[1]) // 2,
         BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_A_PROGRAM,
         TILE_HALF=triton.next_power_of_2(heads.dim // 2),
     )  # fmt: skip

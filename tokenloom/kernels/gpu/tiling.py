@@ -35,6 +35,13 @@ class GatedTile(NamedTuple):
     warps: int
 
 
+class ExpertTile(NamedTuple):
+    outputs: int
+    inputs: int
+    stages: int
+    warps: int
+
+
 class AttentionTile(NamedTuple):
     queries: int
     keys: int
@@ -86,6 +93,22 @@ def decode(hardware: Hardware, programs: int, head_bytes: int, block_size: int) 
         return AttentionTile(16, min(block_size, 32 if head_bytes <= 512 else 16), 3, 2)
     stages, warps = (3, 2) if load <= 2.5 else (4, 4)
     return AttentionTile(16, min(block_size, 64), stages, warps, prefetch=2)
+
+
+def experts(hardware: Hardware, load: float, itemsize: int) -> tuple[int, ExpertTile, ExpertTile]:
+    """A tile's rows, then the tiles for gate and up, and for down. `load` is tokens an expert."""
+    rows = 16 if load <= 8 else 32 if load <= 20 else 64 if load <= 48 else 128
+    if not hardware.hopper or itemsize > 2:
+        return min(rows, 64), *[ExpertTile(64, 128 // itemsize, 3, 4)] * 2
+    if rows == 128:
+        return rows, ExpertTile(256, 64, 4, 8), ExpertTile(128, 64, 3, 8)
+    return rows, ExpertTile(64, 128, 3, 4), ExpertTile(64, 128, 3, 4)
+
+
+def expert_vectors(width: int, inner: int, active: int) -> tuple[VectorTile, VectorTile]:
+    """For one token: gate and up, then down, whose program takes its rows of all chosen experts."""
+    inputs = min(next_power_of_2(inner), max(2048 // next_power_of_2(active), 64))
+    return VectorTile(4, min(next_power_of_2(width), 1024), 4), VectorTile(4, inputs, 4)
 
 
 def attention_programs(hardware: Hardware) -> int:
