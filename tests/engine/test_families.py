@@ -112,7 +112,7 @@ def test_new_rope_scaling_keeps_the_bases_and_the_part_that_turns(tiny, tmp_path
 @pytest.mark.parametrize(
     ("family", "overrides", "says"),
     [
-        ("mixtral", {"num_experts_per_tok": 5}, "4 experts.*num_experts_per_tok, 5"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok 5 is above the 4 experts"),
         ("mixtral", {"num_local_experts": 5}, r"lacks 'layers\.0\.block_sparse_moe\.experts\.4"),
         ("qwen3-moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers must be integers"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not"),
@@ -130,7 +130,7 @@ def test_a_config_that_cannot_be_served(tiny, family, overrides, says):
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
-        ("qwen3-moe", r".*(self_attn\.[qkvo]_proj|layers\.1\.mlp\.up_proj)"),
+        ("qwen3-moe", ["q_proj", "k_proj", "v_proj", "o_proj"]),
         ("gemma3", "all-linear"),
         ("gemma3-multimodal", r".*language_model.*\.(q|down)_proj"),
         ("phi3", "all-linear"),

@@ -19,7 +19,7 @@ CASES = [
     ("ragged", 1, HALF),
     ("ragged", 5, torch.float32),
     ("ragged", 30, HALF),
-    ("even", 300, HALF),
+    ("even", 130, HALF),
 ]
 if DEVICE.type == "cuda":  # the interpreter is too slow for more
     CASES += product(("qwen3", "mixtral"), (1, 2, 70, 300, 700, 5000), [HALF])

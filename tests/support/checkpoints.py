@@ -50,7 +50,7 @@ _TOWER = {
     "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2,
     "image_size": 28, "patch_size": 14,
 }  # fmt: skip
-_PHI_TOKENS = {"pad_token_id": 0, "eos_token_id": 1}
+_PHI_TOKENS = {"pad_token_id": None, "eos_token_id": 1}
 _PHI = _SMALL | _PHI_TOKENS | {"partial_rotary_factor": 0.75}
 _LONGROPE = {
     "rope_type": "longrope", "rope_theta": 2000.0, "short_factor": [1, 1.1, 1.3, 1.5, 2, 2.5],

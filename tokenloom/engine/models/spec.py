@@ -7,7 +7,6 @@ from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.parallel.shards import stage_layers
 
 T = TypeVar("T")
-_MOST_EXPERTS = 512  # of a layer: routing compares all pairs of their scores
 FRAMES_A_POSITION = 2  # of an encoder that takes features
 SHARED_EMBEDDINGS = tuple(
     (f"{stack}.embed_tokens.weight", "shared.weight") for stack in ("decoder", "encoder")
@@ -75,10 +74,9 @@ class Experts:
     layers: tuple[int, ...]  # the others have a plain MLP
 
     def __post_init__(self) -> None:
-        if not self.active <= self.count <= _MOST_EXPERTS:
+        if self.active > self.count:
             raise ConfigError(
-                f"config.json: {self.count} experts are not supported; there must be from "
-                f"num_experts_per_tok, {self.active}, to {_MOST_EXPERTS}"
+                f"config.json: num_experts_per_tok {self.active} is above the {self.count} experts"
             )
 
 

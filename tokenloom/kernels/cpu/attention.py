@@ -25,7 +25,7 @@ class GatheredAttention:
         self.graph_shapes: list[Shape] = []
         self._heads = heads
         self._rows: list[Tensor] = []
-        self._gathers: dict[int, list[_Gather]] = {}  # by block table: its layers share them
+        self._gathers: dict[tuple[int, int], list[_Gather]] = {}  # by block table and window
 
     def plan(self, batch: Batch) -> Shape:
         firsts = np.cumsum(batch.counts) - batch.counts
@@ -39,7 +39,7 @@ class GatheredAttention:
         return Shape(int(batch.counts.sum()))
 
     def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
-        table = cache.table.data_ptr()
+        table = cache.table.data_ptr(), cache.window  # a draft model's windows share one table
         if table not in self._gathers:
             self._gathers[table] = [self._gather(rows, cache, tokens) for rows in self._rows]
         if len(gathers := self._gathers[table]) == 1:

@@ -9,6 +9,8 @@ import triton.language as tl
 
 from tokenloom.kernels.gpu.device import await_inputs
 
+_TAKEN = tl.constexpr(-0x7FFFFFFF)  # below every score
+
 
 @triton.jit
 def route(
@@ -20,11 +22,13 @@ def route(
     token, expert = tl.program_id(0), tl.arange(0, TILE)
     await_inputs(CHAINED)
     scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, -float("inf"))
-    # NaN has no order, and each choice must name an expert. The token's output is NaN either way.
-    scores = tl.where(scores == scores, scores, -float("inf"))
-    own, other = scores[:, None], scores[None, :]
-    beaten = (other > own) | ((other == own) & (expert[None, :] < expert[:, None]))
-    choice = tl.sum(beaten.to(tl.int32), 1)
+    # As integers in the same order: a warp finds their maximum at once, and NaN has a place too.
+    keys = scores.to(tl.int32, bitcast=True)
+    keys = tl.maximum(tl.where(keys < 0, keys ^ 0x7FFFFFFF, keys), _TAKEN + 1)
+    keys, choice = tl.where(expert < EXPERTS, keys, _TAKEN), tl.full((TILE,), ACTIVE, tl.int32)
+    for turn in tl.static_range(ACTIVE):
+        best = expert == tl.min(tl.where(keys == tl.max(keys), expert, TILE))
+        keys, choice = tl.where(best, _TAKEN, keys), tl.where(best, turn, choice)
     odds = tl.exp(scores - tl.max(scores))
     if RENORMALIZED:
         odds = tl.where(choice < ACTIVE, odds, 0.0)

@@ -77,11 +77,11 @@ def _route(
     """Each token's experts, the best first, and their shares."""
     tokens, experts = logits.shape
     shares = logits.new_empty(tokens, mixture.active)
-    chosen, tile = torch.empty_like(shares, dtype=torch.int32), next_power_of_2(experts)
+    chosen = torch.empty_like(shares, dtype=torch.int32)
     gpu.chain(
         expert_routing.route, (tokens,), logits, count, chosen, shares, tile_count,
         eager=True, EXPERTS=experts, ACTIVE=mixture.active, RENORMALIZED=mixture.renormalized,
-        TILE=tile, num_warps=min(max(tile // 32, 1), 16),
+        TILE=next_power_of_2(experts), num_warps=1,
     )  # fmt: skip
     return chosen, shares
 
