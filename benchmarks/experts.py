@@ -29,7 +29,6 @@ CONFIG = {
     "max_position_embeddings": 40960, "rope_theta": 1e6, "eos_token_id": 2,
 }  # fmt: skip
 WORKLOADS = "single", "batch32", "sampled", "prefill", "long"
-REPEATS = 2
 
 
 class RandomWeights(StoredWeights):
@@ -56,13 +55,13 @@ def random_llm(folder: Path, **settings) -> LLM:
         return LLM(folder, **settings)
 
 
-def main(workloads: list[str], repeats: int = REPEATS) -> None:
+def main(workloads: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         llm = random_llm(Path(folder), gpu_memory_utilization=0.95)
     with llm:
         for name in workloads or WORKLOADS:
             roofline = tokens_per_second("qwen3-30b-a3b", name)
-            print(json.dumps(measure(llm, name, repeats) | {"roofline": roofline}), flush=True)
+            print(json.dumps(measure(llm, name, repeats=1) | {"roofline": roofline}), flush=True)
 
 
 if __name__ == "__main__":

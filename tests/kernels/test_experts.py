@@ -22,7 +22,7 @@ CASES = [
     ("even", 130, HALF),
 ]
 if DEVICE.type == "cuda":  # the interpreter is too slow for more
-    CASES += product(("qwen3", "mixtral"), (1, 2, 70, 300, 700, 5000), [HALF])
+    CASES += product(("qwen3", "mixtral"), (1, 2, 70, 150, 300, 700, 5000), [HALF])
     CASES += [("ragged", 1, torch.float32), ("ragged", 300, torch.float32)]
 
 

@@ -46,7 +46,7 @@ def grouped_matmul(
     pairs = tl.load(tile_pairs + tile * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     if tile < tl.load(tile_count):
         lanes = tl.arange(0, TILE_IN)[None, :]
-        rows = x + (tl.maximum(pairs, 0) // PAIRS_A_ROW).to(tl.int64) * INPUTS + lanes
+        rows = x + (pairs // PAIRS_A_ROW).to(tl.int64) * INPUTS + lanes
         weights = weight + _weight_rows(expert, column, WIDTH, TILE_OUT, GATED)[:, None] * INPUTS
         weights += lanes
         # The matrix unit wants 64 rows on the left but only 8 on the right.
@@ -55,10 +55,11 @@ def grouped_matmul(
         else:
             sums = tl.zeros((TILE_ROWS, TILE_OUT), tl.float32)
         for start in range(0, INPUTS, TILE_IN):
+            # Padding is masked: if it read some real row, all programs would queue for that one.
             if INPUTS % TILE_IN == 0:
-                given, held = tl.load(rows + start), tl.load(weights + start)
+                given, held = tl.load(rows + start, pairs >= 0, 0.0), tl.load(weights + start)
             else:
-                given = tl.load(rows + start, lanes < INPUTS - start, 0.0)
+                given = tl.load(rows + start, (pairs >= 0) & (lanes < INPUTS - start), 0.0)
                 held = tl.load(weights + start, lanes < INPUTS - start, 0.0)
             if TILE_ROWS < 64:
                 sums = tl.dot(held, tl.trans(given), sums, input_precision="ieee")

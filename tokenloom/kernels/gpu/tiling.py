@@ -1,7 +1,7 @@
 """Tile sizes, from shape and device alone: nothing is tuned at run time.
 
-Hopper's come from `benchmarks/tune_tiles.py`. Other GPUs, and float32, get tiles that fit in 99 KB
-of shared memory.
+Hopper's come from `benchmarks/tune_tiles.py` and `tune_experts.py`. Other GPUs, and float32, get
+tiles that fit in 99 KB of shared memory.
 """
 
 from typing import NamedTuple
@@ -101,14 +101,16 @@ def experts(hardware: Hardware, load: float, itemsize: int) -> tuple[int, Expert
     if not hardware.hopper or itemsize > 2:
         return min(rows, 64), *[ExpertTile(64, 128 // itemsize, 3, 4)] * 2
     if rows == 128:
-        return rows, ExpertTile(256, 64, 4, 8), ExpertTile(128, 64, 3, 8)
-    return rows, ExpertTile(64, 128, 3, 4), ExpertTile(64, 128, 3, 4)
+        return rows, ExpertTile(256, 64, 4, 8), ExpertTile(256, 64, 4, 8)
+    down = ExpertTile(64, 128, 3, 4) if rows == 16 else ExpertTile(128, 64, 4, 4)
+    return rows, ExpertTile(128, 128, 3, 4), down
 
 
 def expert_vectors(width: int, inner: int, active: int) -> tuple[VectorTile, VectorTile]:
     """For one token: gate and up, then down, whose program takes its rows of all chosen experts."""
     inputs = min(next_power_of_2(inner), max(2048 // next_power_of_2(active), 64))
-    return VectorTile(4, min(next_power_of_2(width), 1024), 4), VectorTile(4, inputs, 4)
+    up = VectorTile(4, next_power_of_2(width) if width <= 2048 else 1024, 4)
+    return up, VectorTile(2, inputs, 4)
 
 
 def attention_programs(hardware: Hardware) -> int:
