@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import adapters
-from tests.support.checkpoints import VOCAB, edit_json
+from tests.support.checkpoints import VOCAB, byte_tokenizer, edit_json
 from tests.support.oracle import assert_greedy_matches, random_ids, reference
 from tests.support.triton_kernels import triton_kernels
 from tokenloom import LLM, Config, ConfigError, RequestError
@@ -188,6 +188,16 @@ def test_captured_tensors_and_a_prompt_table_are_transformers_hidden_states(tiny
         (captured,) = llm.capture_tensors().values()
     for name, expected in zip(names, states.hidden_states, strict=False):
         np.testing.assert_allclose(captured[name], expected[0], atol=1e-3)
+
+
+def test_a_grammar_works_with_an_added_token_past_the_vocabulary(tiny, tmp_path):
+    pytest.importorskip("llguidance")
+    folder, tokenizer = shutil.copytree(tiny("gemma3"), tmp_path / "model"), byte_tokenizer()
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    with LLM(folder, **SMALL) as llm:
+        result = llm.generate("Hi", structured_outputs={"choice": ["yes", "no"]})
+    assert result.outputs[0].text in ("yes", "no")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="every test here runs them on the GPU")

@@ -1,5 +1,6 @@
 """The vocabulary as llguidance sees it. Intake and worker both build theirs here, so they agree."""
 
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,12 @@ def build_vocabulary(tokenizer_json: str, vocab_size: int, end_ids: Sequence[int
     """
     from llguidance import LLTokenizer
 
-    return LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=list(end_ids))
+    try:
+        return LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=list(end_ids))
+    except ValueError:  # the small Gemma 3 models have no row for their tokenizer's last token
+        content = json.loads(tokenizer_json)
+        content["added_tokens"] = [t for t in content["added_tokens"] if t["id"] < vocab_size]
+        return LLTokenizer(json.dumps(content), n_vocab=vocab_size, eos_token=list(end_ids))
 
 
 def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
