@@ -99,7 +99,8 @@ def experts(hardware: Hardware, load: float, itemsize: int) -> tuple[int, Expert
     """A tile's rows, then the tiles for gate and up, and for down. `load` is tokens an expert."""
     rows = 16 if load <= 8 else 32 if load <= 20 else 64 if load <= 48 else 128
     if not hardware.hopper or itemsize > 2:
-        return min(rows, 64), *[ExpertTile(64, 128 // itemsize, 3, 4)] * 2
+        small = ExpertTile(64, 128 // itemsize, 3, 4)
+        return min(rows, 64), small, small
     if rows == 128:
         return rows, ExpertTile(256, 64, 4, 8), ExpertTile(256, 64, 4, 8)
     down = ExpertTile(64, 128, 3, 4) if rows == 16 else ExpertTile(128, 64, 4, 4)
