@@ -12,7 +12,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support import adapters
 from tests.support.checkpoints import VOCAB, byte_tokenizer, edit_json
 from tests.support.oracle import assert_greedy_matches, random_ids, reference
-from tests.support.triton_kernels import triton_kernels
 from tokenloom import LLM, Config, ConfigError, RequestError
 from tokenloom.engine.checkpoint import Checkpoint
 
@@ -198,14 +197,3 @@ def test_a_grammar_works_with_an_added_token_past_the_vocabulary(tiny, tmp_path)
     with LLM(folder, **SMALL) as llm:
         result = llm.generate("Hi", structured_outputs={"choice": ["yes", "no"]})
     assert result.outputs[0].text in ("yes", "no")
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="every test here runs them on the GPU")
-def test_gemma_on_the_triton_kernels_in_the_interpreter(tiny, monkeypatch):
-    monkeypatch.setattr(
-        "tokenloom.engine.worker.worker.kernels_for", lambda _, vocab: triton_kernels(vocab)
-    )
-    with LLM(tiny("gemma3"), **SMALL) as llm:
-        assert_greedy_matches(
-            tiny("gemma3"), llm.generate(PROMPT[:3], **GREEDY | {"max_tokens": 1})
-        )

@@ -110,7 +110,7 @@ def expand(
 
     A program takes columns of one part or, under a gate, of both.
     """
-    GATED: tl.constexpr = ACTIVATION == SWIGLU or ACTIVATION == GEGLU  # noqa: SIM109
+    GATED: tl.constexpr = ACTIVATION == SWIGLU or ACTIVATION == GEGLU  # as Activation.gated
     index, part, width, offset = tl.program_id(0), 0, FIRST, 0
     if not GATED and FIRST < WIDTH:
         later = index - (FIRST + TILE_OUT - 1) // TILE_OUT
