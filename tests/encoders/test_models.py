@@ -107,7 +107,7 @@ def test_on_the_triton_kernels_in_the_interpreter(tiny, monkeypatch):
 @pytest.mark.parametrize(("family", "method"), [("t5", "ngram"), ("bart", "lookahead")])
 def test_drafts_change_no_token(tiny, family, method):
     with LLM(tiny(family), **SMALL, speculation={"method": method, "adaptive": False}) as llm:
-        results = checked(llm, tiny(family), family, [3, 150], max_tokens=24)
+        results = checked(llm, tiny(family), family, [3, 150], max_tokens=48)
         assert all(result.aux.accepted_tokens for result in results)
         drafts = [*results[1].outputs[0].token_ids[:3], 5]
         (result,) = checked(llm, tiny(family), family, [150], max_tokens=6, draft_tokens=drafts)

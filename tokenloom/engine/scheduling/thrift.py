@@ -14,6 +14,7 @@ _NEWCOMER = 2.0  # drafts that the record of all counts as
 _MARGIN = 1.03  # drafting has costs that are not modelled
 _TRIAL_PERIOD = 17  # steps; a prime, so that each micro-batch of a pipeline gets its turn
 _TRIAL_SHARE = 0.015  # of the time
+_CATCH_UP = 3  # times the modelled cost of a draft model's, whose long passes are not graphs
 _TRIAL_CHANCE = 0.9  # a trial is made if this chance would pay
 
 
@@ -56,7 +57,9 @@ class Thrift:
         costs, behind = self._costs, lengths - self._drafted_at[slots]
         order = np.argsort(-behind, kind="stable")
         # A draft model must first catch up.
-        totals = costs.level + (prices + costs.level * costs.row * behind)[order].cumsum()
+        totals = (
+            costs.level + (prices + _CATCH_UP * costs.level * costs.row * behind)[order].cumsum()
+        )
         tried: NDArray[np.intp] = order[totals <= self._savings]
         self._savings -= totals[len(tried) - 1] if len(tried) else 0
         self._savings *= len(tried) < len(slots)
