@@ -52,7 +52,7 @@ class Soak:
         body = {"prompt": prompt, "max_tokens": pick.randint(1, 48), "request_id": name}
         body |= {"stream": pick.random() < 0.6} | pick.choice(BAD if kind == "bad" else FEATURES)
         if kind in ("hang up", "cancel"):
-            body |= {"max_tokens": 400, "ignore_eos": True}
+            body |= {"max_tokens": 400, "ignore_eos": "structured_outputs" not in body}
         asking = asyncio.create_task(self._ask(body))
         if kind in ("hang up", "cancel"):
             await asyncio.wait([asking], timeout=pick.random() / 4)

@@ -1,10 +1,16 @@
 """Workers that die again and again."""
 
+import socket
+import threading
+from types import SimpleNamespace
+
 import pytest
 
-from tests.support.fake_worker import job, undisturbed
+from tests.support.fake_worker import job, undisturbed, worker_info
 from tests.support.rig import Rig
-from tokenloom.engine.ranks.executor import RankError
+from tokenloom.engine.frames import CODEC, Heartbeat, Step
+from tokenloom.engine.ranks.executor import RankError, Ranks
+from tokenloom.parallel.channel import Channel
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -29,9 +35,45 @@ def test_suspects_that_run_well_alone_all_go_on():
     assert len(rig.worker.steps[-1].slots) > 1, "they share steps again"
 
 
-def test_three_sets_of_new_workers_that_give_no_token_are_the_last():
+def test_a_deadly_prompt_that_is_sent_three_times_costs_no_other_stream():
+    rig, jobs = Rig(), [job(key, [0 if key < 3 else key, 5], 20) for key in range(5)]
+    rig.worker.is_deadly = lambda tokens: tokens[0] == 0
+    rig.run(*jobs)
+    assert [rig.endings[key].error[0] for key in range(3)] == ["worker_crashed"] * 3
+    assert [rig.tokens[one.key] for one in jobs[3:]] == [undisturbed(one, 0)[0] for one in jobs[3:]]
+
+
+def test_prompts_that_are_only_scored_count_as_progress():
     rig = Rig()
-    rig.worker.is_deadly = lambda tokens: True
-    with pytest.raises(RankError, match="after 3 sets of new workers gave no token"):
+    for key in range(6):
+        rig.worker.dead = True
+        rig.run(job(key, [key, 5], 1, scores_only=True))
+    assert {ending.finish_reason for ending in rig.endings.values()} == {"length"}
+
+
+def test_three_sets_of_new_workers_that_make_no_progress_are_the_last():
+    rig = Rig()
+    rig.control.set_processors(None, True)  # which each new set is told first
+    rig.worker.dead, rig.worker.close = True, lambda: None
+    with pytest.raises(RankError, match="after 3 sets of new workers made no progress"):
         rig.run(*(job(key, [key, 5], 40) for key in range(4)))
     assert rig.losses == 3
+
+
+def test_a_call_behind_a_step_that_never_ends_meets_the_steps_deadline():
+    near, far = socket.socketpair()
+    worker, stop = Channel(far, CODEC), threading.Event()
+
+    def beat():
+        while not stop.wait(0.05):
+            worker.send(Heartbeat())
+
+    threading.Thread(target=beat).start()
+    info = worker_info(step_timeout=1, silence_timeout=60)
+    ranks = Ranks([SimpleNamespace(connect=lambda: near)], info)
+    ranks.launch(Step.empty())
+    try:
+        with pytest.raises(RankError, match=r"a step took over 1 s|was silent"):
+            ranks.call("expect_kv", Step.empty())
+    finally:
+        stop.set()

@@ -1,5 +1,6 @@
 """`build_app`'s arguments, the files that give them, and the rules of scaling and routing."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -9,11 +10,13 @@ import pytest
 import yaml
 
 from tests.support.servers import ROOT, eventually, slow
-from tokenloom import LLM, Config, ConfigError
+from tokenloom import LLM, Config, ConfigError, RequestError
+from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.rayapp import build_app
 from tokenloom.rayapp.autoscaling import Autoscaling
 from tokenloom.rayapp.balancer import Balancer
-from tokenloom.rayapp.board import Member
+from tokenloom.rayapp.board import Board, Member
+from tokenloom.rayapp.changes import Change, Changes
 from tokenloom.rayapp.cluster import Cluster
 from tokenloom.rayapp.merging import summed_stats
 from tokenloom.rayapp.plan import GATEWAY, Plan
@@ -241,3 +244,37 @@ def test_prefill_inherits_what_it_does_not_set_but_for_speculation():
     config = Plan.of(M | given | {"prefill": own}).models[0].prefill.config
     assert (config.tp, config.dtype, config.speculation) == (2, "float16", None)
     assert (config.kv_cache_bytes, config.kv_cache_tokens) == (1 << 20, None)
+
+
+def test_both_sides_of_a_split_must_turn_their_keys_alike(tiny):
+    def check(own, of_prefill, family="phi3-long"):
+        given = {"model": tiny(family), "max_model_len": own}
+        (plan,) = Plan.of(given | {"prefill": {"max_model_len": of_prefill}}).models
+        plan.check_split(Checkpoint.open(plan.config).spec)
+
+    short = Checkpoint.open(Config(tiny("phi3-long"))).spec.rope.short_context
+    check(short, short - 1), check(short + 2, short + 1)
+    with pytest.raises(ConfigError, match=f"RoPE changes past {short} tokens"):
+        check(short + 1, short)
+    with pytest.raises(ConfigError, match="decoder-only"):
+        check(64, 64, "t5")
+
+
+def test_a_change_that_comes_while_the_workers_are_replaced_is_made_later():
+    answers = [RequestError("engine_stopped", None, "try again"), 1]
+
+    async def control(name, **_):
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    async def twice():
+        changes = Changes(SimpleNamespace(control=control), Board("none"), None, None)
+        weights = {"update_weights": Change("update_weights", {"path": "/new"}, 1)}
+        with pytest.raises(RequestError):
+            await changes.adopt(weights)
+        await changes.adopt(weights)
+        await changes.adopt(weights)
+
+    asyncio.run(twice())
+    assert not answers

@@ -1,5 +1,7 @@
 """Prefill and decode in two deployments. The tests share them, in their order."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -73,18 +75,25 @@ def test_a_prompt_beyond_the_limit_of_prefill_gets_an_error_and_no_tokens(handle
     assert_both_are_free(handle)
 
 
-def test_a_cancel_during_the_handover_frees_both_sides(handle):
+def test_a_cancel_or_a_hang_up_during_the_handover_frees_both_sides(handle):
     from ray import serve
 
     prefill = serve.get_deployment_handle("split-prefill", "split")
     prefill.set_limits.remote(max_batch_size=1).result()
-    blocker = prefill.generate.remote("Go", max_tokens=100, logits_processor="slow")
+    blocker = prefill.generate.remote(
+        "Go", max_tokens=120, ignore_eos=True, logits_processor="slow"
+    )
     eventually(lambda: stats(handle)["prefill"]["running"])
     response = handle.generate.remote([8] * 50, request_id="handed", **GREEDY)
     eventually(lambda: stats(handle)["prefill"]["waiting"])
     assert stats(handle)["kv"]["used_blocks"] == 4
     assert handle.cancel.remote("handed").result()
     assert response.result().outputs[0].finish_reason == "cancelled"
+    eventually(lambda: not stats(handle)["prefill"]["waiting"])
+    left = [handle.generate.remote([token] * 50, **GREEDY) for token in range(10, 15)]
+    eventually(lambda: stats(handle)["prefill"]["waiting"] == 5)
+    for response in left:
+        response.cancel()
     eventually(lambda: not stats(handle)["prefill"]["waiting"])
     blocker.cancel()
     assert_both_are_free(handle)
@@ -112,9 +121,14 @@ def test_a_stream_outlives_the_workers_of_both_sides(handle, others, unsplit):
     deltas = [first, *deltas]
     tokens = [token for delta in deltas for token in delta.outputs[0].token_ids]
     assert tokens == unsplit.generate(request).outputs[0].token_ids and deltas[-1].aux.pauses
-    later = handle.generate.remote([4] * 40, **GREEDY).result()
-    assert essence(later) == essence(unsplit.generate([4] * 40, **GREEDY))
-    assert later.aux.remote_prefill
+    salts = map(str, itertools.count())
+
+    def remote():
+        later = handle.generate.remote([4] * 40, cache_salt=next(salts), **GREEDY).result()
+        assert essence(later) == essence(unsplit.generate([4] * 40, **GREEDY))
+        return later.aux.remote_prefill
+
+    eventually(remote, every=0.5)
 
 
 def test_decode_does_the_work_when_prefill_dies_under_it(handle, unsplit):

@@ -33,6 +33,7 @@ def head(tmp_path_factory):
         pytest.skip("serve.yaml listens on all addresses, so this needs a network namespace")
     folder, head_id = tmp_path_factory.mktemp("cluster"), node_provider.FAKE_HEAD_NODE_ID
     switches = "use_node_id_as_ip disable_node_updaters disable_launch_config_check launch_multiple"
+    commands = "initialization setup head_setup worker_setup head_start_ray worker_start_ray"
     module = f"{node_provider.__name__}.FakeMultiNodeProvider"
     config = {
         "cluster_name": "test",
@@ -41,6 +42,9 @@ def head(tmp_path_factory):
         "provider": {"type": "external", "module": module, "head_node_id": head_id}
         | dict.fromkeys(switches.split(), True),
         "head_node_type": "head",
+        "auth": {},
+        "file_mounts": {},
+        **{f"{kind}_commands": [] for kind in commands.split()},
         "available_node_types": {
             "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "worker": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 2},
@@ -61,8 +65,9 @@ def head(tmp_path_factory):
     start = ["start", "--head", "--block", "--num-cpus=0", "--autoscaling-config=cluster.yaml"]
     with (folder / "head.log").open("w") as log:
         process = subprocess.Popen(
-            [f"{BIN}/ray", *start], cwd=folder, env=os.environ | variables, stdout=log, stderr=log
-        )
+            [f"{BIN}/ray", *start], cwd=folder, env=os.environ | variables, stdout=log, stderr=log,
+            start_new_session=True,  # it ends its whole process group
+        )  # fmt: skip
     try:
         printed = (folder / "head.log").read_text
         eventually(lambda: "runtime started" in printed() or process.poll() is not None, PATIENCE)
@@ -75,7 +80,8 @@ def head(tmp_path_factory):
 
 
 def serve_deploy(path):
-    subprocess.run([f"{BIN}/serve", "deploy", str(path)], check=True, capture_output=True)
+    done = subprocess.run([f"{BIN}/serve", "deploy", str(path)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def workers():

@@ -74,7 +74,7 @@ class LocalEngine:
     def deliver(self, preparation: Preparation) -> int:
         number, parcel = self._courier.parcel(preparation)
         self._prepare(number, parcel)
-        self._courier.delivered(parcel)
+        self._courier.delivered(number, preparation)
         return number
 
     def close(self, failing: bool = False) -> None:

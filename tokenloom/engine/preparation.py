@@ -4,7 +4,6 @@ Its door hands that to them, off the step loop, and submits the request only whe
 """
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -42,21 +41,20 @@ class Courier:
     def __init__(self, remove: Callable[[int], object]) -> None:
         self._remove, self._numbers = remove, itertools.count()
         self._live = weakref.WeakValueDictionary[int, Preparation]()
-        self._lock, self._vocabulary_delivered = threading.Lock(), False
+        self._vocabulary_delivered = False
 
     def parcel(self, preparation: Preparation) -> tuple[int, Preparation]:
-        with self._lock:
-            self._live[number := next(self._numbers)] = preparation
-        weakref.finalize(preparation, self._remove, number).atexit = False
+        weakref.finalize(preparation, self._remove, number := next(self._numbers)).atexit = False
         # Always a copy, since a worker in this process would keep the original alive.
         vocabulary = None if self._vocabulary_delivered else preparation.vocabulary  # megabytes
         return number, replace(preparation, vocabulary=vocabulary)
 
+    def delivered(self, number: int, preparation: Preparation) -> None:
+        """The original, not its parcel."""
+        self._live[number] = preparation
+        self._vocabulary_delivered |= preparation.vocabulary is not None
+
     def anew(self) -> list[tuple[int, Preparation]]:
         """For new workers: a whole parcel of each that the old ones held."""
-        with self._lock:
-            self._vocabulary_delivered = False
-            return [(number, replace(original)) for number, original in self._live.items()]
-
-    def delivered(self, preparation: Preparation) -> None:
-        self._vocabulary_delivered |= preparation.vocabulary is not None
+        self._vocabulary_delivered = False
+        return [(number, replace(original)) for number, original in self._live.items()]

@@ -23,6 +23,7 @@ _WEIGHTS, _LIMITS, _PROCESSORS = "update_weights", "set_limits", "set_logits_pro
 _OF_AN_ADAPTER = ("load_lora", "unload_lora")
 CHANGES = frozenset({_WEIGHTS, _LIMITS, _PROCESSORS, *_OF_AN_ADAPTER})
 _RECHECK_SECONDS = 5.0
+_REBUILDING = "engine_stopped"  # the code of a call while the workers are being replaced
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ class Changes:
                 if not (last and topic == _WEIGHTS and last.answer >= change.answer):
                     await self._apply(topic, change)
 
-    async def catch_up(self, starting: bool) -> None:
+    async def catch_up(self, starting: bool) -> bool:
+        """False if it must be tried again."""
+        settled = True
         for topic in await self._topics.names():
             try:
                 await self.follow(topic)
@@ -77,7 +80,9 @@ class Changes:
                 if starting and topic == _WEIGHTS:  # it would answer with another model
                     raise ConfigError(message) from None
                 logger.error("%s", message)
+                settled &= error.code != _REBUILDING
         await self._publish_adapters()
+        return settled
 
     async def keep_up(self) -> None:
         """For a change that was made while this replica could not be reached."""
@@ -85,8 +90,8 @@ class Changes:
         while True:
             await asyncio.sleep(_RECHECK_SECONDS)
             try:
-                if (latest := await self._board.get("latest")) != seen:
-                    await self.catch_up(starting=False)
+                latest = await self._board.get("latest")
+                if latest != seen and await self.catch_up(starting=False):
                     seen = latest
                 await self._publish_adapters()  # `lora_dir` may have gained one
             except Exception:
@@ -99,12 +104,16 @@ class Changes:
             await self._board.put("user_config", text)
 
     async def _apply(self, topic: str, change: Change | None) -> None:
-        if change is None or (
-            topic in self._applied and self._applied[topic].stamp == change.stamp
-        ):
+        last = self._applied.get(topic)
+        if change is None or (last and last.stamp == change.stamp):
             return
-        self._applied[topic] = change  # what fails once would fail again
-        answer = await self._engine.control(change.call, **change.arguments)
+        try:
+            answer = await self._engine.control(change.call, **change.arguments)
+        except RequestError as error:
+            if error.code != _REBUILDING:  # it would fail again
+                self._applied[topic] = change
+            raise
+        self._applied[topic] = change
         if change.call == _WEIGHTS and answer != change.answer:  # it has skipped some
             await self._engine.ask("set_weights_version", change.answer)
 

@@ -53,6 +53,8 @@ class SocketEngine(asyncio.Protocol):
         self._buffer = bytearray()
         self._wakeups = Wakeups()
         self.open_requests = 0  # until their readers have left
+        self.has_workers = asyncio.Event()  # but while they are being replaced
+        self.has_workers.set()
         self._used = False
         self._refusal: RequestError | None = None
 
@@ -116,6 +118,7 @@ class SocketEngine(asyncio.Protocol):
 
     async def _on_a_thread(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
         """Media has threads of its own, so that no text waits behind a download."""
+        await self.has_workers.wait()  # or a delivery would hold its thread until then
         if not has_media(request):
             return await asyncio.to_thread(work, *arguments)
         threads = self.intake.media.reader.threads

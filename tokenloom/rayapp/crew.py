@@ -19,6 +19,7 @@ from tokenloom.rayapp.client import SocketEngine
 from tokenloom.rayapp.deliveries import Deliveries
 from tokenloom.rayapp.folders import SHORT_TMP
 from tokenloom.rayapp.placement import Layout
+from tokenloom.rayapp.plan import ModelPlan
 
 _PULSE_SECONDS = 1.0
 
@@ -26,17 +27,15 @@ _PULSE_SECONDS = 1.0
 class Crew:
     """Ray ends these actors when the replica, their owner, ends."""
 
-    def __init__(self, layout: Layout, split: bool) -> None:
-        """`split`: it is one side of a prefill and decode pair."""
-        self._layout, self._split = layout, split
+    def __init__(self, layout: Layout, plan: ModelPlan) -> None:
+        self._layout, self._plan = layout, plan
         self._scheduler, self.workers = layout.start_scheduler(), layout.start_workers()
 
     async def start(self) -> SocketEngine:
         """Returns once the engine can serve."""
         config, began = self._layout.config, time.monotonic()
         checkpoint = await asyncio.to_thread(Checkpoint.open, config)
-        if self._split and checkpoint.spec.encoder:
-            raise ConfigError("prefill is for decoder-only models, and this one has an encoder")
+        self._plan.check_split(checkpoint.spec)
         with _socket_folder() as folder:
             (info, workers), tokenizer = await asyncio.gather(
                 _start_workers(self.workers, folder), asyncio.to_thread(Tokenizer, checkpoint)
@@ -48,7 +47,7 @@ class Crew:
             engine = SocketEngine(name, tokenizer, intake, self._deliveries)
             await asyncio.get_running_loop().create_unix_connection(lambda: engine, path)
         patience = 60 + 3 * (time.monotonic() - began)
-        duties = self._replace_losses(info, patience), self._watch(engine)
+        duties = self._replace_losses(engine, patience), self._watch(engine)
         self._tasks = [asyncio.create_task(duty) for duty in duties]
         try:
             await engine.ask("pin_prefixes", intake.prefix_jobs())
@@ -57,20 +56,26 @@ class Crew:
         await asyncio.to_thread(engine.controls.open_adapters)
         return engine
 
-    async def _replace_losses(self, info: WorkerInfo, patience: float) -> None:
+    async def _replace_losses(self, engine: SocketEngine, patience: float) -> None:
+        info = engine.intake.info
         # The scheduler goes on counting in the blocks that the first workers had room for.
         size = dict.fromkeys(CACHE_SIZES) | {"kv_cache_tokens": info.blocks * info.block_size}
         layout = replace(self._layout, config=checked_config(self._layout.config, **size))
         try:
             while True:
                 await self._scheduler.next_loss.remote()
+                engine.has_workers.clear()
                 self._dismiss()
                 self.workers = layout.start_workers()
                 with _socket_folder() as folder:
-                    await self._scheduler.replace.remote(await self._restart(folder, patience))
+                    found = await self._restart(folder, patience)
+                    await self._scheduler.replace.remote(found)
+                if not isinstance(found, str):
+                    engine.has_workers.set()
         except ray.exceptions.RayActorError:  # the scheduler has stopped, and so has the engine
             self._dismiss()
             self._deliveries.move_to([])
+            engine.has_workers.set()  # those that wait get its error
 
     async def _restart(self, folder: str, patience: float) -> list[Address] | str:
         """The new workers' addresses, or why there are none."""

@@ -21,24 +21,28 @@ class Deliveries:
         self._courier = Courier(lambda number: loop.call_soon_threadsafe(self._remove, number))
 
     def __call__(self, original: Preparation) -> int:
-        """If the workers are lost, it waits for new ones."""
+        """If the workers are lost, it waits for new ones. But only once: it may be the cause."""
         with self._replaced:
             workers, (number, preparation) = self._workers, self._courier.parcel(original)
-        while workers:
+        for last_try in (False, True) if workers else ():
             try:
                 ray.get(_add(workers, number, preparation))
+                with self._replaced:
+                    if workers is self._workers:
+                        self._courier.delivered(number, original)
+                        return number
             except ray.exceptions.RayActorError:
-                workers, preparation = self._successors(workers), replace(original)
-                continue
+                pass
             except Exception as error:  # unpickling a callable runs its imports
                 reason = ascii(getattr(error, "cause", error))[:300]
                 field = "logits_processor" if preparation.callback else None
                 raise RequestError(
                     "invalid_value", field, f"the workers refused it: {reason}"
                 ) from None
-            self._courier.delivered(preparation)
-            return number
-        raise RequestError("engine_stopped", None, "a worker has stopped")
+            if last_try or not (workers := self._successors(workers)):
+                break
+            preparation = replace(original)
+        raise RequestError("engine_stopped", None, "the workers stopped as it was being prepared")
 
     def move_to(self, workers: list[Any]) -> list[Any]:
         """On the loop: new workers get all that the old ones held. With none, deliveries fail."""

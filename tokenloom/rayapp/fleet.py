@@ -26,8 +26,9 @@ _JOINS: dict[str, Callable[[Answers], Any]] = {
     ),
 }
 OF_ALL = OF_A_REQUEST | _JOINS.keys()
-_READINGS = ("stats", "request_stats", "load", "look")
-_READING_SECONDS = 10.0  # a replica that is stuck must not blind a dashboard to the others
+_READINGS = ("stats", "request_stats", "load")
+_TIMED = (*_READINGS, "look", "end_export")
+_PATIENCE_SECONDS = 10.0  # a replica that is stuck must not hold up a dashboard, or a request
 
 
 class Fleet:
@@ -89,7 +90,7 @@ class Fleet:
         try:
             if self._own and member.id == self._own[0]:
                 return [await self._own[1](name, arguments)]
-            async with asyncio.timeout(_READING_SECONDS if name in _READINGS else None):
+            async with asyncio.timeout(_PATIENCE_SECONDS if name in _TIMED else None):
                 return [await side_door.call(self.session, member, name, arguments)]
         except RequestError as error:
             return [error]

@@ -4,10 +4,11 @@ Only numbers pass through here. Whatever goes wrong, the prompt is computed here
 """
 
 import asyncio
+import contextvars
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -43,7 +44,7 @@ class Importer:
         self._start: Callable[[list[Ticket], Listener], list[Generation]] = engine.start
         engine.start = self.start
         self._available = False
-        self._waking: Any = None
+        self._waking: asyncio.Task[None] | None = None
         self._imports: dict[Generation, asyncio.Event] = {}  # set when there is no more use in it
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -60,8 +61,8 @@ class Importer:
         for ticket in filter(self._suits, tickets):
             if self._available:
                 ticket.job.handover = Handover.IMPORT.value
-            elif self._waking is None:  # Serve starts a replica for a call that has none
-                self._waking = self._prefill.wake.remote()
+            elif self._waking is None or self._waking.done():
+                self._waking = self._spawn(self._wake())
         generations = self._start(tickets, hear)
         for generation in generations:
             if generation.ticket.job.handover:
@@ -104,12 +105,12 @@ class Importer:
         export, given_up = asyncio.ensure_future(response), asyncio.create_task(useless.wait())
         await asyncio.wait([export, given_up], return_when=asyncio.FIRST_COMPLETED)
         given_up.cancel()
-        if export.done():
+        if export.done() and not export.cancelled():
             found: Export | None = export.result()
             return found
         response.cancel()
         export.cancel()
-        await self._fleet.each("cancel", {"request_id": request.request_id})  # if it was too late
+        self._spawn(self._fleet.each("cancel", {"request_id": request.request_id}))  # if too late
         return None
 
     async def _fetch(self, export: Export, places: Any, ticket: Ticket) -> list[int] | None:
@@ -141,12 +142,17 @@ class Importer:
         self._available = any(isinstance(load, int) for load in loads.values())
         for useless in () if self._available else self._imports.values():
             useless.set()
-        if self._available:
-            self._waking = None
 
-    def _spawn(self, work: Any) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
+    async def _wake(self) -> None:
+        """Serve starts a replica for a call that has none."""
+        with suppress(Exception):  # `serve status` says why none starts
+            await self._prefill.wake.remote()
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
+        """Outside the request's context, where Serve would cancel its calls at a hang-up."""
+        self._tasks.add(task := asyncio.create_task(work, context=contextvars.Context()))
         task.add_done_callback(self._tasks.discard)
+        return task
 
 
 def _all_but_the_last_token(ticket: Ticket) -> Request:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenloom.engine.config import CACHE_SIZES, VLLM_NAMES, Config, checked_config
 from tokenloom.engine.errors import ConfigError, quoted
+from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.rayapp.arguments import among, mapping, number, taken, whole
 from tokenloom.rayapp.autoscaling import Autoscaling
 from tokenloom.rayapp.http.door import DOOR_SETTINGS, Door
@@ -82,6 +83,18 @@ class ModelPlan:
         plan = ModelPlan.of(settings | {"served_model_name": f"{self.name}-prefill"})
         plan = dataclasses.replace(plan, build=self.build, serves=self.deployment)
         return dataclasses.replace(self, prefill=plan, **shortest)
+
+    def check_split(self, spec: ModelSpec) -> None:
+        """What only the checkpoint can tell."""
+        if self.prefill and spec.encoder:
+            raise ConfigError("prefill is for decoder-only models, and this one has an encoder")
+        short = spec.rope.short_context if spec.rope else 0
+        lengths = [part.config.max_model_len or spec.default_length for part in self.parts]
+        if min(lengths) <= short < max(lengths):
+            raise ConfigError(
+                f"this model's RoPE changes past {short} tokens: its max_model_len and that of "
+                "prefill must be on the same side of that"
+            )
 
     def on(self, device: str) -> "ModelPlan":
         config, prefill = checked_config(self.config, device=device), self.prefill

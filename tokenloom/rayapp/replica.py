@@ -53,7 +53,7 @@ class Replica:
         self._door = door and door.at(await self._state.http_host(), self._state.has_route)
         self.directory, self._crew = (
             Directory([self]),
-            Crew(layout, split=bool(prefill or plan.serves)),
+            Crew(layout, plan),
         )
         self._engine = engine = await self._crew.start()
         self._user_config = UserConfig(engine)
@@ -174,5 +174,6 @@ class Replica:
         if name == "end_export":
             return await self._engine.ask(name, arguments["key"])
         if name == "load":
-            return self._engine.open_requests if self._accepting() else None
+            able = self._accepting() and self._engine.has_workers.is_set()
+            return self._engine.open_requests if able else None
         return await self._engine.control(name, **arguments)

@@ -14,7 +14,7 @@ class _Device(NamedTuple):
     rows: float  # of a step that takes twice as long as a step of one
 
 
-_GPU, _CPU = _Device(layer=30e6, rows=150), _Device(layer=1e6, rows=12)
+_GPU, _CPU = _Device(layer=30e6, rows=150), _Device(layer=1e6, rows=8)
 
 
 def draft_costs(spec: ModelSpec, draft: ModelSpec | None, gpu: bool, tp: int) -> DraftCosts:

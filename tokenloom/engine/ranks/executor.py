@@ -31,6 +31,7 @@ class Ranks:
         ]
         self._ranks = {channel.fileno(): rank for rank, channel in enumerate(self._channels)}
         self._results: deque[StepResult] = deque()
+        self._running = 0  # steps whose results have not come
         self._answers: dict[int, Answer] = {}  # by rank
         self._poll = select.poll()
         for descriptor in self._ranks:
@@ -39,24 +40,19 @@ class Ranks:
         self._heard = [0.0] * len(addresses)
 
     def launch(self, step: Step) -> None:
+        self._running += 1
         self.send(step, range(len(self._channels)))
 
     def collect(self) -> StepResult:
-        deadline = self._tick() + self._info.step_timeout
-        while not self._results:
-            self._read(HEARTBEAT_SECONDS)
-            if self._clock > deadline and not self._results:
-                self._check_silence(self._info.step_timeout / 2)
-                raise RankError(
-                    f"a step took over {self._info.step_timeout:g} s; "
-                    "if steps may take that long, raise step_timeout"
-                )
-            self._check_silence(self._info.silence_timeout)
+        if not self._results:
+            self._await_result()
         return self._results.popleft()
 
     def call(self, name: str, *arguments: Any) -> list[Any]:
-        """It may take as long as it likes, while the ranks show signs of life."""
+        """After the steps before it, it may take any time, while the ranks show signs of life."""
         self.send(Query(name, arguments), range(len(self._channels)))
+        while self._running:
+            self._await_result()
         while len(self._answers) < len(self._channels):
             self._read(HEARTBEAT_SECONDS)
             self._check_silence(self._info.silence_timeout)
@@ -94,6 +90,18 @@ class Ranks:
         for channel in self._channels:
             channel.close()
 
+    def _await_result(self) -> None:
+        deadline, running = self._tick() + self._info.step_timeout, self._running
+        while self._running == running:
+            self._read(HEARTBEAT_SECONDS)
+            if self._clock > deadline and self._running == running:
+                self._check_silence(self._info.step_timeout / 2)
+                raise RankError(
+                    f"a step took over {self._info.step_timeout:g} s; "
+                    "if steps may take that long, raise step_timeout"
+                )
+            self._check_silence(self._info.silence_timeout)
+
     def _read(self, timeout: float) -> bool:
         ready, other = self._poll.poll(timeout * 1000), False
         now = self._tick()
@@ -109,6 +117,7 @@ class Ranks:
             for message in messages:
                 if isinstance(message, StepResult):
                     self._results.append(message)
+                    self._running -= 1
                 elif isinstance(message, Answer):
                     self._answers[rank] = message
                 elif self._on_message and not isinstance(message, Heartbeat):

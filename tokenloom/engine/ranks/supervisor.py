@@ -13,7 +13,8 @@ from tokenloom.engine.scheduling.scheduler import Scheduler
 from tokenloom.engine.scheduling.suspects import Suspects
 
 logger = logging.getLogger(__name__)
-MOST_REBUILDS = 3  # with no token between them
+MOST_REBUILDS = 3  # with no progress between them
+_WHOLE = "stop", "length"  # a prompt that is only scored, or exported, gives no token
 
 
 class Workers(Protocol):
@@ -40,7 +41,7 @@ class Supervisor:
         self.control = Control(scheduler, self.call)
         info = scheduler.info
         self._suspects = Suspects(self._roster, info.steps_in_flight * (1 + info.draft_depth))
-        self._fruitless, self._tokens = 0, 0  # rebuilds since the output last had so many
+        self._fruitless, self._progress = 0, 0  # rebuilds since the progress came to that
 
     def launch(self, step: Step) -> None:
         with suppress(RequestError):
@@ -86,11 +87,12 @@ class Supervisor:
         if self._workers is not None:
             self._workers.close()
         self._workers, self._scheduler.halted = None, True
-        tokens = self._roster.ledger.totals()["output_tokens"]
-        self._fruitless, self._tokens = self._fruitless * (tokens == self._tokens) + 1, tokens
+        convicted, totals = self._suspects.blame(), self._roster.ledger.totals()
+        progress = totals["output_tokens"] + sum(totals["ended"].get(r, 0) for r in _WHOLE)
+        self._fruitless = 1 if convicted or progress != self._progress else self._fruitless + 1
+        self._progress = progress
         if self._fruitless > MOST_REBUILDS:
-            raise RankError(f"{error}, after {MOST_REBUILDS} sets of new workers gave no token")
+            raise RankError(f"{error}, after {MOST_REBUILDS} sets of new workers made no progress")
         logger.error("%s; replacing the workers", error)
-        self._suspects.blame()
         self.control.abandon()
         self._on_loss(str(error))

@@ -18,9 +18,9 @@ class Suspects:
         self._earlier: set[int] = set()  # keys of the jobs in flight at the last loss
         self._line: deque[tuple[Job, int]] = deque()  # each with the length that clears it
 
-    def blame(self) -> None:
-        """At a loss, before anything is paused."""
-        roster, table = self._roster, self._roster.table
+    def blame(self) -> bool:
+        """At a loss, before anything is paused. True if it has found and failed the cause."""
+        roster, table, found = self._roster, self._roster.table, False
         flying = (
             s for at, s in table.running.items() if table.last_step[at] >= roster.flights.landed
         )
@@ -30,9 +30,10 @@ class Suspects:
         elif self._line and (job := self._line[0][0]).key in jobs:
             for sequence in self._sequences(job):
                 roster.stop(sequence, "error", _CRASHED)
-            self._line.clear()
+            found = bool(self._line.popleft())  # the others may hold a second
         self._earlier = set(jobs)
         roster.queue.only = self._line[0][0] if self._line else None
+        return found
 
     def advance(self) -> None:
         while self._line:

@@ -11,6 +11,7 @@ from torch import Tensor
 from tokenloom.kernels.data import Activation, Norm
 
 _FEW_ROWS = 64
+_ONEDNN_ROWS, _ONEDNN_WEIGHTS = 5, 1 << 17  # the least that pay for its set-up
 _CURVES: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
     Activation.SWIGLU: F.silu,
@@ -36,6 +37,10 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    large = len(x) >= _ONEDNN_ROWS and weight.numel() >= _ONEDNN_WEIGHTS
+    if large and x.dtype == torch.float32 and x.is_cpu and torch.backends.mkldnn.is_available():
+        # On AMD's cores it is twice as fast as the BLAS that torch would choose.
+        return F.linear(x.contiguous().to_mkldnn(), weight, bias).to_dense()
     if len(x) > _FEW_ROWS:
         return F.linear(x, weight, bias)
     # With few rows, BLAS is nearly twice as fast with the weight on the left, where it is not
