@@ -44,6 +44,10 @@ def head(tmp_path_factory):
         "head_node_type": "head",
         "auth": {},
         "file_mounts": {},
+        "cluster_synced_files": [],
+        "file_mounts_sync_continuously": False,
+        "docker": {},
+        "upscaling_speed": 1.0,
         **{f"{kind}_commands": [] for kind in commands.split()},
         "available_node_types": {
             "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
