@@ -26,19 +26,22 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from tokenloom.kernels.data import (
+    FP8,
     Activation,
     AttentionLimits,
     Batch,
     Heads,
     LayerCache,
     Norm,
+    Scaled,
     Tokens,
 )
 from tokenloom.kernels.gpu import TritonKernels, tiling
 
 DEVICE = torch.device("cuda", 0)
-BLOCK = 128
+BLOCK = 64
 MODELS = {"8b": (4096, 14336, Heads(32, 8, 128)), "0.6b": (1024, 3072, Heads(16, 8, 128))}
+MODELS["8b-fp8"] = MODELS["8b"]  # its weights and its KV
 PICKED = dict(vars(tiling))
 _last_graph: list[torch.cuda.CUDAGraph] = []  # keeps one memory pool alive for all of them
 
@@ -49,7 +52,9 @@ def kernels() -> TritonKernels:
 
 
 @cache
-def pool(scale: float) -> torch.Tensor:
+def pool(scale: float, fp8: bool = False) -> torch.Tensor:
+    if fp8:  # weights have the whole range, and scales
+        return (pool(scale) * (1 if scale == 1 else 100 / scale)).clamp_(-448, 448).to(FP8)
     return torch.empty(1 << 30, dtype=torch.bfloat16, device=DEVICE).normal_(0, scale)
 
 
@@ -61,7 +66,7 @@ class Scene:
 
     def __post_init__(self) -> None:
         hidden, inner, heads = MODELS[self.model]
-        self.rows = len(self.lengths) * self.count
+        self.rows, self.fp8 = len(self.lengths) * self.count, self.model.endswith("fp8")
         self.linears = {
             "qkv": ((heads.query + 2 * heads.kv) * heads.dim, hidden),
             "out": (hidden, heads.query * heads.dim),
@@ -71,7 +76,10 @@ class Scene:
 
     def knobs(self) -> Iterator[tuple[str, list[Any]]]:
         for name, shape in self.linears.items():
-            yield name, linear_tiles(self.rows, *shape, gated=name == "mlp_in")
+            if self.fp8:
+                yield name, fp8_tiles(self.rows, *shape)
+            else:
+                yield name, linear_tiles(self.rows, *shape, gated=name == "mlp_in")
         if self.count > 1:
             yield "prefill", [tiling.AttentionTile(*tile) for tile in PREFILL_TILES]
             return
@@ -96,6 +104,7 @@ class Scene:
             "vector": tiling.VectorTile,
             "skinny": tiling.SkinnyTile,
             "gated": tiling.GatedTile,
+            "fp8": tuple,
         }
         return {function: pick(function, kind) for function, kind in kinds.items()} | {
             name: (lambda *_, value=value: value) if callable(PICKED[name]) else value
@@ -122,14 +131,18 @@ class Scene:
         tokens, rotary = Tokens(places, owners, places, total, places), pool(1)[: 128 << 15].float()
         hidden = pool(1)[: self.rows * width].view(-1, width).clone()
         norm = Norm(torch.ones_like(hidden[0]), None, 1e-5)
+        scales = torch.full((1 << 15,), 2e-4, device=DEVICE)
 
         def run(index: int) -> None:
             def rotated(scale: float, *sizes: tuple[int, ...]) -> list[torch.Tensor]:
                 size = sum(map(prod, sizes))
-                flat = pool(scale)[index % (len(pool(scale)) // size) * size :][:size]
+                flat = pool(scale, self.fp8)[index % (len(pool(scale)) // size) * size :][:size]
                 return list(map(torch.Tensor.view, flat.split(list(map(prod, sizes))), sizes))
 
-            qkv, out, mlp_in, mlp_out = rotated(0.02, *self.linears.values())
+            qkv, out, mlp_in, mlp_out = (
+                Scaled(weight, scales[: len(weight)]) if self.fp8 else weight
+                for weight in rotated(0.02, *self.linears.values())
+            )
             kv = LayerCache(
                 *rotated(1, *[(int(used.sum()), heads.kv, BLOCK, heads.dim)] * 2), tables, 0
             )
@@ -162,6 +175,14 @@ SKINNY_TILES = [
     (64, 256, 3, 16), (64, 128, 6, 16), (128, 64, 4, 8), (32, 128, 5, 16), (32, 256, 4, 16),
     (16, 256, 4, 32), (16, 512, 3, 32),
 ]  # fmt: skip
+FP8_VECTOR_TILES = [(4, 2048, 4), (8, 2048, 4), (4, 4096, 8), (8, 4096, 8), (16, 4096, 8), (2, 2048, 4)]
+# (outputs, inputs, stages, warps)
+FP8_SKINNY_TILES = [(64, 256, 3, 4), (64, 256, 5, 4), (64, 128, 4, 4), (64, 128, 7, 4), (128, 128, 4, 8)]
+FP8_TILES = [
+    (128, 256, 128, 4, 8), (128, 256, 128, 3, 8), (256, 128, 128, 4, 8), (128, 128, 128, 6, 8),
+    (128, 64, 128, 8, 8), (64, 128, 128, 8, 4), (64, 128, 128, 4, 4, 2), (64, 64, 256, 6, 4),
+    (64, 256, 128, 5, 4),
+]  # fmt: skip
 
 
 def linear_tiles(rows: int, outputs: int, inputs: int, gated: bool) -> list[Any]:
@@ -181,6 +202,18 @@ def linear_tiles(rows: int, outputs: int, inputs: int, gated: bool) -> list[Any]
         sizes = (128, 128, 64, 4, 8), (128, 128, 64, 3, 8), (128, 64, 64, 5, 8), (128, 32, 64, 6, 4)
         tiles += [tiling.GatedTile(*size) for size in sizes]
     return tiles
+
+
+def fp8_tiles(rows: int, outputs: int, inputs: int) -> list[Any]:
+    tiles: list[Any] = [None]
+    if rows == 1:
+        tiles += [tiling.VectorTile(*tile) for tile in FP8_VECTOR_TILES]
+    tall = max(rows, 16)
+    for (wide, deep, stages, warps), splits in product(FP8_SKINNY_TILES, (1, 2, 4)):
+        if rows <= 256 and (splits == 1 or outputs // wide * splits <= 400):
+            if splits * outputs * tall <= 1 << 22 and tall * wide <= 4096 * warps:
+                tiles.append(tiling.SkinnyTile(tall, wide, deep, splits, stages, 16, warps))
+    return tiles + [tiling.Fp8Tile(*tile) for tile in FP8_TILES if rows >= 64]
 
 
 def scenes(pattern: str) -> dict[str, Scene]:

@@ -3,39 +3,17 @@
 On a GPU this runs graphs of both kinds, steps too large for one, and copies beside them.
 """
 
-import json
 from collections import defaultdict
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
 
+from tests.support.adapters import merged
 from tests.support.oracle import random_ids, reference_logprobs
 from tokenloom import LLM, Request
 
 GREEDY = {"max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True}
 RANKS = {"r4": 4, "r16": 16, "r40": 40, None: 0}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-@torch.no_grad()
-def merged(model, folder, rank):
-    """Writes a random adapter, and gives the model with it."""
-    model, tensors = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), {}
-    noise = torch.Generator().manual_seed(rank)
-    for name, layer in model.named_modules():
-        if rank and name.endswith("_proj"):
-            a = torch.randn(rank, layer.in_features, generator=noise) / layer.in_features**0.5
-            b = torch.randn(layer.out_features, rank, generator=noise) * 0.25 / rank**0.5
-            tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
-            layer.weight += 2 * b @ a
-    if rank:
-        folder.mkdir()
-        save_file(tensors, folder / "adapter_model.safetensors")
-        (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": 2 * rank}))
-    return model.to(DEVICE).eval()
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """Random adapters, written by PEFT, and PEFT as their reference."""
 
+import json
 from functools import cache
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.oracle import reference_logprobs
@@ -74,3 +76,21 @@ def as_tensors(model, folder):
             config.append([number, int(next(filter(str.isdigit, name.split(".")))), len(a)])
     weights = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     return {"weights": weights.numpy(), "config": np.array(config, np.int32)}
+
+
+@torch.no_grad()
+def merged(model, folder, rank):
+    """Writes a random adapter, and gives the model with it."""
+    model, tensors = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), {}
+    noise = torch.Generator().manual_seed(rank)
+    for name, layer in model.named_modules():
+        if rank and name.endswith("_proj"):
+            a = torch.randn(rank, layer.in_features, generator=noise) / layer.in_features**0.5
+            b = torch.randn(layer.out_features, rank, generator=noise) * 0.25 / rank**0.5
+            tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+            layer.weight += 2 * b @ a
+    if rank:
+        folder.mkdir()
+        save_file(tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": 2 * rank}))
+    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()

@@ -2,12 +2,15 @@
 
 import torch
 
+from tests.support import interpreter
 from tokenloom.kernels.gpu import TritonKernels
 from tokenloom.kernels.gpu.device import Hardware
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # The interpreter's bfloat16 products are wrong.
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
+if DEVICE.type == "cpu":
+    interpreter.complete()
 
 
 def triton_kernels(vocab_size=1, hopper=True):

@@ -1,7 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and reads its JSON."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models import read_spec
 from tokenloom.engine.models.overrides import Overridden
 from tokenloom.engine.models.spec import ModelSpec
+from tokenloom.engine.quantization import check_quantization
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -24,11 +25,15 @@ class Checkpoint:
     folder: Path
     spec: ModelSpec
     generation: dict[str, Any]  # generation_config.json, or config.json without one
+    quantized: bool = False  # it stores weights in FP8
 
     @classmethod
     def open(cls, config: Config) -> "Checkpoint":
         folder = find_folder(config.model, config.revision, _SMALL_FILES)
         described = Overridden(read_json(folder / "config.json"), config.hf_overrides or {})
+        if quantization := _take_quantization(described, folder):
+            check_quantization(quantization, rounds_inputs=config.quantization == "fp8")
+            config = replace(config, quantization="fp8")
         spec = read_spec(described)
         _check_settings(config, spec)
         path = folder / "generation_config.json"
@@ -37,7 +42,7 @@ class Checkpoint:
             if generation.get(name) is None or name in (config.hf_overrides or ()):
                 generation[name] = described.get(name)
         described.check_all_read()
-        return cls(config, folder, spec, generation)
+        return cls(config, folder, spec, generation, bool(quantization))
 
     def tokenizer_folder(self) -> Path:
         name = self.config.tokenizer
@@ -52,6 +57,14 @@ class Checkpoint:
         return safetensors_in(find_folder(self.config.model, self.config.revision, _WEIGHT_FILES))
 
 
+def _take_quantization(described: Overridden, folder: Path) -> Any:
+    given, path = described.get("quantization_config"), folder / "hf_quant_config.json"
+    described.pop("quantization_config", None)  # it is no part of the architecture
+    if not given and path.exists():  # where ModelOpt has long written it
+        return read_json(path) | {"quant_method": "modelopt"}
+    return given
+
+
 def _check_settings(config: Config, spec: ModelSpec) -> None:
     if (config.max_model_len or 0) > spec.max_positions:
         raise ConfigError(
@@ -64,6 +77,11 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         raise ConfigError(f"pp {config.pp} is above the model's {len(spec.windows)} layers")
     if config.dtype == "float16" and spec.overflows_float16:
         raise ConfigError("this model's activations overflow float16: set dtype to bfloat16")
+    if config.kv_cache_dtype == "fp8" and spec.head_dim % 16:
+        raise ConfigError(
+            f"kv_cache_dtype 'fp8' needs a head size that is a multiple of 16, not "
+            f"{spec.head_dim}: leave it at 'auto'"
+        )
     if config.max_encoder_tokens and not spec.encoder:
         raise ConfigError("max_encoder_tokens applies only to an encoder-decoder model")
     if config.prefixes and spec.encoder:

@@ -56,6 +56,10 @@ class Config:
         "Of weights and KV. auto is 16 bits on a GPU and float32 on a CPU.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
+    quantization: str | None = _setting(
+        None, "Run linear layers in FP8. An FP8 checkpoint needs no setting.", choices=("fp8",)
+    )
+    kv_cache_dtype: str = _setting("auto", "auto is dtype; fp8 halves the KV.", ("auto", "fp8"))
     device: str = _setting("auto", "auto takes a GPU if there is one.", ("auto", "cpu", "cuda"))
     tp: int = _setting(1, "Tensor-parallel ranks: any number up to the query heads.", most=1024)
     pp: int = _setting(1, "Pipeline stages: any number up to the layers.", most=1024)

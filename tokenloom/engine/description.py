@@ -24,6 +24,8 @@ def described(config: Config, spec: ModelSpec, info: WorkerInfo) -> dict[str, An
         "model": {
             "name": config.served_model_name or config.model,
             "dtype": info.dtype,
+            "quantization": config.quantization,
+            "kv_cache_dtype": "fp8" if config.kv_cache_dtype == "fp8" else info.dtype,
             "layers": len(spec.windows),
             **{name: getattr(spec, name) for name in sizes},
             "windows": list(spec.windows),

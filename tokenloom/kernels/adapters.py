@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.data import Activation, Norm, Scaled
 
 ALIGNMENT = 16  # values: each matrix of a shard starts at a multiple
 MOST_PARTS = 3
@@ -56,7 +56,7 @@ class AdapterKernels(Protocol):
         self,
         site: Site,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | Scaled,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 MOST_BEAMS, MOST_ENDS = 128, 1024  # of one search
 BEAM_FIELDS = 4
 DEAD_BEAM = -1e30  # in place of minus infinity, where candidates are ranked
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+SMALLEST_PEAK = 1e-20  # so that a row of zeros has a scale
 
 
 class Activation(enum.IntEnum):
@@ -33,6 +36,14 @@ class Norm:
     weight: Tensor
     bias: Tensor | None
     eps: float
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A matrix in FP8: a weight's rows are its output channels, and an input's are tokens."""
+
+    values: Tensor
+    scales: Tensor  # float32 [rows]: each multiplies its row
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,7 @@ class LayerCache:
     # lies after the token, from -reach to reach. Keys beyond that count as at the ends.
     bias: Tensor | None = None
     cross: "LayerCache | None" = None  # of the encoder's output: other blocks of the same memory
+    scales: Tensor | None = None  # float32 [2]: they multiply keys and values that are in FP8
 
 
 @dataclass(frozen=True)

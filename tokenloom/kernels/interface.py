@@ -16,6 +16,7 @@ from tokenloom.kernels.data import (
     History,
     LayerCache,
     Norm,
+    Scaled,
     Searches,
     Shape,
     Tokens,
@@ -64,7 +65,7 @@ class Kernels(Protocol):
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | Scaled,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
@@ -72,7 +73,10 @@ class Kernels(Protocol):
         residual: Tensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """activation(norm(x) @ weight.T + bias), added into `residual` if there is one."""
+        """activation(norm(x) @ weight.T + bias), added into `residual` if there is one.
+
+        With a weight in FP8, each row of norm(x) may be rounded to FP8 too, under its own scale.
+        """
 
     def rope_and_store(
         self,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.data import FP8, Activation, Norm, Scaled
 from tokenloom.kernels.interface import Kernels
 from tokenloom.parallel.collectives import Group
 from tokenloom.parallel.shards import vocabulary_rows
@@ -29,8 +29,15 @@ class Weights:
     device: torch.device
     dtype: torch.dtype
     transposed_linears: bool = False
+    in_fp8: Callable[[str], bool] = lambda name: False  # of a linear layer's weight
     pieces: list[tuple[Piece, Tensor]] = field(default_factory=list)
+    scales: dict[Piece, Tensor] = field(default_factory=dict)  # of the pieces in FP8, by row
     linears: "list[Linear]" = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        parameters = (parameter for _, parameter in self.pieces)
+        return sum(tensor.nbytes for tensor in (*parameters, *self.scales.values()))
 
     def stacked(self, *pieces: Piece, padding: int = 0) -> Tensor:
         rows = [len(piece.part[0]) for piece in pieces]
@@ -40,6 +47,17 @@ class Weights:
         self.pieces += zip(pieces, parts, strict=True)
         padded.zero_()
         return parameter
+
+    def matrix(self, *pieces: Piece) -> Tensor | Scaled:
+        """A linear layer's weight."""
+        if not all(self.in_fp8(piece.name) for piece in pieces):
+            return self.stacked(*pieces)
+        rows = [len(piece.part[0]) for piece in pieces]
+        values = torch.empty(sum(rows), len(pieces[0].part[1]), device=self.device, dtype=FP8)
+        scales = torch.empty(sum(rows), device=self.device, dtype=torch.float32)
+        self.pieces += zip(pieces, values.split(rows), strict=True)
+        self.scales.update(zip(pieces, scales.split(rows), strict=True))
+        return Scaled(values, scales)
 
     def whole(self, name: str, *shape: int) -> Tensor:
         return self.stacked(Piece(name, shape, tuple(map(range, shape))))
@@ -73,7 +91,7 @@ class ColumnLinear(Linear):
     ) -> None:
         super().__init__(kernels, weights, parts, range(inputs))
         swapped = weights.transposed_linears
-        self._weight = weights.stacked(
+        self._weight = weights.matrix(
             *(
                 Piece(f"{p.layer}.weight", (p.total, inputs), (p.share, range(inputs)), swapped)
                 for p in parts
@@ -103,7 +121,7 @@ class RowLinear(Linear):
     ) -> None:
         super().__init__(kernels, weights, [Outputs(layer, shape[0], range(shape[0]))], share)
         self._group = group
-        self._weight = weights.stacked(
+        self._weight = weights.matrix(
             Piece(f"{layer}.weight", shape, (range(shape[0]), share), weights.transposed_linears)
         )
         self._bias = weights.whole(f"{layer}.bias", shape[0]) if bias else None

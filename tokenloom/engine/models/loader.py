@@ -10,10 +10,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models.scales import STORED_FP8, StoredScales
 from tokenloom.engine.models.spec import Names
+from tokenloom.kernels.cpu.fp8 import quantize, widen
+from tokenloom.kernels.data import FP8, Scaled
 from tokenloom.parallel.layers import Piece, Weights
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
+_CONVERTED_AT_ONCE = 1 << 23  # values, which pass through float32 on the device
 
 
 class StoredWeights:
@@ -30,7 +34,10 @@ class StoredWeights:
         for alias, name in names.aliases:
             if alias in self._stored:
                 self._stored.setdefault(name, self._stored.pop(alias))
-        self._zeros = names.zeros
+        self._zeros, self.scales = names.zeros, StoredScales(self._stored)
+
+    def in_fp8(self, name: str) -> bool:
+        return name in self._stored and self._stored[name].get_dtype() == STORED_FP8
 
     def ties(self, embedding: str, head: str) -> bool:
         """Whether just one of the two is stored. It then stands under the embedding's name."""
@@ -61,17 +68,21 @@ class StoredWeights:
                 raise ConfigError(
                     f"{name} has the shape {shape}, but config.json implies {expected}"
                 )
-            if dtype not in _FLOATS:
-                raise ConfigError(f"{name} is stored as {dtype}; only {', '.join(_FLOATS)} load")
+            if dtype == STORED_FP8:
+                self.scales.check(piece)
+            elif dtype not in _FLOATS:
+                known = ", ".join((STORED_FP8, *_FLOATS))
+                raise ConfigError(f"{name} is stored as {dtype}; only {known} load")
 
     def load(self, weights: Weights) -> None:
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            list(pool.map(self._copy, *zip(*weights.pieces, strict=True)))
+            scales = (weights.scales.get(piece) for piece, _ in weights.pieces)
+            list(pool.map(self._copy, *zip(*weights.pieces, strict=True), scales))
 
     def _is_zero(self, piece: Piece) -> bool:
         return piece.name.endswith(self._zeros) and piece.name not in self._stored
 
-    def _copy(self, piece: Piece, target: Tensor) -> None:
+    def _copy(self, piece: Piece, target: Tensor, scales: Tensor | None) -> None:
         if not target.numel():  # a rank's stretch of a small vocabulary may be all padding
             return
         if self._is_zero(piece):
@@ -82,7 +93,32 @@ class StoredWeights:
             source = stored[index[::-1]].T if piece.transposed else stored[index]
         # A stream each, or the copies would queue behind one another.
         with torch.cuda.stream(torch.cuda.Stream(target.device) if target.is_cuda else None):
-            target.copy_(source)
+            if source.dtype == FP8 and scales is not None:
+                target.copy_(source)
+                scales.copy_(self.scales.of_rows(piece))
+            elif source.dtype == FP8:
+                _widen_into(target, Scaled(source, self.scales.of_rows(piece)))
+            elif scales is not None:
+                _quantize_into(Scaled(target, scales), source)
+            else:
+                target.copy_(source)
+
+
+def _quantize_into(target: Scaled, source: Tensor) -> None:
+    for rows in _stretches(source):
+        part = quantize(source[rows].to(target.values.device))
+        target.values[rows], target.scales[rows] = part.values, part.scales
+
+
+def _widen_into(target: Tensor, source: Scaled) -> None:
+    for rows in _stretches(target):
+        values, scales = source.values[rows], source.scales[rows]
+        target[rows] = widen(Scaled(values.to(target.device), scales.to(target.device)))
+
+
+def _stretches(matrix: Tensor) -> list[slice]:
+    rows = max(_CONVERTED_AT_ONCE // matrix.shape[1], 1)
+    return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
 def _some(names: list[str]) -> str:

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tokenloom.engine.worker.limits import Limits
-from tokenloom.kernels.data import Heads, LayerCache
+from tokenloom.kernels.data import FP8, Heads, LayerCache
 from tokenloom.kernels.transfer import SlotSettings, upload
 
 
@@ -14,11 +15,14 @@ class KVStore:
     def __init__(
         self, windows: list[int], layer_windows: list[int], heads: Heads, limits: Limits
     ) -> None:
+        # FP8 is kept as bytes, which all of torch's indexing can move.
+        self._dtype = torch.uint8 if limits.fp8_kv else limits.dtype
+        self._scales: list[Tensor | None] = [None] * len(layer_windows)
         self.windows = windows  # one for each group of the model; a stage may have no layer of one
         self._layer_windows, self._limits = layer_windows, limits
         self._block_shape = (heads.kv, limits.block_size, heads.dim)
         self.block_bytes = (  # over all layers
-            2 * len(layer_windows) * int(np.prod(self._block_shape)) * limits.dtype.itemsize
+            2 * len(layer_windows) * int(np.prod(self._block_shape)) * self._dtype.itemsize
         )
         # Attention looks up one block past a sequence's end, and never reads it.
         width = limits.max_model_len // limits.block_size + 2
@@ -30,22 +34,28 @@ class KVStore:
         self.cross_lengths = SlotSettings(limits.max_batch_size, 1, np.int32, limits.device)
         self.allocate(1)
 
+    def scale(self, scales: Tensor | None) -> None:
+        """Take a checkpoint's scales for FP8, [layers, (keys, values)], before any KV is stored."""
+        if scales is not None:
+            self._scales = [layer.to(self._limits.device, copy=True) for layer in scales]
+            self.allocate(1)
+
     def allocate(self, blocks: int) -> None:
         """Replace the memory. It is not cleared: attention reads only what was written."""
         self.groups = [  # [layers, keys and values, blocks, kv heads, block size, head dim]
             torch.empty(
                 (self._layer_windows.count(window), 2, blocks, *self._block_shape),
-                dtype=self._limits.dtype,
+                dtype=self._dtype,
                 device=self._limits.device,
             )
             for window in self.windows
         ]
-        unused = [iter(group) for group in self.groups]
+        unused = [iter(group.view(FP8) if self._limits.fp8_kv else group) for group in self.groups]
         self.layers: list[LayerCache] = []
-        for window in self._layer_windows:
+        for window, scales in zip(self._layer_windows, self._scales, strict=True):
             group = self.windows.index(window)
             keys, values = next(unused[group])
-            layer = LayerCache(keys, values, self.tables[group], window)
+            layer = LayerCache(keys, values, self.tables[group], window, scales=scales)
             if self._limits.max_encoder_len:
                 cross = LayerCache(
                     keys, values, self.cross_table.tensor, 0, self.cross_lengths.tensor[:, 0]

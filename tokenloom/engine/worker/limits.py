@@ -25,6 +25,7 @@ class Limits:
     block_size: int
     max_encoder_len: int = 0  # of one input; 0 without an encoder
     max_encoder_tokens: int = 0  # of a step
+    fp8_kv: bool = False
 
 
 def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Limits:
@@ -59,4 +60,5 @@ def settle_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Lim
         block_size=config.block_size or (64 if gpu else 16),
         max_encoder_len=(encoder.max_positions if encoder.features else length) if encoder else 0,
         max_encoder_tokens=(config.max_encoder_tokens or tokens) if encoder else 0,
+        fp8_kv=config.kv_cache_dtype == "fp8",
     )

@@ -21,7 +21,7 @@ from tokenloom.engine.models.decoder import HEAD, Decoder
 from tokenloom.engine.models.loader import StoredWeights
 from tokenloom.engine.models.vision import VisionSpec
 from tokenloom.engine.models.vision_decoder import VisionDecoder
-from tokenloom.engine.worker import warmup
+from tokenloom.engine.worker import fp8, warmup
 from tokenloom.engine.worker.adapter_graphs import AdapterGraphs
 from tokenloom.engine.worker.host_tier import HostTier
 from tokenloom.engine.worker.kv_port import KVPort
@@ -122,6 +122,7 @@ class Worker:
         config, spec, gather = checkpoint.config, checkpoint.spec, self._meeting.gather
         gpu = limits.device.type == "cuda"
         device = torch.cuda.get_device_name() if gpu else "CPU"
+        fp8.check_device(checkpoint, limits.device)
         with self._phase("fetch weights"):
             stored = StoredWeights(checkpoint.weight_files(), spec.names)
             self._check_alike(gather((device, repr(replace(limits, device=None)))))  # type: ignore[arg-type]
@@ -198,7 +199,8 @@ class Worker:
         spec, groups, gather = checkpoint.spec, self._meeting.groups, self._meeting.gather
         spec = replace(spec, tied=spec.tied and stored.ties(f"{spec.names.embedding}.weight", HEAD))
         kernels = kernels_for(limits.device, spec.vocab_size)
-        weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears)
+        in_fp8 = fp8.chosen_weights(checkpoint, stored)
+        weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears, in_fp8)
         layers = spec.layers_by_stage(self.world.pp)[self.world.stage]
         parts = kernels, weights, groups.tensor, layers, limits.max_model_len
         if isinstance(spec, VisionSpec):
@@ -207,8 +209,11 @@ class Worker:
             model = Decoder(spec, *parts)
         by_rank = gather([piece.name for piece, _ in weights.pieces])
         stored.check(weights, used := {name for names in by_rank for name in names})
+        fp8.check_widths(weights)
         self._reloader = Reloader(checkpoint, weights, used)
         self.runner = Runner(checkpoint.config, model, spec, kernels, limits, self._meeting)
+        if limits.fp8_kv:
+            self.runner.kv.scale(stored.scales.of_kv([spec.names.layer.format(n) for n in layers]))
         self._adapter_graphs = AdapterGraphs(self.runner, kernels)
         gather(None)  # here and later: no rank enters a collective that another will not reach
         if limits.device.type != "cuda":
@@ -222,8 +227,7 @@ class Worker:
                     warmup.visit_graph_shapes(self.runner)
                 loading.result()
             torch.cuda.synchronize()
-        own = sum(parameter.nbytes for _, parameter in weights.pieces)
-        return own + self.runner.drafter.weight_bytes
+        return weights.nbytes + self.runner.drafter.weight_bytes
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

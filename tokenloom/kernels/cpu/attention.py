@@ -41,7 +41,9 @@ class GatheredAttention:
     def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
         table = cache.table.data_ptr()
         if table not in self._gathers:
-            self._gathers[table] = [self._gather(rows, cache, tokens) for rows in self._rows]
+            self._gathers[table] = [
+                self._gather(rows, cache, tokens, query.dtype) for rows in self._rows
+            ]
         if len(gathers := self._gathers[table]) == 1:
             return self._attend(query, cache, gathers[0])
         out = query.new_empty(query.shape)
@@ -56,8 +58,11 @@ class GatheredAttention:
             part.view(-1, heads.dim)
             .index_select(0, gather.entries)
             .view(sequences, heads.kv, -1, heads.dim)
+            .to(query.dtype)
             for part in (cache.keys, cache.values)
         )
+        if cache.scales is not None:
+            keys, values = keys * cache.scales[0], values * cache.scales[1]
         if count == 1:  # a group's heads stand in for queries, so its keys are read once
             queries = query.view(sequences, heads.kv, heads.group, heads.dim)
             mask = gather.mask
@@ -71,7 +76,7 @@ class GatheredAttention:
             mixed = mixed.transpose(1, 2)
         return mixed.reshape(query.shape)
 
-    def _gather(self, rows: Tensor, cache: LayerCache, tokens: Tokens) -> _Gather:
+    def _gather(self, rows: Tensor, cache: LayerCache, tokens: Tokens, dtype: torch.dtype) -> _Gather:
         device, block_size = cache.keys.device, cache.keys.shape[2]
         rows = rows.to(device)
         slots, places = tokens.slots[rows[:, :1]], tokens.places[rows].long()
@@ -92,4 +97,4 @@ class GatheredAttention:
             reach, ahead = cache.bias.shape[1] // 2, key_places[:, None, :] - places[:, :, None]
             bias = cache.bias[:, ahead.clamp_(-reach, reach).add_(reach)].transpose(0, 1)
             mask = bias.mul_(self._heads.scale).add_(mask)
-        return _Gather(rows, entries.flatten(), mask.to(cache.keys.dtype))
+        return _Gather(rows, entries.flatten(), mask.to(dtype))

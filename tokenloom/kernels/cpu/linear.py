@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.cpu.fp8 import quantize, widen
+from tokenloom.kernels.data import Activation, Norm, Scaled
 
 _FEW_ROWS = 64
 _CURVES: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -46,7 +47,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Scaled,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -56,5 +57,7 @@ def linear(
 ) -> Tensor:
     if norm is not None:
         x = normalize(x, norm)
+    if isinstance(weight, Scaled):
+        x, weight = widen(quantize(x)).to(x.dtype), widen(weight).to(x.dtype)
     y = activate(_product(x, weight, bias), activation)
     return y.to(dtype or y.dtype) if residual is None else residual.add_(y)

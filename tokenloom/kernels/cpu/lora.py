@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom.kernels.adapters import NO_ADAPTER, Shard, Site
 from tokenloom.kernels.cpu.linear import activate, linear, normalize
-from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.data import Activation, Norm, Scaled
 
 
 class GroupedAdapters:
@@ -31,7 +31,7 @@ class GroupedAdapters:
         self,
         site: Site,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | Scaled,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.cpu.fp8 import to_fp8
 from tokenloom.kernels.cpu.linear import normalize
-from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens
+from tokenloom.kernels.data import FP8, Heads, LayerCache, Norm, Tokens
 
 
 class RopeAndStore:
@@ -39,7 +40,10 @@ class RopeAndStore:
         if self._turns is not None:
             (cos, sin), turned = self._turns, by_head[:, : -heads.kv]
             torch.addcmul(turned * cos, turned.roll(heads.dim // 2, 2), sin, out=turned)
-        for store, new in (cache.keys, keys), (cache.values, values):
+        for side, (store, new) in enumerate([(cache.keys, keys), (cache.values, values)]):
+            if store.dtype == FP8:
+                new = new.float() if cache.scales is None else new.float() / cache.scales[side]
+                store, new = store.view(torch.uint8), to_fp8(new).view(torch.uint8)
             store.view(-1, heads.dim).index_copy_(0, self._entries[table], new.flatten(0, 1))
         return qkv[:, : heads.query * heads.dim]
 

@@ -70,7 +70,7 @@ class PagedAttention:
         heads, out = self._limits.heads, query.new_empty(query.shape)
         common = (out, cache.table, tokens.places, cache.lengths, cache.bias)
         blinds = tokens.blinds if cache.lengths is None else None
-        scratch = (self._partials, self._partial_lses, math.log2(math.e) * heads.scale)
+        scratch = cache.scales, self._partials, self._partial_lses, math.log2(math.e) * heads.scale
         constants: dict[str, Any] = {
             "QUERY_STRIDE": query.stride(0), "KV_HEADS": heads.kv, "GROUP": heads.group,
             "DIM": heads.dim, "TABLE": cache.table.stride(0), "BLOCK": self._limits.block_size,
@@ -89,7 +89,7 @@ class PagedAttention:
                 self._gpu.chain(
                     prefill_attention, (count * heads.kv,),
                     query, keys, values, *common, items, members, *scratch, **constants,
-                    TILE_QUERIES=self._tile_queries, TILE_KEYS=tile.keys,
+                    TILE_QUERIES=self._tile_queries, TILE_KEYS=tile.keys, Q8=tile.prefetch,
                     num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
                 )  # fmt: skip
         if shape.decode_items:
@@ -100,7 +100,7 @@ class PagedAttention:
                 query, cache.keys, cache.values, *common, blinds, self._decode_items,
                 self._counters, *scratch, **constants,
                 TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
-                PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
+                PAIRS=tile.pairs and cache.keys.itemsize == 1 and heads.dim >= 32 and self._gpu.device.type == "cuda", maxnreg=tile.registers, PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
         return out
 

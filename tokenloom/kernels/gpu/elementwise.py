@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.data import FP8, FP8_MAX, SMALLEST_PEAK, Activation, Norm, Scaled
 from tokenloom.kernels.gpu.device import Gpu, await_inputs
 
 SWIGLU = tl.constexpr(Activation.SWIGLU.value)
@@ -13,6 +13,7 @@ GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
 GELU = tl.constexpr(Activation.GELU.value)
 RELU = tl.constexpr(Activation.RELU.value)
 GEGLU = tl.constexpr(Activation.GEGLU.value)
+_FP8_MAX, _SMALLEST_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(SMALLEST_PEAK)
 
 
 @triton.jit
@@ -42,19 +43,31 @@ def curve(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _normalize(
-    x, weight, bias, out, eps, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
-):
+    x, weight, bias, out, scales, eps,
+    WIDTH: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """A row a program. With `scales`, it is rounded to FP8, and there need be no norm."""
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside)
+    if weight is not None:
+        gain = tl.load(weight + columns, inside)
     await_inputs(CHAINED)
-    row = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if GATED:
+        source = x + at + tl.program_id(0).to(tl.int64) * WIDTH
+        row = curve(tl.load(source, inside, 0.0).to(tl.float32), GATED) * tl.load(source + WIDTH, inside, 0.0)
+    else:
+        row = tl.load(x + at, inside, 0.0).to(tl.float32)
     if bias is not None:
         row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
-    row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
+    if weight is not None:
+        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
     if bias is not None:
         row += tl.load(bias + columns, inside)
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.where(inside, tl.abs(row), 0.0)), _SMALLEST_PEAK) / _FP8_MAX
+        tl.store(scales + tl.program_id(0), scale)
+        row *= 1 / scale
     tl.store(out + at, row, inside)
 
 
@@ -79,8 +92,25 @@ def normalize(gpu: Gpu, x: Tensor, norm: Norm) -> Tensor:
     rows, width = x.shape
     out, tile = torch.empty_like(x), triton.next_power_of_2(width)
     gpu.chain(
-        _normalize, (rows,), x, norm.weight, norm.bias, out, norm.eps,
-        eager=True, WIDTH=width, TILE=tile, num_warps=4 if tile <= 2048 else 8,
+        _normalize, (rows,), x, norm.weight, norm.bias, out, None, norm.eps,
+        eager=True, WIDTH=width, GATED=0, TILE=tile, num_warps=4 if tile <= 2048 else 8,
+    )  # fmt: skip
+    return out
+
+
+QW = [16, 8]
+
+
+def quantize(gpu: Gpu, x: Tensor, norm: Norm | None, gated: int = 0) -> Scaled:
+    """norm(x) in FP8, with a scale for each row."""
+    rows, width = x.shape
+    width //= 2 if gated else 1
+    out = Scaled(x.new_empty(rows, width, dtype=FP8), x.new_empty(rows, dtype=torch.float32))
+    gain, bias, eps = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
+    tile = triton.next_power_of_2(width)
+    gpu.chain(
+        _normalize, (rows,), x, gain, bias, out.values, out.scales, eps,
+        eager=True, WIDTH=width, GATED=gated, TILE=tile, num_warps=4 if tile <= 2048 else QW[tile <= 8192],
     )  # fmt: skip
     return out
 

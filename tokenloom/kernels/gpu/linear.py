@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.data import Activation, Norm, Scaled
 from tokenloom.kernels.gpu import tiling
 from tokenloom.kernels.gpu.device import Gpu
-from tokenloom.kernels.gpu.elementwise import activate, normalize
+from tokenloom.kernels.gpu.elementwise import activate, normalize, quantize
+from tokenloom.kernels.gpu.matmul_fp8 import fp8_matmul
 from tokenloom.kernels.gpu.matmul_gated import gated_matmul
 from tokenloom.kernels.gpu.matmul_skinny import skinny_matmul, vector_matmul
 
@@ -15,7 +16,7 @@ from tokenloom.kernels.gpu.matmul_skinny import skinny_matmul, vector_matmul
 def linear(
     gpu: Gpu,
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Scaled,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -23,6 +24,9 @@ def linear(
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
+    if isinstance(weight, Scaled):
+        y = _fp8_linear(gpu, x, weight, bias, norm, activation, residual)
+        return y.to(dtype or x.dtype)
     rows, (outputs, inputs) = x.shape[0], weight.shape
     swiglu, add, half = activation is Activation.SWIGLU, residual is not None, x.itemsize == 2
 
@@ -49,3 +53,38 @@ def linear(
     if dtype not in (None, x.dtype) and bias is None and x.is_cuda:
         return torch.mm(x, weight.T, out_dtype=dtype)
     return activate(gpu, F.linear(x, weight, bias), activation).to(dtype or x.dtype)
+
+
+def _fp8_linear(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Scaled,
+    bias: Tensor | None,
+    norm: Norm | None,
+    activation: Activation,
+    residual: Tensor | None,
+) -> Tensor:
+    rows, (outputs, inputs) = x.shape[0], weight.values.shape
+    tile = tiling.fp8(gpu.hardware, rows, outputs, inputs)
+    if tile is None or (x.itemsize > 2 and rows > 1):
+        y = _cublas_fp8(quantize(gpu, x, norm), weight).to(x.dtype)
+        y = activate(gpu, y if bias is None else y.add_(bias), activation)
+        return y if residual is None else residual.add_(y)
+
+    add, width = residual is not None, outputs // 2 if activation.gated else outputs
+    out = x.new_empty(rows, width) if residual is None else residual
+    if isinstance(tile, tiling.Fp8Tile):
+        return fp8_matmul(gpu, quantize(gpu, x, norm), weight, bias, activation, add, out, tile)
+    if isinstance(tile, tiling.SkinnyTile):
+        return skinny_matmul(gpu, quantize(gpu, x, norm), weight, bias, activation, add, out, tile)
+    if norm is not None and norm.bias is not None:
+        x, norm = normalize(gpu, x, norm), None
+    return vector_matmul(gpu, x, weight, bias, norm, activation, add, out, tile)
+
+
+def _cublas_fp8(x: Scaled, weight: Scaled) -> Tensor:
+    """In bfloat16, which is all that every version gives with scales by row."""
+    return torch._scaled_mm(
+        x.values, weight.values.T, x.scales[:, None], weight.scales[None, :],
+        out_dtype=torch.bfloat16, use_fast_accum=True,
+    )  # fmt: skip

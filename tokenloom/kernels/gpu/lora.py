@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from tokenloom.kernels.adapters import MOST_PARTS, AdapterLimits, Shard, Site
-from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.data import Activation, Norm, Scaled
 from tokenloom.kernels.gpu.device import Gpu
 from tokenloom.kernels.gpu.elementwise import normalize
 from tokenloom.kernels.gpu.linear import linear
@@ -95,7 +95,7 @@ class TiledAdapters:
         self,
         site: Site,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | Scaled,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,

@@ -15,7 +15,7 @@ from tokenloom.kernels.gpu.tiling import GatedTile
 
 
 @triton.jit
-def _corner(tile, row_tiles, column_tiles):
+def corner(tile, row_tiles, column_tiles):
     """Tiles go down bands of 16, so those that run together share their operands in L2."""
     band, within = tile // (16 * column_tiles), tile % (16 * column_tiles)
     height = tl.minimum(row_tiles - band * 16, 16)
@@ -33,14 +33,14 @@ def _gated_matmul(
     # The store counts tiles by itself, which lets the next tile's loads start before it.
     stored = tl.program_id(0) - PROGRAMS
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, PROGRAMS, flatten=True):
-        row, column = _corner(tile, row_tiles, column_tiles)
+        row, column = corner(tile, row_tiles, column_tiles)
         sums = tl.zeros((TILE_ROWS, 2 * TILE_OUT), tl.float32)
         for step in range(tl.cdiv(INPUTS, TILE_IN)):
             left = x.load([row * TILE_ROWS, step * TILE_IN])
             right = weight.load([0, column * TILE_OUT, step * TILE_IN])
             sums = tl.dot(left, tl.trans(tl.reshape(right, (2 * TILE_OUT, TILE_IN))), sums)
         stored += PROGRAMS
-        row, column = _corner(stored, row_tiles, column_tiles)
+        row, column = corner(stored, row_tiles, column_tiles)
         gate, up = tl.split(tl.permute(tl.reshape(sums, (TILE_ROWS, 2, TILE_OUT)), (0, 2, 1)))
         out.store([row * TILE_ROWS, column * TILE_OUT], swiglu(gate, up).to(out.dtype))
 

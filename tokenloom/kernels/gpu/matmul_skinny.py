@@ -1,14 +1,15 @@
 """Matrix products of one or a few rows, with bias, activation and residual in the same pass.
 
 Weights are [outputs, inputs]. Reading them once bounds the speed, and they do not depend on the
-kernel before, so both kernels ask for their first weights before waiting for their input.
+kernel before, so both kernels ask for their first weights before waiting for their input. Weights
+in FP8 come with `scales`. An input of 16 bits stays so, and they are widened to meet it.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.data import Activation, Norm, Scaled
 from tokenloom.kernels.gpu.device import Gpu, arrives_last, await_inputs, prefetch
 from tokenloom.kernels.gpu.elementwise import GEGLU, SWIGLU, curve
 from tokenloom.kernels.gpu.tiling import SkinnyTile, VectorTile
@@ -47,19 +48,22 @@ def _finish(
 
 @triton.jit
 def _vector_matmul(
-    x, weight, bias, gain, out, eps, width,
+    x, weight, scales, bias, gain, out, eps, width,
     INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    UNROLL: tl.constexpr = None if scales is None else (INPUTS + TILE_IN - 1) // TILE_IN
     tile = tl.program_id(0)
     weight_rows = _weight_rows(tile, width, TILE_OUT, ACTIVATION)
     lanes = tl.arange(0, TILE_IN)[None, :]
     weights = weight + weight_rows[:, None] * INPUTS + lanes
     ahead = tl.load(weights, lanes < INPUTS, 0.0, eviction_policy="evict_first")
+    if scales is not None:
+        by_output = tl.load(scales + weight_rows)[None, :]
     await_inputs(CHAINED)
     sums = tl.zeros((TILE_OUT, TILE_IN), tl.float32)
     squares = tl.zeros((1, TILE_IN), tl.float32)
-    for start in range(0, INPUTS, TILE_IN):
+    for start in tl.range(0, INPUTS, TILE_IN, loop_unroll_factor=UNROLL):
         current = ahead
         following = lanes < INPUTS - start - TILE_IN
         ahead = tl.load(weights + start + TILE_IN, following, 0.0, eviction_policy="evict_first")
@@ -69,6 +73,8 @@ def _vector_matmul(
             inputs *= tl.load(gain + start + lanes, lanes < INPUTS - start, 0.0)
         sums += current.to(tl.float32) * inputs
     y = tl.sum(sums, 1)[None, :]
+    if scales is not None:
+        y *= by_output
     if gain is not None:  # the norm's scale is one number, so it can follow the product
         y *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
     _finish(y, tile, weight_rows, bias, out, 1, width, ACTIVATION, ADD)
@@ -76,7 +82,7 @@ def _vector_matmul(
 
 @triton.jit(do_not_specialize=["rows", "splits"])
 def _skinny_matmul(
-    x, weight, bias, out, partials, counters, rows, width, inputs, share, splits,
+    x, x_scales, weight, scales, bias, out, partials, counters, rows, width, inputs, share, splits,
     ACTIVATION: tl.constexpr, ADD: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr,
     TILE_IN: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -85,10 +91,15 @@ def _skinny_matmul(
     weight_rows = _weight_rows(tile, width, TILE_OUT, ACTIVATION)
     weights = weight + weight_rows[:, None] * inputs
     if CHAINED and PREFETCH > 0:
-        prefetch(weights + tl.minimum(first + tl.arange(0, PREFETCH) * 64, end - 1)[None, :])
+        line: tl.constexpr = 64 if scales is None else 128
+        prefetch(weights + tl.minimum(first + tl.arange(0, PREFETCH) * line, end - 1)[None, :])
+    if scales is not None:
+        by_output = tl.load(scales + weight_rows)[:, None]
     await_inputs(CHAINED)
     # The weights go on the left: the matrix unit wants 64 rows there but only 8 on the right.
     row = tl.arange(0, TILE_ROWS)
+    if x_scales is not None:
+        by_row = tl.load(x_scales + row, row < rows, 0.0)[None, :]
     sums = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32)
     for start in range(first, end, TILE_IN):
         lanes = start + tl.arange(0, TILE_IN)[None, :]
@@ -97,6 +108,10 @@ def _skinny_matmul(
             x + row[:, None] * inputs + lanes, (row[:, None] < rows) & (lanes < end), 0.0
         )
         sums = tl.dot(left, tl.trans(right), sums)
+    if scales is not None:
+        sums *= by_output
+    if x_scales is not None:
+        sums *= by_row
     y = tl.trans(sums)
     if partials is None:
         _finish(y, tile, weight_rows, bias, out, rows, width, ACTIVATION, ADD)
@@ -114,10 +129,14 @@ def _skinny_matmul(
             _finish(total, tile, weight_rows, bias, out, rows, width, ACTIVATION, ADD)
 
 
+def _parts(matrix: Tensor | Scaled) -> tuple[Tensor, Tensor | None]:
+    return (matrix.values, matrix.scales) if isinstance(matrix, Scaled) else (matrix, None)
+
+
 def vector_matmul(
     gpu: Gpu,
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Scaled,
     bias: Tensor | None,
     norm: Norm | None,
     activation: Activation,
@@ -127,9 +146,10 @@ def vector_matmul(
 ) -> Tensor:
     """One row; an RMS norm is applied on the way."""
     gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+    weight, scales = _parts(weight)
     gpu.chain(
         _vector_matmul, (triton.cdiv(weight.shape[0], tile.outputs),),
-        x, weight, bias, gain, out, eps, out.shape[1],
+        x, weight, scales, bias, gain, out, eps, out.shape[1],
         eager=True, INPUTS=weight.shape[1], ACTIVATION=activation.value, ADD=add,
         TILE_OUT=tile.outputs, TILE_IN=tile.inputs, num_warps=tile.warps, num_stages=1,
     )  # fmt: skip
@@ -138,22 +158,23 @@ def vector_matmul(
 
 def skinny_matmul(
     gpu: Gpu,
-    x: Tensor,
-    weight: Tensor,
+    x: Tensor | Scaled,
+    weight: Tensor | Scaled,
     bias: Tensor | None,
     activation: Activation,
     add: bool,
     out: Tensor,
     tile: SkinnyTile,
 ) -> Tensor:
-    """Up to `tile.rows` rows of a 16-bit type."""
+    """Up to `tile.rows` rows of a 16-bit type, or of FP8."""
+    (x, x_scales), (weight, scales) = _parts(x), _parts(weight)
     outputs, inputs = weight.shape
     share = triton.cdiv(inputs, tile.splits * tile.inputs) * tile.inputs
     tiles, splits = triton.cdiv(outputs, tile.outputs), triton.cdiv(inputs, share)
     assert splits == 1 or tiles * splits * tile.rows * tile.outputs <= gpu.scratch.numel()
     gpu.chain(
         _skinny_matmul, (tiles, splits),
-        x, weight, bias, out, gpu.scratch if splits > 1 else None, gpu.counters,
+        x, x_scales, weight, scales, bias, out, gpu.scratch if splits > 1 else None, gpu.counters,
         x.shape[0], out.shape[1], inputs, share, splits,
         ACTIVATION=activation.value, ADD=add, TILE_ROWS=tile.rows, TILE_OUT=tile.outputs,
         TILE_IN=tile.inputs, PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,

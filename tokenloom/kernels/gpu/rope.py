@@ -17,7 +17,8 @@ _FEW_TOKENS = 8  # their attention has few programs, which must spread evenly
 
 @triton.jit
 def _rope_and_store(
-    qkv, slots, places, positions, count, table, keys, values, rotary, query_gain, key_gain, eps,
+    qkv, slots, places, positions, count, table, keys, values, kv_scales, rotary,
+    query_gain, key_gain, eps,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
     BLOCK: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -40,6 +41,8 @@ def _rope_and_store(
     if query_gain is not None:
         gains = tl.where(is_query, query_gain, key_gain) + lanes
         low_gain, high_gain = tl.load(gains, inside), tl.load(gains + HALF, inside)
+    if kv_scales is not None:
+        shrink = 1 / tl.load(kv_scales + is_value.to(tl.int32), ~is_query, 1.0)
     await_inputs(CHAINED)
 
     source = qkv + (token.to(tl.int64) * HEADS + head) * DIM + lanes
@@ -56,6 +59,8 @@ def _rope_and_store(
     cell = ((block * KV_HEADS + kv_head) * BLOCK + place % BLOCK) * DIM + lanes
     for half in tl.static_range(2):
         result = low if half == 0 else high
+        if kv_scales is not None:
+            result *= shrink
         tl.store(source + half * HALF, result, inside & is_query)
         tl.store(keys + cell + half * HALF, result, inside & ~is_query & ~is_value)
         tl.store(values + cell + half * HALF, result, inside & is_value)
@@ -75,7 +80,8 @@ def rope_and_store(
     gpu.chain(
         _rope_and_store, (qkv.shape[0] * tiles,),
         qkv, tokens.slots, tokens.places, tokens.positions, tokens.count, cache.table, cache.keys,
-        cache.values, rotary, *gains, 0.0 if qk_norms is None else qk_norms[0].eps,
+        cache.values, cache.scales, rotary, *gains,
+        0.0 if qk_norms is None else qk_norms[0].eps,
         eager=qkv.shape[0] > _FEW_TOKENS,
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
         BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_A_PROGRAM,

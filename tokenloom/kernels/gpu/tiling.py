@@ -35,6 +35,15 @@ class GatedTile(NamedTuple):
     warps: int
 
 
+class Fp8Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    stages: int
+    warps: int
+    residents: int = 1  # programs on each multiprocessor
+
+
 class AttentionTile(NamedTuple):
     queries: int
     keys: int
@@ -42,6 +51,7 @@ class AttentionTile(NamedTuple):
     warps: int
     prefetch: int = 0  # tiles of keys asked for before the queries are ready
     registers: int | None = None  # a cap, where it lets one more program share a multiprocessor
+    pairs: bool = True
 
 
 def vector(hardware: Hardware, rows: int, outputs: int, inputs: int) -> VectorTile:
@@ -71,6 +81,21 @@ def gated(hardware: Hardware, rows: int, outputs: int, inputs: int) -> GatedTile
     if cdiv(rows, 128) * cdiv(outputs, 256) <= 1.5 * hardware.multiprocessors:
         return GatedTile(128, 64, 64, 5, 8)
     return GatedTile(128, 128, 64, 4, 8)
+
+
+def fp8(
+    hardware: Hardware, rows: int, outputs: int, inputs: int
+) -> VectorTile | SkinnyTile | Fp8Tile | None:
+    """For weights in FP8. None where cuBLAS is faster."""
+    if rows == 1:
+        return VectorTile(4, min(next_power_of_2(inputs), 2048), 4)
+    if not hardware.hopper:
+        return None
+    if tile := skinny(hardware, rows, outputs, inputs):
+        return tile._replace(inputs=256, stages=min(tile.stages, 4))
+    if cdiv(rows, 128) * cdiv(outputs, 256) < 0.9 * hardware.multiprocessors:
+        return Fp8Tile(128, 128, 128, 5, 8)
+    return Fp8Tile(128, 256, 128, 4, 8)
 
 
 def prefill(hardware: Hardware, head_bytes: int, block_size: int) -> AttentionTile:

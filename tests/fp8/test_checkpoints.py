@@ -1,0 +1,161 @@
+"""FP8 checkpoints in their published layouts load, and all else is refused by name."""
+
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support import fp8
+from tests.support.checkpoints import edit_json
+from tests.support.fp8 import GREEDY, exact_model, own_scores, round_linears, rounded_kv, scores
+from tests.support.oracle import random_ids
+from tests.support.thread_world import parallel_llm
+from tokenloom import LLM, Config, ConfigError
+from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.worker.fp8 import check_device
+
+SMALL = {"device": "cpu", "kv_cache_tokens": 256, "max_batch_size": 8}
+PROMPTS = [random_ids(length, length) for length in (1, 2, 5, 9, 17, 30)]
+FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}
+PLAIN = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]}
+
+
+def compressed(inputs=FLOAT8 | {"strategy": "token", "dynamic": True}, **weights):
+    scheme = FLOAT8 | {"strategy": "channel", "dynamic": False} | weights
+    group = {"targets": ["Linear"], "weights": scheme, "input_activations": inputs}
+    top = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    return top | {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+
+
+LAYOUTS = {
+    "fp8": (PLAIN, {"by_channel": False}),
+    "fp8, as transformers names it": (PLAIN, {"by_channel": False, "ending": "_scale_inv"}),
+    "compressed-tensors": (compressed(), {"by_channel": True}),
+    "fbgemm_fp8": (
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
+        {"by_channel": True, "kept": ("self_attn", "layers.0.")},
+    ),
+    "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, {"by_channel": False}),
+    "modelopt, in a file of its own": (None, {"by_channel": False}),
+}
+
+
+def assert_runs_as(llm, model):
+    results = llm.generate(PROMPTS, max_tokens=4, **GREEDY)
+    assert (own_scores(results) - scores(model, results)).abs().median() < 1e-4
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_checkpoint_runs_with_its_own_values_and_scales(tiny, tmp_path, layout):
+    (config, options), folder = LAYOUTS[layout], tmp_path / "model"
+    meant = fp8.write(tiny("qwen3"), folder, config, **options)
+    if config is None:
+        described = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(described))
+    with LLM(folder, **SMALL) as llm:
+        assert llm.info()["model"]["quantization"] == "fp8"
+        assert_runs_as(llm, round_linears(exact_model(tiny("qwen3")), meant))
+
+
+def test_ranks_take_their_own_rows_of_the_scales(tiny, tmp_path):
+    fp8.write(tiny("qwen3"), tmp_path / "model", compressed(), by_channel=True)
+    with parallel_llm(tmp_path / "model", 2, 2, kv_cache_tokens=256, kv_cache_dtype="fp8") as llm:
+        results = llm.generate(PROMPTS, max_tokens=12, **GREEDY)
+    fp8.assert_only_rounding_differs(lambda: exact_model(tiny("qwen3")), results)
+
+
+@pytest.mark.gpu
+def test_a_gpu_loads_values_and_scales(tiny, tmp_path):
+    scales = {f"model.layers.{n}.self_attn.{k}_scale": torch.tensor(0.05) for n in (0, 1) for k in "kv"}
+    fp8.write(tiny("qwen3"), tmp_path / "model", PLAIN, False, kept=["0.mlp.up"], more=scales)
+    with LLM(tmp_path / "model", **SMALL | fp8.FP8) as llm:
+        results = llm.generate(PROMPTS, max_tokens=20, **GREEDY)
+    fp8.assert_only_rounding_differs(lambda: exact_model(tiny("qwen3")), results)
+
+
+@pytest.mark.parametrize("names", [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale")])
+def test_a_checkpoints_kv_scales_apply_to_an_fp8_cache_alone(tiny, tmp_path, names):
+    more = {
+        f"model.layers.{layer}.self_attn.{name}": torch.tensor(scale)
+        for layer in (0, 1)
+        for name, scale in zip(names, (0.003, 0.7), strict=True)
+    }
+    meant = fp8.write(tiny("qwen3"), tmp_path / "model", PLAIN, by_channel=False, more=more)
+    model = round_linears(exact_model(tiny("qwen3")), meant)
+    with LLM(tmp_path / "model", **SMALL) as llm:
+        assert_runs_as(llm, model)
+    with LLM(tmp_path / "model", kv_cache_dtype="fp8", **SMALL) as llm, rounded_kv(0.003, 0.7):
+        assert_runs_as(llm, model)
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_an_fp8_checkpoint_can_replace_a_running_models_weights(tiny, tmp_path, quantization):
+    meant = fp8.write(tiny("qwen3"), tmp_path / "new", PLAIN, by_channel=False)
+    model = exact_model(tiny("qwen3"))
+    model.load_state_dict(meant, strict=False)
+    with LLM(tiny("qwen3"), quantization=quantization, **SMALL) as llm:
+        llm.update_weights(tmp_path / "new")
+        assert_runs_as(llm, round_linears(model, meant) if quantization else model)
+
+
+@pytest.mark.parametrize(
+    ("config", "says"),
+    [
+        (PLAIN | {"weight_block_size": [128, 128]}, r"weight_block_size is \[128, 128\]"),
+        (PLAIN | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
+        ({"quant_method": "awq"}, "quant_method is 'awq'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
+        (compressed(strategy="block"), "group_0.weights.strategy is 'block'"),
+        (compressed(type="int"), "group_0.weights.type is 'int'"),
+        (compressed(inputs=None), "no input_activations.*set quantization to 'fp8'"),
+        (compressed() | {"format": "pack-quantized"}, "format is 'pack-quantized'"),
+        (compressed() | {"config_groups": []}, "config_groups must be an object"),
+        ("fp8", "must be an object"),
+    ],
+)
+def test_other_quantizations_are_refused_before_any_weight_is_fetched(tiny, config, says):
+    with pytest.raises(ConfigError, match=says):
+        Checkpoint.open(Config(tiny("qwen3"), hf_overrides={"quantization_config": config}))
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"more": {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(2, 1)}}, "block scales"),
+        ({"more": {"model.layers.1.self_attn.k_scale": torch.ones(2)}}, "one positive number"),
+        ({"more": {"model.layers.1.self_attn.v_scale": torch.zeros(1)}}, "one positive number"),
+        ({"more": {"lm_head.weight": torch.ones(259, 96).to(fp8.E4M3)}}, "scale is missing"),
+    ],
+)
+def test_scales_that_cannot_be_used_are_refused(tiny, tmp_path, options, says):
+    fp8.write(tiny("qwen3"), tmp_path / "model", PLAIN, by_channel=False, **options)
+    with pytest.raises(ConfigError, match=says):
+        LLM(tmp_path / "model", kv_cache_dtype="fp8", **SMALL)
+
+
+@pytest.mark.parametrize("setting", ["quantization", "kv_cache_dtype"])
+def test_hardware_without_fp8_is_refused(tiny, setting):
+    checkpoint = Checkpoint.open(Config(tiny("qwen3"), **{setting: "fp8"}))
+    with pytest.raises(ConfigError, match=f"{setting} 'fp8' needs a GPU.*finds no GPU"):
+        check_device(checkpoint, torch.device("cpu"))
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)),
+        mock.patch("torch.cuda.get_device_name", return_value="A100"),
+        pytest.raises(ConfigError, match=r"8\.9 or more.*the A100 has 8\.0"),
+    ):
+        check_device(checkpoint, torch.device("cuda"))
+
+
+def test_a_head_size_that_an_fp8_cache_cannot_hold_is_refused(tiny):
+    with pytest.raises(ConfigError, match="multiple of 16, not 24"):
+        LLM(tiny("gpt2"), kv_cache_dtype="fp8", **SMALL)
+
+
+@pytest.mark.gpu
+def test_widths_that_the_matrix_units_cannot_take_are_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
+    edit_json(folder / "config.json", intermediate_size=152)
+    with pytest.raises(ConfigError, match=r"multiples of 16.*gate_proj.weight is \[152, 96\]"):
+        LLM(folder, quantization="fp8")

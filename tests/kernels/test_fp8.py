@@ -1,0 +1,142 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.attention_scene import MIXED, Scene
+from tests.support.fp8 import E4M3, rounded, rounded_along
+from tests.support.triton_kernels import DEVICE, HALF, assert_near, ints, randn, triton_kernels
+from tokenloom.kernels.cpu import TorchKernels
+from tokenloom.kernels.cpu.linear import linear, normalize
+from tokenloom.kernels.data import Activation, Heads, LayerCache, Norm, Scaled, Tokens
+from tokenloom.kernels.gpu.elementwise import quantize
+
+LAYERS = {
+    "qkv": {"norm": "rms"},
+    "residual": {"residual": True},
+    "biased residual": {"residual": True, "bias": True},
+    "swiglu": {"norm": "rms", "activation": Activation.SWIGLU},
+    "biased geglu": {"activation": Activation.GEGLU, "bias": True},
+    "gelu": {"norm": "layer", "activation": Activation.GELU_TANH, "bias": True},
+}
+
+
+def gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def widened(x):
+    return x.values.double() * x.scales[:, None]
+
+
+@pytest.mark.parametrize("kind", [None, "rms", "layer"])
+def test_each_row_is_rounded_under_its_own_scale(kind):
+    x, (gain, shift) = randn(5, 200) * 30.0 ** ints(range(-2, 3))[:, None], randn(2, 200)
+    norm = kind and Norm(gain, shift if kind == "layer" else None, 1e-5)
+    got, exact = quantize(triton_kernels().gpu, x, norm), normalize(x, norm) if norm else x
+    torch.testing.assert_close(got.scales, exact.abs().amax(1) / 448)
+    assert torch.isclose(widened(got).float(), rounded_along(exact, 1), 1e-4, 0).sum() >= 998
+
+
+def test_a_row_of_zeros_stays_zero_and_nan_stays_in_its_row():
+    x = randn(3, 64)
+    x[0], x[1, 5] = 0, torch.nan
+    got = widened(quantize(triton_kernels().gpu, x, None))
+    assert not got[0].any() and got.isnan().any(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("use", LAYERS)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "dtype"),
+    [
+        *((rows, 352, 1072, HALF) for rows in (1, 40)),  # no multiples of a tile
+        (530, 352, 144, HALF),
+        gpu(100, 352, 1072, torch.float16),
+        gpu(5, 352, 1072, torch.float32),
+        *(gpu(rows, 4096, 14336, HALF) for rows in (1, 32, 200, 1000)),
+        *(gpu(rows, 28672, 4096, HALF) for rows in (1, 32, 200, 1000)),
+    ],
+)
+def test_linear_matches_float64_on_the_rounded_operands(use, rows, outputs, inputs, dtype):
+    use, kernels = LAYERS[use], triton_kernels()
+    x = (randn(rows, inputs) * randn(rows, 1).exp()).to(dtype)
+    gain, shift = randn(2, inputs, dtype=dtype)
+    values = (100 * torch.randn(outputs, inputs, device=DEVICE)).clamp(-448, 448).to(E4M3)
+    weight = Scaled(values, (1 + randn(outputs).abs()) * inputs**-0.5 / 200)
+    bias = randn(outputs, dtype=dtype) if use.get("bias") else None
+    residual = randn(rows, outputs, dtype=dtype) if use.get("residual") else None
+    norm = use.get("norm") and Norm(gain, shift if use["norm"] == "layer" else None, 1e-5)
+    activation = use.get("activation", Activation.NONE)
+
+    def doubled(tensor):
+        return None if tensor is None else tensor.double()
+
+    if rows > 1:
+        taken = widened(quantize(kernels.gpu, x, norm))
+    elif norm:
+        taken = normalize(x.double(), Norm(gain.double(), doubled(norm.bias), norm.eps))
+    else:
+        taken = x.double()
+    expected = linear(
+        taken, widened(weight), doubled(bias), activation=activation, residual=doubled(residual)
+    )
+    got = kernels.linear(x, weight, bias, norm=norm, activation=activation, residual=residual)
+    assert got.dtype == dtype and (residual is None or got is residual)
+    assert_near(got, expected, HALF)
+    assert not kernels.gpu.counters.any()
+
+
+def in_fp8(scene, scales):
+    """Moves its cache to FP8, and gives the textbook's answer for what that then holds."""
+    cache = scene.cache
+    keys, values = (
+        (part.float() / scale).to(E4M3)
+        for part, scale in zip((cache.keys, cache.values), scales or (1, 1), strict=True)
+    )
+    key_scale, value_scale = scales or (1, 1)
+    scene.cache = replace(cache, keys=keys.float() * key_scale, values=values.float() * value_scale)
+    expected = scene.textbook()
+    on_device = scales and torch.tensor(scales, device=DEVICE)
+    scene.cache = replace(cache, keys=keys, values=values, scales=on_device)
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("heads", "block_size", "dtype", "window", "scales"),
+    [
+        (Heads(4, 1, 128), 64, HALF, 0, None),
+        (Heads(1, 1, 80), 32, torch.float32, 50, (0.03, 0.5)),
+        gpu(Heads(32, 8, 128), 64, HALF, 0, (0.03, 0.5)),
+        gpu(Heads(6, 2, 16), 16, HALF, 0, None),
+        gpu(Heads(20, 1, 64), 256, torch.float16, 7, None),
+        gpu(Heads(2, 1, 256), 128, HALF, 0, None),
+    ],
+)
+def test_attention_over_fp8_matches_the_textbook(heads, block_size, dtype, window, scales):
+    scene = Scene(MIXED, heads, block_size, dtype, window)
+    expected = in_fp8(scene, scales)
+    assert_near(scene.attend(TorchKernels()), expected, dtype)
+    assert_near(scene.attend(triton_kernels()), expected, HALF)
+
+
+def test_shared_prefixes_in_fp8_are_scaled_as_the_rest():
+    sequences = [(1030 + 7 * index, 1) for index in range(10)]
+    scene = Scene(sequences, Heads(4, 1, 32), 64, HALF, shared=[(list(range(10)), 16)])
+    expected = in_fp8(scene, (0.25, 3.0))
+    assert_near(scene.attend(triton_kernels()), expected, HALF)
+    assert scene.shape.shared_items
+
+
+@pytest.mark.parametrize("scales", [None, (0.25, 4.0)])
+def test_keys_and_values_are_scaled_and_saturate_as_they_are_stored(scales):
+    heads, qkv, places = Heads(2, 1, 32), randn(3, 128, dtype=HALF), ints([0, 1, 2])
+    qkv[0, 64], qkv[1, 127] = 9000, -9000
+    tokens = Tokens(places, places * 0, places, ints([3]), places)
+    for kernels in TorchKernels(), triton_kernels():
+        store = torch.zeros(2, 1, 1, 16, 32, device=DEVICE).to(E4M3)
+        on_device = scales and torch.tensor(scales, device=DEVICE)
+        cache = LayerCache(*store, ints([[0]]), 0, scales=on_device)
+        query = kernels.rope_and_store(qkv.clone(), heads, tokens, cache, None, None)
+        assert torch.equal(query, qkv[:, :64])
+        for got, new, scale in zip(store, qkv[:, 64:].chunk(2, 1), scales or (1, 1), strict=True):
+            assert torch.equal(got[0, 0, :3].float() * scale, rounded(new.float(), scale))

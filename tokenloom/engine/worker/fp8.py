@@ -1,0 +1,50 @@
+"""Which weights a worker keeps in FP8, and whether its device can run them."""
+
+from collections.abc import Callable
+
+import torch
+
+from tokenloom.engine.checkpoint import Checkpoint
+from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models.loader import StoredWeights
+from tokenloom.parallel.layers import Weights
+
+_ALIGNMENT = 16  # bytes, of the rows that the matrix units take
+
+
+def check_device(checkpoint: Checkpoint, device: torch.device) -> None:
+    config = checkpoint.config
+    uses = {
+        "an FP8 checkpoint": checkpoint.quantized,
+        "quantization 'fp8'": config.quantization == "fp8",
+        "kv_cache_dtype 'fp8'": config.kv_cache_dtype == "fp8",
+    }
+    use = next((name for name, used in uses.items() if used), None)
+    if use is None or config.device == "cpu":
+        return
+    found = "torch finds no GPU"
+    if device.type == "cuda":
+        if (capability := torch.cuda.get_device_capability(device)) >= (8, 9):
+            return
+        found = f"the {torch.cuda.get_device_name(device)} has {capability[0]}.{capability[1]}"
+    raise ConfigError(
+        f"{use} needs a GPU of compute capability 8.9 or more, such as an L4 or an H100, and "
+        f"{found}; go without it, or set device to 'cpu' to emulate its rounding slowly"
+    )
+
+
+def chosen_weights(checkpoint: Checkpoint, stored: StoredWeights) -> Callable[[str], bool]:
+    """A layer that an FP8 checkpoint's author left in 16 bits stays so."""
+    if checkpoint.quantized:
+        return stored.in_fp8
+    return lambda name: checkpoint.config.quantization == "fp8"
+
+
+def check_widths(weights: Weights) -> None:
+    for piece in weights.scales if weights.device.type == "cuda" else ():
+        if any(len(side) % _ALIGNMENT for side in piece.part):
+            raise ConfigError(
+                f"FP8 needs widths that are multiples of {_ALIGNMENT}, but this rank's share of "
+                f"{piece.name} is {[len(side) for side in piece.part]}: choose another tp, or "
+                "16-bit weights without quantization"
+            )
