@@ -120,7 +120,7 @@ class Scene:
         table[used.nonzero()] = np.random.default_rng(0).permutation(used.sum())
         slots, counts = np.arange(len(ends), dtype=np.int32), np.full_like(ends, self.count)
         attend = ops.attention(
-            AttentionLimits(heads, BLOCK, 1024, 8192, 512, False), torch.bfloat16
+            AttentionLimits(heads, BLOCK, 1024, 8192, 512, False, fp8=self.fp8), torch.bfloat16
         )
         shape = attend.plan(Batch(slots, counts, ends, table, False))
         places = (ends[:, None] + np.arange(-self.count, 0)).ravel()
@@ -175,13 +175,12 @@ SKINNY_TILES = [
     (64, 256, 3, 16), (64, 128, 6, 16), (128, 64, 4, 8), (32, 128, 5, 16), (32, 256, 4, 16),
     (16, 256, 4, 32), (16, 512, 3, 32),
 ]  # fmt: skip
-FP8_VECTOR_TILES = [(4, 2048, 4), (8, 2048, 4), (4, 4096, 8), (8, 4096, 8), (16, 4096, 8), (2, 2048, 4)]
+FP8_VECTOR_TILES = [(2, 2048, 4), (4, 2048, 4), (8, 2048, 4), (4, 4096, 8), (8, 4096, 8)]
 # (outputs, inputs, stages, warps)
-FP8_SKINNY_TILES = [(64, 256, 3, 4), (64, 256, 5, 4), (64, 128, 4, 4), (64, 128, 7, 4), (128, 128, 4, 8)]
+FP8_SKINNY_TILES = [(64, 256, 3, 4), (64, 256, 5, 4), (64, 128, 7, 4), (128, 128, 4, 8)]
 FP8_TILES = [
-    (128, 256, 128, 4, 8), (128, 256, 128, 3, 8), (256, 128, 128, 4, 8), (128, 128, 128, 6, 8),
-    (128, 64, 128, 8, 8), (64, 128, 128, 8, 4), (64, 128, 128, 4, 4, 2), (64, 64, 256, 6, 4),
-    (64, 256, 128, 5, 4),
+    (128, 256, 128, 4, 8), (128, 256, 128, 3, 8), (128, 128, 128, 6, 8), (128, 64, 128, 8, 8),
+    (64, 128, 128, 8, 4), (64, 64, 256, 6, 4),
 ]  # fmt: skip
 
 

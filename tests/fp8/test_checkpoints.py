@@ -86,7 +86,7 @@ def test_a_checkpoints_kv_scales_apply_to_an_fp8_cache_alone(tiny, tmp_path, nam
     model = round_linears(exact_model(tiny("qwen3")), meant)
     with LLM(tmp_path / "model", **SMALL) as llm:
         assert_runs_as(llm, model)
-    with LLM(tmp_path / "model", kv_cache_dtype="fp8", **SMALL) as llm, rounded_kv(0.003, 0.7):
+    with LLM(tmp_path / "model", kv_cache_dtype="fp8", **SMALL) as llm, rounded_kv((0.003, 0.7)):
         assert_runs_as(llm, model)
 
 

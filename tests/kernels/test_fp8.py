@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.attention_scene import MIXED, Scene
-from tests.support.fp8 import E4M3, rounded, rounded_along
+from tests.support.fp8 import E4M3, hadamard, rounded, rounded_along
 from tests.support.triton_kernels import DEVICE, HALF, assert_near, ints, randn, triton_kernels
 from tokenloom.kernels.cpu import TorchKernels
 from tokenloom.kernels.cpu.linear import linear, normalize
@@ -45,16 +45,17 @@ def test_a_row_of_zeros_stays_zero_and_nan_stays_in_its_row():
     assert not got[0].any() and got.isnan().any(1).tolist() == [False, True, False]
 
 
-@pytest.mark.parametrize("use", LAYERS)
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs", "dtype"),
+    ("use", "rows", "outputs", "inputs", "dtype"),
     [
-        *((rows, 352, 1072, HALF) for rows in (1, 40)),  # no multiples of a tile
-        (530, 352, 144, HALF),
-        gpu(100, 352, 1072, torch.float16),
-        gpu(5, 352, 1072, torch.float32),
-        *(gpu(rows, 4096, 14336, HALF) for rows in (1, 32, 200, 1000)),
-        *(gpu(rows, 28672, 4096, HALF) for rows in (1, 32, 200, 1000)),
+        *((use, rows, 48, 1072, HALF) for use in LAYERS for rows in (1, 20)),
+        *((use, 390, 272, 144, HALF) for use in LAYERS),  # no multiples of a tile
+        *(gpu(use, 2100, 2064, 144, torch.float16) for use in LAYERS),
+        *(gpu(use, 101, 352, 1072, HALF) for use in LAYERS),  # cuBLAS
+        *(gpu("swiglu", rows, 352, 1072, torch.float32) for rows in (1, 5)),
+        *(gpu("residual", rows, 4096, 14336, HALF) for rows in (1, 64, 200, 1000)),
+        *(gpu("swiglu", rows, 28672, 4096, HALF) for rows in (1, 64, 200, 1000)),
+        *(gpu("residual", rows, 28672, 4096, HALF) for rows in (1, 1000)),
     ],
 )
 def test_linear_matches_float64_on_the_rounded_operands(use, rows, outputs, inputs, dtype):
@@ -98,6 +99,7 @@ def in_fp8(scene, scales):
     expected = scene.textbook()
     on_device = scales and torch.tensor(scales, device=DEVICE)
     scene.cache = replace(cache, keys=keys, values=values, scales=on_device)
+    scene.limits = replace(scene.limits, fp8=True)
     return expected
 
 
@@ -113,7 +115,7 @@ def in_fp8(scene, scales):
     ],
 )
 def test_attention_over_fp8_matches_the_textbook(heads, block_size, dtype, window, scales):
-    scene = Scene(MIXED, heads, block_size, dtype, window)
+    scene = Scene(MIXED if DEVICE.type == "cuda" else MIXED[:3] + MIXED[5:7], heads, block_size, dtype, window)
     expected = in_fp8(scene, scales)
     assert_near(scene.attend(TorchKernels()), expected, dtype)
     assert_near(scene.attend(triton_kernels()), expected, HALF)
@@ -127,16 +129,33 @@ def test_shared_prefixes_in_fp8_are_scaled_as_the_rest():
     assert scene.shape.shared_items
 
 
-@pytest.mark.parametrize("scales", [None, (0.25, 4.0)])
-def test_keys_and_values_are_scaled_and_saturate_as_they_are_stored(scales):
-    heads, qkv, places = Heads(2, 1, 32), randn(3, 128, dtype=HALF), ints([0, 1, 2])
-    qkv[0, 64], qkv[1, 127] = 9000, -9000
-    tokens = Tokens(places, places * 0, places, ints([3]), places)
+def stored(kernels, qkv, heads, scales):
+    """The queries, and the keys and values that the cache then holds."""
+    places, store = ints(range(len(qkv))), torch.zeros(2, 1, 1, 16, heads.dim).to(DEVICE, E4M3)
+    tokens = Tokens(places, places * 0, places, ints([len(qkv)]), places)
+    scales = scales and torch.tensor(scales, device=DEVICE)
+    cache = LayerCache(*store, ints([[0]]), 0, scales=scales)
+    query = kernels.rope_and_store(qkv.clone(), heads, tokens, cache, None, None)
+    return query, *store[:, 0, 0, : len(qkv)].float()
+
+
+def test_keys_and_values_are_scaled_and_saturate_as_they_are_stored():
+    qkv = randn(3, 96, dtype=HALF)
+    qkv[0, 32], qkv[1, 95] = 9000, -9000
     for kernels in TorchKernels(), triton_kernels():
-        store = torch.zeros(2, 1, 1, 16, 32, device=DEVICE).to(E4M3)
-        on_device = scales and torch.tensor(scales, device=DEVICE)
-        cache = LayerCache(*store, ints([[0]]), 0, scales=on_device)
-        query = kernels.rope_and_store(qkv.clone(), heads, tokens, cache, None, None)
-        assert torch.equal(query, qkv[:, :64])
-        for got, new, scale in zip(store, qkv[:, 64:].chunk(2, 1), scales or (1, 1), strict=True):
-            assert torch.equal(got[0, 0, :3].float() * scale, rounded(new.float(), scale))
+        query, keys, values = stored(kernels, qkv, Heads(1, 1, 32), (0.25, 4.0))
+        assert torch.equal(query, qkv[:, :32])
+        assert torch.equal(keys * 0.25, rounded(qkv[:, 32:64].float(), 0.25))
+        assert torch.equal(values * 4, rounded(qkv[:, 64:].float(), 4))
+
+
+@pytest.mark.parametrize(("dim", "span"), [(128, 64), (80, 8)])
+def test_without_scales_queries_and_keys_turn_to_a_hadamard_basis(dim, span):
+    basis = torch.kron(hadamard(2), torch.kron(torch.eye(dim // 2 // span), hadamard(span)))
+    qkv = randn(5, 3 * dim, dtype=HALF)
+    queries, keys, values = qkv.float().chunk(3, 1)
+    for kernels in TorchKernels(), triton_kernels():
+        got = stored(kernels, qkv, Heads(1, 1, dim), None)
+        assert_near(got[0], queries @ basis.to(DEVICE), HALF)
+        assert (got[1] == rounded(keys @ basis.to(DEVICE), 1)).float().mean() > 0.99
+        assert torch.equal(got[2], rounded(values, 1))

@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import contextmanager
+from functools import cache
 from unittest import mock
 
 import torch
@@ -44,11 +45,22 @@ def round_linears(model, weights=None):
     return model
 
 
+@cache
+def hadamard(size):
+    """Orthonormal, by its entries' closed form."""
+    signs = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
+    return torch.tensor(signs) / size**0.5
+
+
 @contextmanager
-def rounded_kv(key_scale=1.0, value_scale=1.0):
-    plain = F.scaled_dot_product_attention
+def rounded_kv(scales=None):
+    """Without a checkpoint's scales, keys are rounded in the Hadamard basis."""
+    plain, (key_scale, value_scale) = F.scaled_dot_product_attention, scales or (1, 1)
 
     def attend(query, key, value, *others, **named):
+        if scales is None:
+            basis = hadamard(key.shape[-1]).to(key)
+            query, key = query @ basis, key @ basis
         return plain(query, rounded(key, key_scale), rounded(value, value_scale), *others, **named)
 
     with mock.patch.object(F, "scaled_dot_product_attention", attend):

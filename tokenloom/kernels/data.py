@@ -131,6 +131,7 @@ class AttentionLimits:
     windowed: bool
     # The other ranks' of a tensor group. All must pad a step alike, or their collectives differ.
     peer_heads: tuple[Heads, ...] = ()
+    fp8: bool = False  # the cache
 
 
 class Searches(NamedTuple):
@@ -151,3 +152,12 @@ class Shape(NamedTuple):
     decode_items: int = 0
     prefill_items: int = 0
     shared_items: int = 0
+
+
+def spread_span(heads: Heads, cache: LayerCache) -> int:
+    """How many neighbours in each half of a head are mixed before keys round to FP8; 0 for none.
+
+    A checkpoint's scales fit its keys as they are, and an encoder's keys are stored without queries.
+    """
+    spreads = cache.keys.dtype == FP8 and cache.scales is None and heads.query
+    return heads.dim // 2 & -(heads.dim // 2) if spreads else 0

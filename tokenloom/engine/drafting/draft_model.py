@@ -51,7 +51,9 @@ class DraftModel(Drafter):
         self.block_bytes = 2 * len(spec.windows) * int(np.prod(self._block_shape))
         self.block_bytes *= limits.dtype.itemsize
         tokens = max(min(limits.max_num_tokens, _MOST_TOKENS), 2 * self._most)
-        limits = replace(limits, max_num_tokens=tokens, max_graph_tokens=_MOST_GRAPHED)
+        limits = replace(
+            limits, max_num_tokens=tokens, max_graph_tokens=_MOST_GRAPHED, fp8_kv=False
+        )
         self._inputs = Inputs(tools.kernels, limits, tools.history.tokens)
         self._forward = Forward(
             self._model, spec, tools.kernels, limits, self._inputs, lambda: self._caches,

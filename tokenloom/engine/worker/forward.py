@@ -39,6 +39,7 @@ class Forward:
             max_graph_tokens=limits.max_graph_tokens,
             windowed=any(spec.windows),
             peer_heads=tuple(model.group_heads),
+            fp8=limits.fp8_kv,
         )
         self.attention = kernels.attention(self.sizes, limits.dtype)
         self.hidden = torch.zeros(

@@ -19,3 +19,16 @@ def quantize(x: Tensor) -> Scaled:
 
 def widen(x: Scaled) -> Tensor:
     return x.values.float().mul_(x.scales[:, None])
+
+
+def spread(heads: Tensor, span: int) -> Tensor:
+    """A Hadamard transform of [..., head dim], over both halves and `span` neighbours in each.
+
+    Done to queries and keys alike, it changes no score. But a few large dimensions of a key, which
+    meet the large ones of a query, no longer bear most of the rounding error.
+    """
+    x = heads.to(torch.promote_types(heads.dtype, torch.float32)) * (2 * span) ** -0.5
+    for apart in heads.shape[-1] // 2, *(1 << stage for stage in range(span.bit_length() - 1)):
+        first, second = x.unflatten(-1, (-1, 2, apart)).unbind(-2)
+        x = torch.stack([first + second, first - second], dim=-2).flatten(-3)
+    return x

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tokenloom.kernels.cpu.fp8 import to_fp8
+from tokenloom.kernels.cpu.fp8 import spread, to_fp8
 from tokenloom.kernels.cpu.linear import normalize
-from tokenloom.kernels.data import FP8, Heads, LayerCache, Norm, Tokens
+from tokenloom.kernels.data import FP8, Heads, LayerCache, Norm, Tokens, spread_span
 
 
 class RopeAndStore:
@@ -40,6 +40,9 @@ class RopeAndStore:
         if self._turns is not None:
             (cos, sin), turned = self._turns, by_head[:, : -heads.kv]
             torch.addcmul(turned * cos, turned.roll(heads.dim // 2, 2), sin, out=turned)
+        if span := spread_span(heads, cache):
+            queries.copy_(spread(queries, span))
+            keys = spread(keys, span)
         for side, (store, new) in enumerate([(cache.keys, keys), (cache.values, values)]):
             if store.dtype == FP8:
                 new = new.float() if cache.scales is None else new.float() / cache.scales[side]

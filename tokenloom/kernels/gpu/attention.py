@@ -30,7 +30,9 @@ class PagedAttention:
         heads, hardware = limits.heads, gpu.hardware
         self._tile_dim = max(16, next_power_of_2(heads.dim))
         self._sizes = self._tile_dim * dtype.itemsize, limits.block_size  # a head's bytes first
-        self._prefill = tiling.prefill(hardware, *self._sizes)
+        if limits.fp8:  # whose arithmetic is in 16 bits
+            self._sizes = self._tile_dim * 2, limits.block_size
+        self._prefill = tiling.prefill(hardware, *self._sizes, limits.fp8)
         everyone = (heads, *limits.peer_heads)
         widest_group = max(rank.group for rank in everyone)
         self._tile_queries = max(self._prefill.queries, next_power_of_2(widest_group))
@@ -94,13 +96,13 @@ class PagedAttention:
                 )  # fmt: skip
         if shape.decode_items:
             programs, group = shape.decode_items * heads.kv, next_power_of_2(heads.group)
-            tile = tiling.decode(self._gpu.hardware, programs, *self._sizes)
+            tile = tiling.decode(self._gpu.hardware, programs, *self._sizes, self._limits.fp8)
             self._gpu.chain(
                 decode_attention, (programs,),
                 query, cache.keys, cache.values, *common, blinds, self._decode_items,
                 self._counters, *scratch, **constants,
                 TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
-                PAIRS=tile.pairs and cache.keys.itemsize == 1 and heads.dim >= 32 and self._gpu.device.type == "cuda", maxnreg=tile.registers, PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
+                PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
         return out
 

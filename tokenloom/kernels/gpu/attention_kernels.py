@@ -4,12 +4,12 @@ The query heads of a group share a tile, so its keys are read once. Scores are i
 keys never crosses a block. `attention_plan.py` writes the items and says what their fields are.
 A *partial* is the attention over some of a token's keys, with its log-sum-exp for merging.
 `lengths`, `bias` and `kv_scales` are `LayerCache`'s, and are compiled out where they are None.
-Keys and values in FP8 are widened to float16, which takes one instruction for two.
 """
 
 import triton
 import triton.language as tl
 
+from tokenloom.kernels.gpu.attention_fp8 import in_two_parts, widened, widened_byte
 from tokenloom.kernels.gpu.device import arrives_last, await_inputs, prefetch
 
 ITEM = tl.constexpr(8)  # int32 fields
@@ -18,47 +18,32 @@ _NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _widened(tile):
-    if tile.dtype.is_fp8():
-        tile = tile.to(tl.float16)
-    return tile
+def _scores(queries, key_tile):
+    """`queries` is a tuple: of one tile, or of the two parts of one."""
+    if len(queries) == 2:
+        scores = tl.dot(queries[0], tl.trans(key_tile), tl.dot(queries[1], tl.trans(key_tile)))
+    else:
+        scores = tl.dot(queries[0], tl.trans(widened(key_tile)), input_precision="ieee")
+    return scores
 
 
 @triton.jit
-def _scores(queries, key_tile):
-    if not queries.dtype.is_fp8():
-        key_tile = _widened(key_tile)
-    return tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
+def _weigh(scores, peak, scale):
+    """One step of the running softmax: the new peak, the weights, and how the past decays."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    return new_peak, tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+
+
+@triton.jit
+def _mix(weights, values, mixed, decay):
+    return tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
 
 
 @triton.jit
 def _accumulate(scores, values, peak, total, mixed, scale):
-    """One step of the running softmax."""
-    values = _widened(values)
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
-    return new_peak, total * decay + tl.sum(weights, 1), mixed
-
-
-@triton.jit
-def _accumulate_pairs(scores, pairs, peak, total, even, odd, scale):
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    even = tl.dot(weights.to(tl.float16), _byte(pairs, 0), even * decay[:, None])
-    odd = tl.dot(weights.to(tl.float16), _byte(pairs, 1), odd * decay[:, None])
-    return new_peak, total * decay + tl.sum(weights, 1), even, odd
-
-
-@triton.jit
-def _byte(pairs, HIGH: tl.constexpr):
-    return tl.inline_asm_elementwise(
-        "{.reg .b16 a, b; .reg .b32 t; prmt.b32 t, $1, 0, 0x3120; mov.b32 {a, b}, t;"
-        + ("cvt.rn.f16x2.e4m3x2 $0, b;}" if HIGH else "cvt.rn.f16x2.e4m3x2 $0, a;}"),
-        "=r,r", [pairs], tl.float16, True, 2,
-    )
+    peak, weights, decay = _weigh(scores, peak, scale)
+    mixed = _mix(weights, widened(values), mixed, decay)
+    return peak, total * decay + tl.sum(weights, 1), mixed
 
 
 @triton.jit
@@ -110,12 +95,13 @@ def prefill_attention(
     queries = tl.load(query + (token * QUERY_STRIDE + head * DIM)[:, None] + dims, dims < DIM, 0.0)
     if kv_scales is not None:
         scale *= tl.load(kv_scales)
-    if Q8:
-        top = tl.maximum(tl.max(tl.abs(queries.to(tl.float32))), 1e-20) / 448
-        queries = (queries * (1 / top)).to(tl.float8e4nv)
-        scale *= top
-    elif keys.dtype.is_fp8():
-        queries = queries.to(tl.float16)
+    if not keys.dtype.is_fp8():
+        parts = (queries,)
+    elif bias is None and TILE_DIM >= 32 and Q8:
+        parts, query_scale = in_two_parts(queries)
+        scale *= query_scale
+    else:
+        parts = (queries.to(tl.float16),)
 
     peak = tl.full((TILE_QUERIES,), _NO_SCORE, tl.float32)
     total = tl.zeros((TILE_QUERIES,), tl.float32)
@@ -123,7 +109,7 @@ def prefill_attention(
     # Each row is looked up a turn early, so that the loads of keys wait for no other load.
     row = _cache_row(blocks, oldest, kv_head, KV_HEADS, BLOCK)
     for start in range(oldest, unmasked, TILE_KEYS):
-        scores = _scores(queries, keys.load([row, 0]))
+        scores = _scores(parts, keys.load([row, 0]))
         if bias is not None:
             scores += _bias(bias, head[:, None], start + ahead, REACH)
         if WINDOW > 0:
@@ -145,7 +131,7 @@ def prefill_attention(
             row = _cache_row(blocks, start, kv_head, KV_HEADS, BLOCK)
             key_places = start + tl.arange(0, TILE_KEYS)
             key_tile, value_tile = keys.load([row, 0]), values.load([row, 0])
-            scores = _scores(queries, key_tile)
+            scores = _scores(parts, key_tile)
             if bias is not None:
                 scores += _bias(bias, head[:, None], start + ahead, REACH)
             if lengths is not None:
@@ -155,7 +141,7 @@ def prefill_attention(
                 visible = (ages >= 0) & (ages < WINDOW) if WINDOW > 0 else ages >= 0
             scores = tl.where(visible, scores, -float("inf"))
             # What lies past the sequence's end may be NaN, which a weight of 0 would not remove.
-            value_tile = tl.where((key_places < end)[:, None], _widened(value_tile), 0.0)
+            value_tile = tl.where((key_places < end)[:, None], widened(value_tile), 0.0)
             peak, total, mixed = _accumulate(scores, value_tile, peak, total, mixed, scale)
         if kv_scales is not None:
             mixed *= tl.load(kv_scales + 1)
@@ -199,13 +185,14 @@ def decode_attention(
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
     REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
-    TILE_GROUP: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr, PAIRS: tl.constexpr,
+    TILE_GROUP: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One token against a part of its sequence's keys. Bound by reading them.
 
     The part that ends last merges the token's partials, those of a shared prefix too.
     """
     HEADS: tl.constexpr = KV_HEADS * GROUP
+    FP8: tl.constexpr = keys.dtype.element_ty.is_fp8()
     kv_head, item = tl.program_id(0) % KV_HEADS, items + tl.program_id(0) // KV_HEADS * ITEM
     parts, token, blocks = tl.load(item), tl.load(item + 1), table + tl.load(item + 2) * TABLE
     part, oldest = tl.load(item + 3), tl.load(item + 4)
@@ -220,7 +207,7 @@ def decode_attention(
     row = _cache_row(blocks, begin, kv_head, KV_HEADS, BLOCK)
     if CHAINED and PREFETCH > 0:
         if parts > 0:
-            line: tl.constexpr = 128 if keys.dtype.element_ty.is_fp8() else 64
+            line: tl.constexpr = 128 if FP8 else 64
             lines = tl.arange(0, PREFETCH * TILE_KEYS * TILE_DIM // line) * line
             wanted_places = tl.minimum(begin + lines // DIM, end - 1)
             wanted_rows = _cache_row(blocks, wanted_places, kv_head, KV_HEADS, BLOCK)
@@ -235,18 +222,16 @@ def decode_attention(
     group_cells = lanes[:, None] * DIM + dims
     source = query + token.to(tl.int64) * QUERY_STRIDE + kv_head * (GROUP * DIM)
     queries = tl.load(source + group_cells, inside, 0.0)
-    if keys.dtype.element_ty.is_fp8():
-        queries = queries.to(tl.float16)
-    if kv_scales is not None:
-        scale *= tl.load(kv_scales)
     peak = tl.full((TILE_QUERIES,), _NO_SCORE, tl.float32)
     total = tl.zeros((TILE_QUERIES,), tl.float32)
     mixed = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
     key_lanes = tl.arange(0, TILE_KEYS)
-    if PAIRS:
+    if kv_scales is not None:
+        scale *= tl.load(kv_scales)
+    if FP8:
+        queries, pairs = queries.to(tl.float16), tl.arange(0, TILE_DIM // 2)[None, :]
         even = tl.zeros((TILE_QUERIES, TILE_DIM // 2), tl.float32)
-        odd = tl.zeros((TILE_QUERIES, TILE_DIM // 2), tl.float32)
-        halves = tl.arange(0, TILE_DIM // 2)[None, :]
+        odd = tl.zeros_like(even)
     if blinds is not None:
         nearest, beyond = tl.load(blinds + token * 2), tl.load(blinds + token * 2 + 1)
     for start in range(begin, end, TILE_KEYS):
@@ -259,28 +244,32 @@ def decode_attention(
         cells = row.to(tl.int64) * DIM + (key_lanes[:, None] * DIM + dims)
         wanted = visible[:, None] & (dims < DIM)
         key_tile = tl.load(keys + cells, wanted, 0.0)
-        if PAIRS:
-            cells2 = row.to(tl.int64) * (DIM // 2) + (key_lanes[:, None] * (DIM // 2) + halves)
-            value_tile = tl.load(values.to(tl.pointer_type(tl.int16)) + cells2, visible[:, None] & (halves < DIM // 2), 0)
+        if FP8:
+            first = values.to(tl.pointer_type(tl.int16)) + row.to(tl.int64) * (DIM // 2)
+            offsets = key_lanes[:, None] * (DIM // 2) + pairs
+            value_tile = tl.load(first + offsets, visible[:, None] & (pairs < DIM // 2), 0)
         else:
             value_tile = tl.load(values + cells, wanted, 0.0)
-        scores = _scores(queries, key_tile)
+        scores = tl.dot(queries, tl.trans(widened(key_tile)), input_precision="ieee")
         if bias is not None:  # a group of one head has a bias for all lanes
             head = kv_head * GROUP + (tl.minimum(lanes, GROUP - 1)[:, None] if GROUP > 1 else 0)
             scores += _bias(bias, head, (start + key_lanes - place)[None, :], REACH)
         scores = tl.where(visible[None, :], scores, -float("inf"))
-        if PAIRS:
-            peak, total, even, odd = _accumulate_pairs(scores, value_tile, peak, total, even, odd, scale)
+        if FP8:
+            peak, weights, decay = _weigh(scores, peak, scale)
+            even = _mix(weights, widened_byte(value_tile, 0, CHAINED), even, decay)
+            odd = _mix(weights, widened_byte(value_tile, 1, CHAINED), odd, decay)
+            total = total * decay + tl.sum(weights, 1)
         else:
             peak, total, mixed = _accumulate(scores, value_tile, peak, total, mixed, scale)
         row = _cache_row(blocks, start + TILE_KEYS, kv_head, KV_HEADS, BLOCK)
-    if PAIRS:
+    if FP8:
         mixed = tl.interleave(even, odd)
+    if kv_scales is not None:
+        mixed *= tl.load(kv_scales + 1)
 
     total = tl.where(total == 0, 1.0, total)  # a part with no keys
     mixed /= total[:, None]
-    if kv_scales is not None:
-        mixed *= tl.load(kv_scales + 1)
     target = out + (token.to(tl.int64) * HEADS + kv_head * GROUP) * DIM
     if parts + shared_entries == 1:
         tl.store(target + group_cells, mixed, inside)

@@ -42,22 +42,24 @@ def curve(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def fp8_scale(x):
+    """What float32 `x` is divided by, for its largest value to be FP8's."""
+    return tl.maximum(tl.max(tl.abs(x)), _SMALLEST_PEAK) / _FP8_MAX
+
+
+@triton.jit
 def _normalize(
     x, weight, bias, out, scales, eps,
-    WIDTH: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    """A row a program. With `scales`, it is rounded to FP8, and there need be no norm."""
+    """With `scales`, it rounds each row to FP8, and there need be no norm."""
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     if weight is not None:
         gain = tl.load(weight + columns, inside)
     await_inputs(CHAINED)
-    if GATED:
-        source = x + at + tl.program_id(0).to(tl.int64) * WIDTH
-        row = curve(tl.load(source, inside, 0.0).to(tl.float32), GATED) * tl.load(source + WIDTH, inside, 0.0)
-    else:
-        row = tl.load(x + at, inside, 0.0).to(tl.float32)
+    row = tl.load(x + at, inside, 0.0).to(tl.float32)
     if bias is not None:
         row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
     if weight is not None:
@@ -65,7 +67,7 @@ def _normalize(
     if bias is not None:
         row += tl.load(bias + columns, inside)
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.where(inside, tl.abs(row), 0.0)), _SMALLEST_PEAK) / _FP8_MAX
+        scale = fp8_scale(tl.where(inside, row, 0.0))
         tl.store(scales + tl.program_id(0), scale)
         row *= 1 / scale
     tl.store(out + at, row, inside)
@@ -89,30 +91,27 @@ def _activate(
 
 
 def normalize(gpu: Gpu, x: Tensor, norm: Norm) -> Tensor:
-    rows, width = x.shape
-    out, tile = torch.empty_like(x), triton.next_power_of_2(width)
-    gpu.chain(
-        _normalize, (rows,), x, norm.weight, norm.bias, out, None, norm.eps,
-        eager=True, WIDTH=width, GATED=0, TILE=tile, num_warps=4 if tile <= 2048 else 8,
-    )  # fmt: skip
+    _launch_normalize(gpu, x, norm, out := torch.empty_like(x), None)
     return out
 
 
-QW = [16, 8]
-
-
-def quantize(gpu: Gpu, x: Tensor, norm: Norm | None, gated: int = 0) -> Scaled:
+def quantize(gpu: Gpu, x: Tensor, norm: Norm | None) -> Scaled:
     """norm(x) in FP8, with a scale for each row."""
-    rows, width = x.shape
-    width //= 2 if gated else 1
-    out = Scaled(x.new_empty(rows, width, dtype=FP8), x.new_empty(rows, dtype=torch.float32))
+    out = Scaled(torch.empty_like(x, dtype=FP8), x.new_empty(x.shape[0], dtype=torch.float32))
+    _launch_normalize(gpu, x, norm, out.values, out.scales)
+    return out
+
+
+def _launch_normalize(
+    gpu: Gpu, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None
+) -> None:
     gain, bias, eps = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
+    rows, width = x.shape
     tile = triton.next_power_of_2(width)
     gpu.chain(
-        _normalize, (rows,), x, gain, bias, out.values, out.scales, eps,
-        eager=True, WIDTH=width, GATED=gated, TILE=tile, num_warps=4 if tile <= 2048 else QW[tile <= 8192],
+        _normalize, (rows,), x, gain, bias, out, scales, eps,
+        eager=True, WIDTH=width, TILE=tile, num_warps=4 if tile <= 2048 else 8,
     )  # fmt: skip
-    return out
 
 
 def activate(gpu: Gpu, x: Tensor, activation: Activation) -> Tensor:

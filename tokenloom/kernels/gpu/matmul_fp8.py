@@ -80,7 +80,7 @@ def fp8_matmul(
     tile: Fp8Tile,
 ) -> Tensor:
     (outputs, inputs), half = weight.values.shape, tile.outputs // 2
-    programs = gpu.hardware.multiprocessors * tile.residents
+    programs = gpu.hardware.multiprocessors
     right, box = weight.values, [tile.outputs, tile.inputs]
     if activation.gated:
         right, box = right.view(2, -1, inputs), [2, half, tile.inputs]

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens
+from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens, spread_span
 from tokenloom.kernels.gpu.device import Gpu, await_inputs
 
 _HEADS_A_PROGRAM = 16
@@ -16,11 +16,29 @@ _FEW_TOKENS = 8  # their attention has few programs, which must spread evenly
 
 
 @triton.jit
+def _spread(low, high, SPAN: tl.constexpr):
+    """The Hadamard transform of `cpu/fp8.py`, of a head's two halves."""
+    low, high = (low + high) * (2 * SPAN) ** -0.5, (low - high) * (2 * SPAN) ** -0.5
+    for stage in tl.static_range(7):
+        if 1 << stage < SPAN:
+            low, high = _butterflies(low, 1 << stage), _butterflies(high, 1 << stage)
+    return low, high
+
+
+@triton.jit
+def _butterflies(x, APART: tl.constexpr):
+    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // (2 * APART), 2, APART))
+    second = tl.arange(0, 2)[None, None, :, None].to(tl.float32)
+    return tl.reshape(tl.sum(pairs, 2, keep_dims=True) - 2 * second * pairs, x.shape)
+
+
+@triton.jit
 def _rope_and_store(
     qkv, slots, places, positions, count, table, keys, values, kv_scales, rotary,
     query_gain, key_gain, eps,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
-    BLOCK: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr, SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
     HALF: tl.constexpr = DIM // 2
@@ -54,6 +72,9 @@ def _rope_and_store(
         high = tl.where(is_value, high, high * scale * high_gain)
     if rotary is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
+    if SPAN:
+        spread_low, spread_high = _spread(low, high, SPAN)
+        low, high = tl.where(is_value, low, spread_low), tl.where(is_value, high, spread_high)
 
     kv_head = head - tl.where(is_value, QUERY_HEADS + KV_HEADS, QUERY_HEADS)
     cell = ((block * KV_HEADS + kv_head) * BLOCK + place % BLOCK) * DIM + lanes
@@ -85,6 +106,6 @@ def rope_and_store(
         eager=qkv.shape[0] > _FEW_TOKENS,
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
         BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_A_PROGRAM,
-        TILE_HALF=triton.next_power_of_2(heads.dim // 2),
+        TILE_HALF=triton.next_power_of_2(heads.dim // 2), SPAN=spread_span(heads, cache),
     )  # fmt: skip
     return qkv[:, : heads.query * heads.dim]

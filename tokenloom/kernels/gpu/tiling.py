@@ -41,7 +41,6 @@ class Fp8Tile(NamedTuple):
     inputs: int
     stages: int
     warps: int
-    residents: int = 1  # programs on each multiprocessor
 
 
 class AttentionTile(NamedTuple):
@@ -51,7 +50,6 @@ class AttentionTile(NamedTuple):
     warps: int
     prefetch: int = 0  # tiles of keys asked for before the queries are ready
     registers: int | None = None  # a cap, where it lets one more program share a multiprocessor
-    pairs: bool = True
 
 
 def vector(hardware: Hardware, rows: int, outputs: int, inputs: int) -> VectorTile:
@@ -92,21 +90,30 @@ def fp8(
     if not hardware.hopper:
         return None
     if tile := skinny(hardware, rows, outputs, inputs):
-        return tile._replace(inputs=256, stages=min(tile.stages, 4))
-    if cdiv(rows, 128) * cdiv(outputs, 256) < 0.9 * hardware.multiprocessors:
-        return Fp8Tile(128, 128, 128, 5, 8)
-    return Fp8Tile(128, 256, 128, 4, 8)
+        return tile._replace(inputs=256, stages=5)
+    wide, narrow = (cdiv(rows, 128) * cdiv(outputs, size) for size in (256, 128))
+    if narrow < (1 if inputs > 8192 else 0.7) * hardware.multiprocessors:
+        return None  # it splits the inputs, and shares loads between multiprocessors
+    if 0.57 * cdiv(narrow, hardware.multiprocessors) < cdiv(wide, hardware.multiprocessors):
+        return Fp8Tile(128, 128, 128, 6, 8)
+    return Fp8Tile(128, 256, 128, 3, 8)
 
 
-def prefill(hardware: Hardware, head_bytes: int, block_size: int) -> AttentionTile:
+def prefill(hardware: Hardware, head_bytes: int, block_size: int, fp8: bool) -> AttentionTile:
+    if hardware.hopper and head_bytes <= 256 and fp8:
+        return AttentionTile(128, min(block_size, 64), 2, 4, 1)
     if hardware.hopper and head_bytes <= 256:
         # Two programs a multiprocessor: one does its softmax while the other multiplies.
         return AttentionTile(128, min(block_size, 64), 2, 8, registers=128)
     return AttentionTile(64, min(block_size, 32 if head_bytes <= 512 else 16), 2, 4)
 
 
-def decode(hardware: Hardware, programs: int, head_bytes: int, block_size: int) -> AttentionTile:
+def decode(
+    hardware: Hardware, programs: int, head_bytes: int, block_size: int, fp8: bool
+) -> AttentionTile:
     load = programs / hardware.multiprocessors
+    if hardware.hopper and head_bytes <= 256 and fp8:
+        return AttentionTile(16, min(block_size, 64), 3, 2)
     if load > 14 or head_bytes > 256 or not hardware.hopper:
         return AttentionTile(16, min(block_size, 32 if head_bytes <= 512 else 16), 3, 2)
     stages, warps = (3, 2) if load <= 2.5 else (4, 4)
