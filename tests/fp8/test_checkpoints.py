@@ -68,7 +68,9 @@ def test_ranks_take_their_own_rows_of_the_scales(tiny, tmp_path):
 
 @pytest.mark.gpu
 def test_a_gpu_loads_values_and_scales(tiny, tmp_path):
-    scales = {f"model.layers.{n}.self_attn.{k}_scale": torch.tensor(0.05) for n in (0, 1) for k in "kv"}
+    scales = {
+        f"model.layers.{n}.self_attn.{k}_scale": torch.tensor(0.05) for n in (0, 1) for k in "kv"
+    }
     fp8.write(tiny("qwen3"), tmp_path / "model", PLAIN, False, kept=["0.mlp.up"], more=scales)
     with LLM(tmp_path / "model", **SMALL | fp8.FP8) as llm:
         results = llm.generate(PROMPTS, max_tokens=20, **GREEDY)

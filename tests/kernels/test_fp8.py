@@ -49,13 +49,13 @@ def test_a_row_of_zeros_stays_zero_and_nan_stays_in_its_row():
     ("use", "rows", "outputs", "inputs", "dtype"),
     [
         *((use, rows, 48, 1072, HALF) for use in LAYERS for rows in (1, 20)),
-        *((use, 390, 272, 144, HALF) for use in LAYERS),  # no multiples of a tile
+        *((use, 70, 80, 272, HALF) for use in LAYERS),  # no multiples of a tile
+        ("residual", 130, 1104, 48, HALF),
         *(gpu(use, 2100, 2064, 144, torch.float16) for use in LAYERS),
-        *(gpu(use, 101, 352, 1072, HALF) for use in LAYERS),  # cuBLAS
-        *(gpu("swiglu", rows, 352, 1072, torch.float32) for rows in (1, 5)),
-        *(gpu("residual", rows, 4096, 14336, HALF) for rows in (1, 64, 200, 1000)),
+        *(gpu(use, 101, 352, 1072, torch.float32) for use in LAYERS),  # by cuBLAS
+        gpu("swiglu", 1, 352, 1072, torch.float32),
+        *(gpu("residual", rows, 4096, 14336, HALF) for rows in (1, 64, 100, 200, 400, 1000)),
         *(gpu("swiglu", rows, 28672, 4096, HALF) for rows in (1, 64, 200, 1000)),
-        *(gpu("residual", rows, 28672, 4096, HALF) for rows in (1, 1000)),
     ],
 )
 def test_linear_matches_float64_on_the_rounded_operands(use, rows, outputs, inputs, dtype):
@@ -115,7 +115,9 @@ def in_fp8(scene, scales):
     ],
 )
 def test_attention_over_fp8_matches_the_textbook(heads, block_size, dtype, window, scales):
-    scene = Scene(MIXED if DEVICE.type == "cuda" else MIXED[:3] + MIXED[5:7], heads, block_size, dtype, window)
+    scene = Scene(
+        MIXED if DEVICE.type == "cuda" else MIXED[:3] + MIXED[5:7], heads, block_size, dtype, window
+    )
     expected = in_fp8(scene, scales)
     assert_near(scene.attend(TorchKernels()), expected, dtype)
     assert_near(scene.attend(triton_kernels()), expected, HALF)

@@ -1,6 +1,5 @@
 """A paged cache with queries, and attention over it in float64."""
 
-
 import numpy as np
 import torch
 

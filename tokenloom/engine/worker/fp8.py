@@ -1,5 +1,6 @@
 """Which weights a worker keeps in FP8, and whether its device can run them."""
 
+import logging
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,7 @@ from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models.loader import StoredWeights
 from tokenloom.parallel.layers import Weights
 
+logger = logging.getLogger(__name__)
 _ALIGNMENT = 16  # bytes, of the rows that the matrix units take
 
 
@@ -20,7 +22,10 @@ def check_device(checkpoint: Checkpoint, device: torch.device) -> None:
         "kv_cache_dtype 'fp8'": config.kv_cache_dtype == "fp8",
     }
     use = next((name for name, used in uses.items() if used), None)
-    if use is None or config.device == "cpu":
+    if use is None:
+        return
+    if config.device == "cpu":
+        logger.warning("%s is only emulated on a CPU, which is slower than going without", use)
         return
     found = "torch finds no GPU"
     if device.type == "cuda":

@@ -76,7 +76,9 @@ class GatheredAttention:
             mixed = mixed.transpose(1, 2)
         return mixed.reshape(query.shape)
 
-    def _gather(self, rows: Tensor, cache: LayerCache, tokens: Tokens, dtype: torch.dtype) -> _Gather:
+    def _gather(
+        self, rows: Tensor, cache: LayerCache, tokens: Tokens, dtype: torch.dtype
+    ) -> _Gather:
         device, block_size = cache.keys.device, cache.keys.shape[2]
         rows = rows.to(device)
         slots, places = tokens.slots[rows[:, :1]], tokens.places[rows].long()

@@ -91,7 +91,7 @@ class PagedAttention:
                 self._gpu.chain(
                     prefill_attention, (count * heads.kv,),
                     query, keys, values, *common, items, members, *scratch, **constants,
-                    TILE_QUERIES=self._tile_queries, TILE_KEYS=tile.keys, Q8=tile.prefetch,
+                    TILE_QUERIES=self._tile_queries, TILE_KEYS=tile.keys,
                     num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
                 )  # fmt: skip
         if shape.decode_items:

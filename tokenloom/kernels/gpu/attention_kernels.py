@@ -64,7 +64,7 @@ def prefill_attention(
     kv_scales, partials, partial_lses, scale,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
-    REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, CHAINED: tl.constexpr, Q8: tl.constexpr,
+    REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Many queries against one sequence's keys. Bound by the matrix units.
 
@@ -97,7 +97,7 @@ def prefill_attention(
         scale *= tl.load(kv_scales)
     if not keys.dtype.is_fp8():
         parts = (queries,)
-    elif bias is None and TILE_DIM >= 32 and Q8:
+    elif bias is None and TILE_DIM >= 32:
         parts, query_scale = in_two_parts(queries)
         scale *= query_scale
     else:

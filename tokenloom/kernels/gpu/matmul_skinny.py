@@ -2,7 +2,7 @@
 
 Weights are [outputs, inputs]. Reading them once bounds the speed, and they do not depend on the
 kernel before, so both kernels ask for their first weights before waiting for their input. Weights
-in FP8 come with `scales`. An input of 16 bits stays so, and they are widened to meet it.
+in FP8 come with `scales`. One row meets them as it is; several must be in FP8 too.
 """
 
 import triton
@@ -52,6 +52,7 @@ def _vector_matmul(
     INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    # Unrolled for FP8, whose bytes a loop would carry in a register each.
     UNROLL: tl.constexpr = None if scales is None else (INPUTS + TILE_IN - 1) // TILE_IN
     tile = tl.program_id(0)
     weight_rows = _weight_rows(tile, width, TILE_OUT, ACTIVATION)
@@ -98,7 +99,7 @@ def _skinny_matmul(
     await_inputs(CHAINED)
     # The weights go on the left: the matrix unit wants 64 rows there but only 8 on the right.
     row = tl.arange(0, TILE_ROWS)
-    if x_scales is not None:
+    if scales is not None:
         by_row = tl.load(x_scales + row, row < rows, 0.0)[None, :]
     sums = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32)
     for start in range(first, end, TILE_IN):
@@ -109,9 +110,7 @@ def _skinny_matmul(
         )
         sums = tl.dot(left, tl.trans(right), sums)
     if scales is not None:
-        sums *= by_output
-    if x_scales is not None:
-        sums *= by_row
+        sums *= by_output * by_row
     y = tl.trans(sums)
     if partials is None:
         _finish(y, tile, weight_rows, bias, out, rows, width, ACTIVATION, ADD)

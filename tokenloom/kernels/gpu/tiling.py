@@ -52,6 +52,14 @@ class AttentionTile(NamedTuple):
     registers: int | None = None  # a cap, where it lets one more program share a multiprocessor
 
 
+_FP8_TIMES = {  # of one wave of tiles
+    Fp8Tile(128, 256, 128, 3, 8): 1.0,
+    Fp8Tile(128, 128, 128, 6, 8): 0.57,
+    Fp8Tile(64, 128, 128, 8, 4): 0.44,
+    Fp8Tile(64, 64, 256, 6, 4): 0.34,
+}
+
+
 def vector(hardware: Hardware, rows: int, outputs: int, inputs: int) -> VectorTile:
     if outputs < 8 * hardware.multiprocessors:  # few programs: each asks for all it needs at once
         return VectorTile(2, min(next_power_of_2(inputs), 4096), 8)
@@ -84,24 +92,24 @@ def gated(hardware: Hardware, rows: int, outputs: int, inputs: int) -> GatedTile
 def fp8(
     hardware: Hardware, rows: int, outputs: int, inputs: int
 ) -> VectorTile | SkinnyTile | Fp8Tile | None:
-    """For weights in FP8. None where cuBLAS is faster."""
+    """For weights in FP8. None leaves it to cuBLAS."""
     if rows == 1:
         return VectorTile(4, min(next_power_of_2(inputs), 2048), 4)
     if not hardware.hopper:
         return None
     if tile := skinny(hardware, rows, outputs, inputs):
         return tile._replace(inputs=256, stages=5)
-    wide, narrow = (cdiv(rows, 128) * cdiv(outputs, size) for size in (256, 128))
-    if narrow < (1 if inputs > 8192 else 0.7) * hardware.multiprocessors:
-        return None  # it splits the inputs, and shares loads between multiprocessors
-    if 0.57 * cdiv(narrow, hardware.multiprocessors) < cdiv(wide, hardware.multiprocessors):
-        return Fp8Tile(128, 128, 128, 6, 8)
-    return Fp8Tile(128, 256, 128, 3, 8)
+
+    def time(tile: Fp8Tile) -> float:
+        tiles = cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs)
+        return float(cdiv(tiles, hardware.multiprocessors) * _FP8_TIMES[tile])
+
+    return min(_FP8_TIMES, key=time)
 
 
 def prefill(hardware: Hardware, head_bytes: int, block_size: int, fp8: bool) -> AttentionTile:
     if hardware.hopper and head_bytes <= 256 and fp8:
-        return AttentionTile(128, min(block_size, 64), 2, 4, 1)
+        return AttentionTile(128, min(block_size, 64), 3, 4)
     if hardware.hopper and head_bytes <= 256:
         # Two programs a multiprocessor: one does its softmax while the other multiplies.
         return AttentionTile(128, min(block_size, 64), 2, 8, registers=128)
