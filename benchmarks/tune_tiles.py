@@ -209,9 +209,9 @@ def fp8_tiles(rows: int, outputs: int, inputs: int) -> list[Any]:
         tiles += [tiling.VectorTile(*tile) for tile in FP8_VECTOR_TILES]
     tall = max(rows, 16)
     for (wide, deep, stages, warps), splits in product(FP8_SKINNY_TILES, (1, 2, 4)):
-        if rows <= 256 and (splits == 1 or outputs // wide * splits <= 400):
-            if splits * outputs * tall <= 1 << 22 and tall * wide <= 4096 * warps:
-                tiles.append(tiling.SkinnyTile(tall, wide, deep, splits, stages, 16, warps))
+        programs = outputs // wide * splits
+        if rows <= 128 and (splits == 1 or programs <= min(400, 32768 // wide)):
+            tiles.append(tiling.SkinnyTile(tall, wide, deep, splits, stages, 16, warps))
     return tiles + [tiling.Fp8Tile(*tile) for tile in FP8_TILES if rows >= 64]
 
 

@@ -150,6 +150,16 @@ def test_hardware_without_fp8_is_refused(tiny, setting):
         check_device(checkpoint, torch.device("cuda"))
 
 
+def test_a_config_that_claims_fp8_for_16_bit_weights_is_refused(tiny):
+    with pytest.raises(ConfigError, match="no weight is stored as F8_E4M3"):
+        LLM(tiny("qwen3"), hf_overrides={"quantization_config": PLAIN}, **SMALL)
+
+
+def test_experts_in_fp8_are_refused(tiny):
+    with pytest.raises(ConfigError, match="cannot go with experts"):
+        LLM(tiny("mixtral"), quantization="fp8", **SMALL)
+
+
 def test_a_head_size_that_an_fp8_cache_cannot_hold_is_refused(tiny):
     with pytest.raises(ConfigError, match="multiple of 16, not 24"):
         LLM(tiny("gpt2"), kv_cache_dtype="fp8", **SMALL)

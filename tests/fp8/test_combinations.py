@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -31,12 +32,22 @@ PROMPTS = [random_ids(length, length) for length in (1, 2, 9, 16, 17, 30, 50, 90
 ON_CPU = FP8 | {"device": "cpu"}
 
 
-@pytest.mark.parametrize("family", ["llama-tied", "qwen3"])
-def test_a_cpu_rounds_just_as_the_reference_does(tiny, family):
-    with LLM(tiny(family), **ON_CPU, **SMALL) as llm:
-        results = llm.generate(PROMPTS, max_tokens=4, **GREEDY)
-    with rounded_kv():
-        expected = scores(round_linears(exact_model(tiny(family))), results)
+@pytest.mark.parametrize(
+    ("family", "quantization", "kv"),
+    [
+        ("llama-tied", "fp8", "fp8"),
+        ("gemma3", "fp8", "fp8"),
+        ("gpt2", "fp8", "auto"),
+        ("mixtral", None, "fp8"),
+    ],
+)
+def test_a_cpu_rounds_just_as_the_reference_does(tiny, family, quantization, kv):
+    settings = {"quantization": quantization, "kv_cache_dtype": kv, "device": "cpu"}
+    with LLM(tiny(family), **settings, **SMALL) as llm:
+        results = llm.generate(PROMPTS[:6], max_tokens=4, **GREEDY)
+    model = exact_model(tiny(family))
+    with rounded_kv() if kv == "fp8" else nullcontext():
+        expected = scores(round_linears(model) if quantization else model, results)
     # The median, as a value on the edge between two steps may fall either way.
     assert (own_scores(results) - expected).abs().median() < 1e-4
 
@@ -53,15 +64,16 @@ def test_weights_and_kv_take_a_byte_a_value(tiny):
 
 
 @pytest.mark.gpu
-def test_steps_of_every_size_with_and_without_graphs(tiny):
+@pytest.mark.parametrize("family", ["wide", "wide-gemma3", "wide-phi3"])
+def test_steps_of_every_size_with_and_without_graphs(tiny, family):
     prompts = [random_ids(n, n, 9000) for n in (3000, 700, *range(1, 150))]
-    with LLM(tiny("wide"), kv_cache_tokens=40000, max_batch_size=160, **FP8) as llm:
+    with LLM(tiny(family), kv_cache_tokens=40000, max_batch_size=160, **FP8) as llm:
         batches = [
             llm.generate(prompts[:rows], max_tokens=max(200 // rows, 6), **GREEDY)
             for rows in (1, 8, 40, 151)
         ]
     for results in batches:
-        assert_only_rounding_differs(partial(exact_model, tiny("wide")), results)
+        assert_only_rounding_differs(partial(exact_model, tiny(family)), results)
 
 
 @pytest.mark.parametrize(("family", "tp", "pp"), [("llama-tied", 3, 1), ("deep", 2, 2)])

@@ -131,13 +131,13 @@ def test_shared_prefixes_in_fp8_are_scaled_as_the_rest():
     assert scene.shape.shared_items
 
 
-def stored(kernels, qkv, heads, scales):
+def stored(kernels, qkv, heads, scales, rotary=None):
     """The queries, and the keys and values that the cache then holds."""
     places, store = ints(range(len(qkv))), torch.zeros(2, 1, 1, 16, heads.dim).to(DEVICE, E4M3)
     tokens = Tokens(places, places * 0, places, ints([len(qkv)]), places)
     scales = scales and torch.tensor(scales, device=DEVICE)
     cache = LayerCache(*store, ints([[0]]), 0, scales=scales)
-    query = kernels.rope_and_store(qkv.clone(), heads, tokens, cache, None, None)
+    query = kernels.rope_and_store(qkv.clone(), heads, tokens, cache, rotary, None)
     return query, *store[:, 0, 0, : len(qkv)].float()
 
 
@@ -151,13 +151,21 @@ def test_keys_and_values_are_scaled_and_saturate_as_they_are_stored():
         assert torch.equal(values * 4, rounded(qkv[:, 64:].float(), 4))
 
 
-@pytest.mark.parametrize(("dim", "span"), [(128, 64), (80, 8)])
-def test_without_scales_queries_and_keys_turn_to_a_hadamard_basis(dim, span):
-    basis = torch.kron(hadamard(2), torch.kron(torch.eye(dim // 2 // span), hadamard(span)))
+@pytest.mark.parametrize("dim", [128, 80])
+def test_without_scales_queries_and_keys_turn_to_a_hadamard_basis(dim):
+    basis = hadamard(dim).to(DEVICE)
     qkv = randn(5, 3 * dim, dtype=HALF)
     queries, keys, values = qkv.float().chunk(3, 1)
     for kernels in TorchKernels(), triton_kernels():
         got = stored(kernels, qkv, Heads(1, 1, dim), None)
-        assert_near(got[0], queries @ basis.to(DEVICE), HALF)
-        assert (got[1] == rounded(keys @ basis.to(DEVICE), 1)).float().mean() > 0.99
+        assert_near(got[0], queries @ basis, HALF)
+        assert (got[1] == rounded(keys @ basis, 1)).float().mean() > 0.99
         assert torch.equal(got[2], rounded(values, 1))
+
+
+def test_both_sets_of_kernels_take_one_basis_when_only_part_of_a_head_turns():
+    qkv, heads, rotary = randn(5, 96, dtype=HALF), Heads(1, 1, 32), randn(5, 24)
+    got = stored(triton_kernels(), qkv, heads, None, rotary)
+    expected = stored(TorchKernels(), qkv.float(), heads, None, rotary)
+    assert_near(got[0], expected[0], HALF)
+    assert (got[1] == expected[1]).float().mean() > 0.98

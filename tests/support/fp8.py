@@ -47,7 +47,9 @@ def round_linears(model, weights=None):
 
 @cache
 def hadamard(size):
-    """Orthonormal, by its entries' closed form."""
+    """Orthonormal, by its entries' closed form. Other sizes than powers of two get blocks of it."""
+    if (block := size & -size) < size:
+        return torch.kron(hadamard(2), torch.kron(torch.eye(size // block), hadamard(block // 2)))
     signs = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
     return torch.tensor(signs) / size**0.5
 

@@ -77,6 +77,11 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         raise ConfigError(f"pp {config.pp} is above the model's {len(spec.windows)} layers")
     if config.dtype == "float16" and spec.overflows_float16:
         raise ConfigError("this model's activations overflow float16: set dtype to bfloat16")
+    if config.quantization and spec.experts:
+        raise ConfigError(
+            "quantization 'fp8' and FP8 checkpoints cannot go with experts, whose kernels take 16 "
+            "bits: give 16-bit weights without quantization; kv_cache_dtype 'fp8' does work"
+        )
     if config.kv_cache_dtype == "fp8" and spec.head_dim % 16:
         raise ConfigError(
             f"kv_cache_dtype 'fp8' needs a head size that is a multiple of 16, not "

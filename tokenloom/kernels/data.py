@@ -52,6 +52,7 @@ class Heads:
     kv: int
     dim: int
     scaled: bool = True  # their scores are divided by the root of `dim`
+    divisor: float = 0.0  # in place of that root
 
     @property
     def group(self) -> int:
@@ -59,6 +60,8 @@ class Heads:
 
     @property
     def scale(self) -> float:
+        if self.divisor:
+            return 1 / self.divisor
         return self.dim**-0.5 if self.scaled else 1.0
 
 
@@ -157,7 +160,7 @@ class Shape(NamedTuple):
 def spread_span(heads: Heads, cache: LayerCache) -> int:
     """How many neighbours in each half of a head are mixed before keys round to FP8; 0 for none.
 
-    A checkpoint's scales fit its keys as they are, and an encoder's keys are stored without queries.
+    A checkpoint's scales fit its keys as they are, and an encoder's keys come without queries.
     """
     spreads = cache.keys.dtype == FP8 and cache.scales is None and heads.query
     return heads.dim // 2 & -(heads.dim // 2) if spreads else 0

@@ -1,15 +1,17 @@
 """A prefill replica's side: computes a prompt, and says where its KV can be read."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.engine.frames import Handover
 from tokenloom.engine.generation import Generation
 from tokenloom.engine.request import Request
-from tokenloom.rayapp.board import Member
+from tokenloom.rayapp.board import Board, Member, Members
 from tokenloom.rayapp.client import SocketEngine
 from tokenloom.rayapp.crew import Crew
+from tokenloom.rayapp.fleet import Fleet
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,11 @@ class Exporter:
     async def export(self, request: Request) -> Export | None:
         """None if it has failed or was cancelled."""
         engine = self._engine
-        ticket = await asyncio.to_thread(engine.ticket, request)
+        ticket = await asyncio.to_thread(engine.ticket, request, False, time.monotonic())
         job = ticket.job
         job.handover = Handover.EXPORT.value
         engine.start([ticket], self._hear)
-        engine.opened()
+        engine.count_open(1)
         try:
             found = await engine.ask("await_export", job.key)
         except BaseException:
@@ -49,4 +51,11 @@ class Exporter:
     def _hear(self, generation: Generation) -> None:
         if generation.done:
             generation.take()
-            self._engine.closed()
+            self._engine.count_open(-1)
+
+
+async def announce_to(decode: Board) -> None:
+    """That a prefill replica is ready, which the decode replicas would see only a little later."""
+    fleet = Fleet(Members(decode), elastic=True)
+    async with fleet.session:
+        await fleet.each("look", {})

@@ -31,6 +31,10 @@ class StoredScales:
         others = [name for name in stored if name.endswith((*_OF_KEYS, *_OF_VALUES, *_CALIBRATED))]
         self._others = {name: stored.pop(name) for name in others}
 
+    def __bool__(self) -> bool:
+        """Whether any weight has them."""
+        return bool(self._of_weights)
+
     def check(self, piece: Piece) -> None:
         if piece.name not in self._of_weights:
             raise ConfigError(f"{piece.name} is stored as FP8, but {piece.name}_scale is missing")

@@ -40,6 +40,11 @@ def check_device(checkpoint: Checkpoint, device: torch.device) -> None:
 
 def chosen_weights(checkpoint: Checkpoint, stored: StoredWeights) -> Callable[[str], bool]:
     """A layer that an FP8 checkpoint's author left in 16 bits stays so."""
+    if checkpoint.quantized and not stored.scales:
+        raise ConfigError(
+            "quantization_config names FP8, but no weight is stored as F8_E4M3 with a scale: set "
+            "it to null in hf_overrides, and quantization to 'fp8'"
+        )
     if checkpoint.quantized:
         return stored.in_fp8
     return lambda name: checkpoint.config.quantization == "fp8"

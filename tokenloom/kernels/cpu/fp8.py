@@ -21,14 +21,17 @@ def widen(x: Scaled) -> Tensor:
     return x.values.float().mul_(x.scales[:, None])
 
 
-def spread(heads: Tensor, span: int) -> Tensor:
+def spread(heads: Tensor, span: int, pairs: int) -> Tensor:
     """A Hadamard transform of [..., head dim], over both halves and `span` neighbours in each.
 
     Done to queries and keys alike, it changes no score. But a few large dimensions of a key, which
-    meet the large ones of a query, no longer bear most of the rounding error.
+    meet the large ones of a query, no longer bear most of the rounding error. The halves are
+    RoPE's: each has one side of the `pairs` that turn, and then half of the rest.
     """
-    x = heads.to(torch.promote_types(heads.dtype, torch.float32)) * (2 * span) ** -0.5
-    for apart in heads.shape[-1] // 2, *(1 << stage for stage in range(span.bit_length() - 1)):
+    dims = torch.arange(heads.shape[-1], device=heads.device)
+    order = torch.cat([dims[: 2 * pairs].view(2, -1), dims[2 * pairs :].view(2, -1)], 1).flatten()
+    x = heads[..., order].to(torch.promote_types(heads.dtype, torch.float32)) * (2 * span) ** -0.5
+    for apart in len(dims) // 2, *(1 << stage for stage in range(span.bit_length() - 1)):
         first, second = x.unflatten(-1, (-1, 2, apart)).unbind(-2)
         x = torch.stack([first + second, first - second], dim=-2).flatten(-3)
-    return x
+    return torch.index_select(x, -1, order.argsort())

@@ -13,7 +13,7 @@ class RopeAndStore:
 
     def __init__(self) -> None:
         self._tokens: Tokens | None = None
-        self._turns: tuple[Tensor, Tensor] | None = None
+        self._turns: dict[int, tuple[Tensor, Tensor]] = {}  # by rotary table
         self._entries: dict[int, Tensor] = {}  # by block table: rows of the flattened cache
 
     def __call__(
@@ -26,8 +26,9 @@ class RopeAndStore:
         qk_norms: tuple[Norm, Norm] | None,
     ) -> Tensor:
         if tokens is not self._tokens:
-            self._tokens, self._entries = tokens, {}
-            self._turns = None if rotary is None else _turns(rotary[tokens.positions, None])
+            self._tokens, self._entries, self._turns = tokens, {}, {}
+        if rotary is not None and id(rotary) not in self._turns:
+            self._turns[id(rotary)] = _turns(rotary[tokens.positions, None])
         if (table := cache.table.data_ptr()) not in self._entries:
             places = tokens.places[:, None]
             self._entries[table] = cache_entries(cache, tokens.slots[:, None], places).flatten()
@@ -37,12 +38,13 @@ class RopeAndStore:
         if qk_norms is not None:
             queries.copy_(normalize(queries, qk_norms[0]))
             keys.copy_(normalize(keys, qk_norms[1]))
-        if self._turns is not None:
-            (cos, sin), turned = self._turns, by_head[:, : -heads.kv]
-            torch.addcmul(turned * cos, turned.roll(heads.dim // 2, 2), sin, out=turned)
+        if rotary is not None:
+            (cos, sin), turned = self._turns[id(rotary)], by_head[:, : -heads.kv, : rotary.shape[1]]
+            torch.addcmul(turned * cos, turned.roll(rotary.shape[1] // 2, 2), sin, out=turned)
         if span := spread_span(heads, cache):
-            queries.copy_(spread(queries, span))
-            keys = spread(keys, span)
+            pairs = (heads.dim if rotary is None else rotary.shape[1]) // 2
+            queries.copy_(spread(queries, span, pairs))
+            keys = spread(keys, span, pairs)
         for side, (store, new) in enumerate([(cache.keys, keys), (cache.values, values)]):
             if store.dtype == FP8:
                 new = new.float() if cache.scales is None else new.float() / cache.scales[side]

@@ -50,7 +50,7 @@ def fp8_scale(x):
 @triton.jit
 def _normalize(
     x, weight, bias, out, scales, eps,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+    ADD: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """With `scales`, it rounds each row to FP8, and there need be no norm."""
     columns = tl.arange(0, TILE)
@@ -66,6 +66,8 @@ def _normalize(
         row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
     if bias is not None:
         row += tl.load(bias + columns, inside)
+    if ADD:
+        row += tl.load(out + at, inside)
     if scales is not None:
         scale = fp8_scale(tl.where(inside, row, 0.0))
         tl.store(scales + tl.program_id(0), scale)
@@ -90,26 +92,27 @@ def _activate(
     tl.store(out + row * WIDTH + columns, y, inside)
 
 
-def normalize(gpu: Gpu, x: Tensor, norm: Norm) -> Tensor:
-    _launch_normalize(gpu, x, norm, out := torch.empty_like(x), None)
+def normalize(gpu: Gpu, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    out = torch.empty_like(x) if residual is None else residual
+    _launch_normalize(gpu, x, norm, out, None, add=residual is not None)
     return out
 
 
 def quantize(gpu: Gpu, x: Tensor, norm: Norm | None) -> Scaled:
     """norm(x) in FP8, with a scale for each row."""
     out = Scaled(torch.empty_like(x, dtype=FP8), x.new_empty(x.shape[0], dtype=torch.float32))
-    _launch_normalize(gpu, x, norm, out.values, out.scales)
+    _launch_normalize(gpu, x, norm, out.values, out.scales, add=False)
     return out
 
 
 def _launch_normalize(
-    gpu: Gpu, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None
+    gpu: Gpu, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None, add: bool
 ) -> None:
     gain, bias, eps = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
     rows, width = x.shape
     tile = triton.next_power_of_2(width)
     gpu.chain(
-        _normalize, (rows,), x, gain, bias, out, scales, eps,
+        _normalize, (rows,), x, gain, bias, out, scales, eps, ADD=add,
         eager=True, WIDTH=width, TILE=tile, num_warps=4 if tile <= 2048 else 8,
     )  # fmt: skip
 
