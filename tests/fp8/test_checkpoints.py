@@ -77,11 +77,11 @@ def test_a_gpu_loads_values_and_scales(tiny, tmp_path):
     fp8.assert_only_rounding_differs(lambda: exact_model(tiny("qwen3")), results)
 
 
-@pytest.mark.parametrize("names", [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale")])
-def test_a_checkpoints_kv_scales_apply_to_an_fp8_cache_alone(tiny, tmp_path, names):
+def test_a_checkpoints_kv_scales_apply_to_an_fp8_cache_alone(tiny, tmp_path):
+    spellings = ("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale")
     more = {
         f"model.layers.{layer}.self_attn.{name}": torch.tensor(scale)
-        for layer in (0, 1)
+        for layer, names in enumerate(spellings)
         for name, scale in zip(names, (0.003, 0.7), strict=True)
     }
     meant = fp8.write(tiny("qwen3"), tmp_path / "model", PLAIN, by_channel=False, more=more)

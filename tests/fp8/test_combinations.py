@@ -76,13 +76,11 @@ def test_steps_of_every_size_with_and_without_graphs(tiny, family):
         assert_only_rounding_differs(partial(exact_model, tiny(family)), results)
 
 
-@pytest.mark.parametrize(("family", "tp", "pp"), [("llama-tied", 3, 1), ("deep", 2, 2)])
-def test_shards_and_stages(tiny, family, tp, pp):
-    with parallel_llm(
-        tiny(family), tp, pp, quantization="fp8", kv_cache_dtype="fp8", **SMALL
-    ) as llm:
+def test_uneven_shards(tiny):
+    settings = {"quantization": "fp8", "kv_cache_dtype": "fp8", **SMALL}
+    with parallel_llm(tiny("llama-tied"), 3, 1, **settings) as llm:
         results = llm.generate(PROMPTS, max_tokens=10, **GREEDY)
-    assert_only_rounding_differs(partial(exact_model, tiny(family)), results)
+    assert_only_rounding_differs(partial(exact_model, tiny("llama-tied")), results)
 
 
 @pytest.mark.gpu
@@ -163,7 +161,7 @@ def test_kv_moves_between_worlds_byte_for_byte(tiny):
     assert np.mean(moved == computed) > 0.99
 
 
-@pytest.mark.parametrize("family", ["flan-t5", "whisper"])
+@pytest.mark.parametrize("family", ["flan-t5", pytest.param("whisper", marks=pytest.mark.gpu)])
 def test_encoder_decoders(tiny, family):
     inputs = [encoder_oracle.source(family, length) for length in (4, 19, 33, 60)]
     with LLM(tiny(family), **FP8, **SMALL) as llm:

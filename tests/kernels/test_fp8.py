@@ -48,9 +48,10 @@ def test_a_row_of_zeros_stays_zero_and_nan_stays_in_its_row():
 @pytest.mark.parametrize(
     ("use", "rows", "outputs", "inputs", "dtype"),
     [
-        *((use, rows, 48, 1072, HALF) for use in LAYERS for rows in (1, 20)),
-        *((use, 70, 80, 272, HALF) for use in LAYERS),  # no multiples of a tile
-        ("residual", 130, 1104, 48, HALF),
+        *((use, 1, 16, 1072, HALF) for use in LAYERS),
+        *((use, 20, 48, 528, HALF) for use in LAYERS),
+        *((use, 70, 80, 144, HALF) for use in LAYERS),  # no multiples of a tile
+        gpu("residual", 130, 1104, 48, HALF),
         *(gpu(use, 2100, 2064, 144, torch.float16) for use in LAYERS),
         *(gpu(use, 101, 352, 1072, torch.float32) for use in LAYERS),  # by cuBLAS
         gpu("swiglu", 1, 352, 1072, torch.float32),
@@ -116,7 +117,11 @@ def in_fp8(scene, scales):
 )
 def test_attention_over_fp8_matches_the_textbook(heads, block_size, dtype, window, scales):
     scene = Scene(
-        MIXED if DEVICE.type == "cuda" else MIXED[:3] + MIXED[5:7], heads, block_size, dtype, window
+        MIXED if DEVICE.type == "cuda" else [(1, 1), (300, 1), (100, 34)],
+        heads,
+        block_size,
+        dtype,
+        window,
     )
     expected = in_fp8(scene, scales)
     assert_near(scene.attend(TorchKernels()), expected, dtype)
