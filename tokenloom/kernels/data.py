@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 MOST_BEAMS, MOST_ENDS = 128, 1024  # of one search
 BEAM_FIELDS = 4
 DEAD_BEAM = -1e30  # in place of minus infinity, where candidates are ranked
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+SMALLEST_PEAK = 1e-20  # so that a row of zeros has a scale
 
 
 class Activation(enum.IntEnum):
@@ -33,6 +36,14 @@ class Norm:
     weight: Tensor
     bias: Tensor | None
     eps: float
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A matrix in FP8: a weight's rows are its output channels, and an input's are tokens."""
+
+    values: Tensor
+    scales: Tensor  # float32 [rows]: each multiplies its row
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,7 @@ class LayerCache:
     # lies after the token, from -reach to reach. Keys beyond that count as at the ends.
     bias: Tensor | None = None
     cross: "LayerCache | None" = None  # of the encoder's output: other blocks of the same memory
+    scales: Tensor | None = None  # float32 [2]: they multiply keys and values that are in FP8
 
 
 @dataclass(frozen=True)
@@ -122,6 +134,7 @@ class AttentionLimits:
     windowed: bool
     # The other ranks' of a tensor group. All must pad a step alike, or their collectives differ.
     peer_heads: tuple[Heads, ...] = ()
+    fp8: bool = False  # the cache
 
 
 class Searches(NamedTuple):
@@ -142,3 +155,12 @@ class Shape(NamedTuple):
     decode_items: int = 0
     prefill_items: int = 0
     shared_items: int = 0
+
+
+def spread_span(heads: Heads, cache: LayerCache) -> int:
+    """How many neighbours in each half of a head are mixed before keys round to FP8; 0 for none.
+
+    A checkpoint's scales fit its keys as they are, and an encoder's keys come without queries.
+    """
+    spreads = cache.keys.dtype == FP8 and cache.scales is None and heads.query
+    return heads.dim // 2 & -(heads.dim // 2) if spreads else 0

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from tokenloom.kernels.cpu.fp8 import spread, to_fp8
 from tokenloom.kernels.cpu.linear import normalize
-from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens
+from tokenloom.kernels.data import FP8, Heads, LayerCache, Norm, Tokens, spread_span
 
 
 class RopeAndStore:
@@ -40,7 +41,14 @@ class RopeAndStore:
         if rotary is not None:
             (cos, sin), turned = self._turns[id(rotary)], by_head[:, : -heads.kv, : rotary.shape[1]]
             torch.addcmul(turned * cos, turned.roll(rotary.shape[1] // 2, 2), sin, out=turned)
-        for store, new in (cache.keys, keys), (cache.values, values):
+        if span := spread_span(heads, cache):
+            pairs = (heads.dim if rotary is None else rotary.shape[1]) // 2
+            queries.copy_(spread(queries, span, pairs))
+            keys = spread(keys, span, pairs)
+        for side, (store, new) in enumerate([(cache.keys, keys), (cache.values, values)]):
+            if store.dtype == FP8:
+                new = new.float() if cache.scales is None else new.float() / cache.scales[side]
+                store, new = store.view(torch.uint8), to_fp8(new).view(torch.uint8)
             store.view(-1, heads.dim).index_copy_(0, self._entries[table], new.flatten(0, 1))
         return qkv[:, : heads.query * heads.dim]
 

@@ -30,7 +30,9 @@ class PagedAttention:
         heads, hardware = limits.heads, gpu.hardware
         self._tile_dim = max(16, next_power_of_2(heads.dim))
         self._sizes = self._tile_dim * dtype.itemsize, limits.block_size  # a head's bytes first
-        self._prefill = tiling.prefill(hardware, *self._sizes)
+        if limits.fp8:  # whose arithmetic is in 16 bits
+            self._sizes = self._tile_dim * 2, limits.block_size
+        self._prefill = tiling.prefill(hardware, *self._sizes, limits.fp8)
         everyone = (heads, *limits.peer_heads)
         widest_group = max(rank.group for rank in everyone)
         self._tile_queries = max(self._prefill.queries, next_power_of_2(widest_group))
@@ -70,7 +72,7 @@ class PagedAttention:
         heads, out = self._limits.heads, query.new_empty(query.shape)
         common = (out, cache.table, tokens.places, cache.lengths, cache.bias)
         blinds = tokens.blinds if cache.lengths is None else None
-        scratch = (self._partials, self._partial_lses, math.log2(math.e) * heads.scale)
+        scratch = cache.scales, self._partials, self._partial_lses, math.log2(math.e) * heads.scale
         constants: dict[str, Any] = {
             "QUERY_STRIDE": query.stride(0), "KV_HEADS": heads.kv, "GROUP": heads.group,
             "DIM": heads.dim, "TABLE": cache.table.stride(0), "BLOCK": self._limits.block_size,
@@ -94,7 +96,7 @@ class PagedAttention:
                 )  # fmt: skip
         if shape.decode_items:
             programs, group = shape.decode_items * heads.kv, next_power_of_2(heads.group)
-            tile = tiling.decode(self._gpu.hardware, programs, *self._sizes)
+            tile = tiling.decode(self._gpu.hardware, programs, *self._sizes, self._limits.fp8)
             self._gpu.chain(
                 decode_attention, (programs,),
                 query, cache.keys, cache.values, *common, blinds, self._decode_items,

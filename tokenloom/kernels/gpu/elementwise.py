@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.data import FP8, FP8_MAX, SMALLEST_PEAK, Activation, Norm, Scaled
 from tokenloom.kernels.gpu.device import Gpu, await_inputs
 
 SWIGLU = tl.constexpr(Activation.SWIGLU.value)
@@ -13,6 +13,7 @@ GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
 GELU = tl.constexpr(Activation.GELU.value)
 RELU = tl.constexpr(Activation.RELU.value)
 GEGLU = tl.constexpr(Activation.GEGLU.value)
+_FP8_MAX, _SMALLEST_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(SMALLEST_PEAK)
 
 
 @triton.jit
@@ -41,23 +42,36 @@ def curve(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def fp8_scale(x):
+    """What float32 `x` is divided by, for its largest value to be FP8's."""
+    return tl.maximum(tl.max(tl.abs(x)), _SMALLEST_PEAK) / _FP8_MAX
+
+
+@triton.jit
 def _normalize(
-    x, weight, bias, out, eps,
+    x, weight, bias, out, scales, eps,
     ADD: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    """With `scales`, it rounds each row to FP8, and there need be no norm."""
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside)
+    if weight is not None:
+        gain = tl.load(weight + columns, inside)
     await_inputs(CHAINED)
     row = tl.load(x + at, inside, 0.0).to(tl.float32)
     if bias is not None:
         row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
-    row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
+    if weight is not None:
+        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
     if bias is not None:
         row += tl.load(bias + columns, inside)
     if ADD:
         row += tl.load(out + at, inside)
+    if scales is not None:
+        scale = fp8_scale(tl.where(inside, row, 0.0))
+        tl.store(scales + tl.program_id(0), scale)
+        row *= 1 / scale
     tl.store(out + at, row, inside)
 
 
@@ -79,13 +93,28 @@ def _activate(
 
 
 def normalize(gpu: Gpu, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    out = torch.empty_like(x) if residual is None else residual
+    _launch_normalize(gpu, x, norm, out, None, add=residual is not None)
+    return out
+
+
+def quantize(gpu: Gpu, x: Tensor, norm: Norm | None) -> Scaled:
+    """norm(x) in FP8, with a scale for each row."""
+    out = Scaled(torch.empty_like(x, dtype=FP8), x.new_empty(x.shape[0], dtype=torch.float32))
+    _launch_normalize(gpu, x, norm, out.values, out.scales, add=False)
+    return out
+
+
+def _launch_normalize(
+    gpu: Gpu, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None, add: bool
+) -> None:
+    gain, bias, eps = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
     rows, width = x.shape
-    out, tile = torch.empty_like(x) if residual is None else residual, triton.next_power_of_2(width)
+    tile = triton.next_power_of_2(width)
     gpu.chain(
-        _normalize, (rows,), x, norm.weight, norm.bias, out, norm.eps, ADD=residual is not None,
+        _normalize, (rows,), x, gain, bias, out, scales, eps, ADD=add,
         eager=True, WIDTH=width, TILE=tile, num_warps=4 if tile <= 2048 else 8,
     )  # fmt: skip
-    return out
 
 
 def activate(gpu: Gpu, x: Tensor, activation: Activation) -> Tensor:

@@ -35,6 +35,14 @@ class GatedTile(NamedTuple):
     warps: int
 
 
+class Fp8Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    stages: int
+    warps: int
+
+
 class ExpertTile(NamedTuple):
     outputs: int
     inputs: int
@@ -49,6 +57,14 @@ class AttentionTile(NamedTuple):
     warps: int
     prefetch: int = 0  # tiles of keys asked for before the queries are ready
     registers: int | None = None  # a cap, where it lets one more program share a multiprocessor
+
+
+_FP8_TIMES = {  # of one wave of tiles
+    Fp8Tile(128, 256, 128, 3, 8): 1.0,
+    Fp8Tile(128, 128, 128, 6, 8): 0.57,
+    Fp8Tile(64, 128, 128, 8, 4): 0.44,
+    Fp8Tile(64, 64, 256, 6, 4): 0.34,
+}
 
 
 def vector(hardware: Hardware, rows: int, outputs: int, inputs: int) -> VectorTile:
@@ -80,15 +96,39 @@ def gated(hardware: Hardware, rows: int, outputs: int, inputs: int) -> GatedTile
     return GatedTile(128, 128, 64, 4, 8)
 
 
-def prefill(hardware: Hardware, head_bytes: int, block_size: int) -> AttentionTile:
+def fp8(
+    hardware: Hardware, rows: int, outputs: int, inputs: int
+) -> VectorTile | SkinnyTile | Fp8Tile | None:
+    """For weights in FP8. None leaves it to cuBLAS."""
+    if rows == 1:
+        return VectorTile(4, min(next_power_of_2(inputs), 2048), 4)
+    if not hardware.hopper:
+        return None
+    if tile := skinny(hardware, rows, outputs, inputs):
+        return tile._replace(inputs=256, stages=5)
+
+    def time(tile: Fp8Tile) -> float:
+        tiles = cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs)
+        return float(cdiv(tiles, hardware.multiprocessors) * _FP8_TIMES[tile])
+
+    return min(_FP8_TIMES, key=time)
+
+
+def prefill(hardware: Hardware, head_bytes: int, block_size: int, fp8: bool) -> AttentionTile:
+    if hardware.hopper and head_bytes <= 256 and fp8:
+        return AttentionTile(128, min(block_size, 64), 3, 4)
     if hardware.hopper and head_bytes <= 256:
         # Two programs a multiprocessor: one does its softmax while the other multiplies.
         return AttentionTile(128, min(block_size, 64), 2, 8, registers=128)
     return AttentionTile(64, min(block_size, 32 if head_bytes <= 512 else 16), 2, 4)
 
 
-def decode(hardware: Hardware, programs: int, head_bytes: int, block_size: int) -> AttentionTile:
+def decode(
+    hardware: Hardware, programs: int, head_bytes: int, block_size: int, fp8: bool
+) -> AttentionTile:
     load = programs / hardware.multiprocessors
+    if hardware.hopper and head_bytes <= 256 and fp8:
+        return AttentionTile(16, min(block_size, 64), 3, 2)
     if load > 14 or head_bytes > 256 or not hardware.hopper:
         return AttentionTile(16, min(block_size, 32 if head_bytes <= 512 else 16), 3, 2)
     stages, warps = (3, 2) if load <= 2.5 else (4, 4)
