@@ -237,3 +237,22 @@ def test_bfloat16_is_rounded_as_torch_does():
     values = torch.cat([torch.randn(4000), 1 + torch.arange(96) / 256]).view(2, -1)
     pair = Target(None, "bfloat16", 2).adapter([Pair("", 0, *[values.numpy()] * 2)]).pairs[0]
     assert (pair.a == values.bfloat16().view(torch.uint16).numpy()).all()
+
+
+@pytest.mark.parametrize(
+    ("damage", "says"),
+    [
+        (lambda folder: (folder / CONFIG).write_text("{,}"), f"cannot read {CONFIG}"),
+        (lambda folder: (folder / CONFIG).write_text("[]"), f"{CONFIG} must hold"),
+        (lambda folder: (folder / WEIGHTS).write_bytes(b"half"), f"cannot read {WEIGHTS}"),
+        (lambda folder: (folder / WEIGHTS).unlink(), f"its folder has no {WEIGHTS}"),
+    ],
+)
+def test_a_request_hears_what_is_wrong_but_no_path(engine, shelf, copy, damage, says):
+    damage(copy)
+    (link := shelf("llama") / "damaged").symlink_to(copy)
+    try:
+        message = refusal(engine.generate, [5], lora="damaged").message
+    finally:
+        link.unlink()
+    assert says in message and "/" not in message

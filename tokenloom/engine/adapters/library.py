@@ -121,7 +121,7 @@ class Library:
             if lease := self._find(name):  # another request has read it meanwhile
                 return lease
             if (source := self._sources.get(name)) and source.loaded:
-                adapter = read_adapter(source.folder, self._target)
+                adapter = self._read_for_a_request(source.folder)
                 if adapter.digest != source.digest:
                     raise AdapterError("its files have changed since it was loaded; load it again")
                 return self._add(adapter)
@@ -129,9 +129,17 @@ class Library:
                 self._bind(name, None)
                 message = unknown_name("adapter", name, self.names())
                 raise RequestError("invalid_value", "lora", message)
-            lease = self._add(read_adapter(folder, self._target))
+            lease = self._add(self._read_for_a_request(folder))
             self._bind(name, _Source(folder, lease.digest, loaded=False))
             return lease
+
+    def _read_for_a_request(self, folder: Path) -> Adapter:
+        """Its caller gave only a name, and must not learn the server's paths from an error."""
+        try:
+            return read_adapter(folder, self._target)
+        except AdapterError as error:
+            reason = str(error).replace(f"{folder}{os.sep}", "").replace(str(folder), "its folder")
+            raise AdapterError(reason) from None
 
     def _by_id(self, key: tuple[str, int | str], weights: Any, config: Any) -> Lease:
         adapter = None if weights is None else adapter_of_tensors(weights, config, self._target)

@@ -16,13 +16,17 @@ from tokenloom.engine.text.json_value import checked_object
 from tokenloom.engine.validation import boolean, checked_fields, integer
 from tokenloom.rayapp.http.bulk import MAX_JSON_ARRAY_BYTES, json_in_slices
 from tokenloom.rayapp.http.engine import EngineClient
-from tokenloom.rayapp.http.parsing import check_model, required
+from tokenloom.rayapp.http.parsing import answering_model, check_model, check_unnamed, required
 from tokenloom.rayapp.http.responses import LargeResponse, whole_results
 from tokenloom.rayapp.http.wire import JSON, from_json
 
 MAX_INPUTS = 2048  # as OpenAI's
 ENCODINGS = ("float", "base64")
-REQUEST_FIELDS = ("pooling", "truncate_prompt_tokens", "add_special_tokens", "lora")
+REQUEST_FIELDS = (
+    "pooling", "truncate_prompt_tokens", "add_special_tokens", "lora", "prefix_name",
+    "position_ids", "prompt_table", "prompt_extra_ids", "media", "media_features", "priority",
+    "timeout", "warmup", "cache_salt", "request_id", "client_id",
+)  # fmt: skip
 _OWN_FIELDS = ("input", "encoding_format", "dimensions", "normalize", "user")
 
 
@@ -43,7 +47,8 @@ async def embed(engine: EngineClient, raw: bytes, client_id: str | None) -> Resp
         field = "input" if error.field == "prompt" else error.field
         message = re.sub(r"^prompt(\[\d+\]): (prompt )?", r"input\1: ", error.message)
         raise RequestError(error.code, field, message) from None
-    return LargeResponse(await asyncio.to_thread(_reply, call, whole, engine.model_name), JSON)
+    model = answering_model(call.requests[0], engine.model_name)
+    return LargeResponse(await asyncio.to_thread(_reply, call, whole, model), JSON)
 
 
 def _parse(engine: EngineClient, raw: bytes, client_id: str | None) -> _Call:
@@ -58,6 +63,8 @@ def _parse(engine: EngineClient, raw: bytes, client_id: str | None) -> _Call:
     fields = vars(checked_fields(Request(**{"pooling": "last", "client_id": client_id} | given)))
     most = min(MAX_INPUTS, MAX_JSON_ARRAY_BYTES // (4 * dimensions))
     requests = [Request(one, **fields) for one in _inputs(required(body, "input"), most)]
+    if len(requests) > 1:
+        check_unnamed(given, "inputs")
     return _Call(requests, dimensions, normalize, encoding == "base64")
 
 
@@ -80,7 +87,7 @@ def _reply(call: _Call, results: dict[int, Result], model_name: str) -> bytes:
         {"object": "embedding", "index": at, "embedding": _vector(call, results[at])}
         for at in sorted(results)
     ]
-    tokens = sum(result.aux.input_tokens for result in results.values())
+    tokens = sum(result.aux.input_tokens + result.aux.prefix_tokens for result in results.values())
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return json_in_slices({"object": "list", "data": data, "model": model_name, "usage": usage})
 

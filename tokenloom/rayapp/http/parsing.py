@@ -97,6 +97,18 @@ def check_model(body: dict[str, Any], model_name: str, loras: Container[str] = (
         raise RequestError("model_not_found", "model", message)
 
 
+def answering_model(request: Request, model_name: str) -> str:
+    """A reply's `model`."""
+    return request.lora if isinstance(request.lora, str) else model_name
+
+
+def check_unnamed(body: Container[str], several: str) -> None:
+    """For a body that makes several requests."""
+    if "request_id" in body:
+        message = f"a request_id names one request; tag a list of {several} with client_id"
+        raise RequestError("conflict", "request_id", message)
+
+
 def _drop_idle_fields(body: dict[str, Any]) -> None:
     for name in NO_EFFECT:
         body.pop(name, None)
@@ -128,9 +140,7 @@ def _adapt_completion(body: dict[str, Any]) -> list[Any] | None:
         raise RequestError("invalid_value", "prompt", message)
     if None in prompts:
         raise invalid("prompt", prompts, "a list of texts or of lists of token ids")
-    if "request_id" in body:
-        message = "a request_id names one prompt's request; tag a list of prompts with client_id"
-        raise RequestError("conflict", "request_id", message)
+    check_unnamed(body, "prompts")
     return prompts
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenloom.engine.results import Aux, Output, Result, ToolCall
 from tokenloom.rayapp.http.engine import EngineClient
-from tokenloom.rayapp.http.parsing import Call
+from tokenloom.rayapp.http.parsing import Call, answering_model
 from tokenloom.rayapp.http.wire import Json
 
 
@@ -25,7 +25,7 @@ class Reply(ABC):
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if call.stream else self.whole_object,
             "created": int(time.time()),
-            "model": call.request.lora if type(call.request.lora) is str else engine.model_name,
+            "model": answering_model(call.request, engine.model_name),
         }
 
     def whole(self, result: Result) -> Json:
