@@ -1,8 +1,10 @@
 """whisper-tiny hears files, from Python and through the openai client."""
 
 import re
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ import openai
 
 from tests.support.bridged import bridged
 from tests.support.fetch_models import WHISPER
+from tests.support.offline_gateway import offline_gateway, store_in_memory
 from tests.support.recordings import sound_file
 from tests.support.scripted import END, in_a_loop, model, serving
 from tests.support.vision import data_url
@@ -198,3 +201,39 @@ def test_text_cannot_break_out_of_a_cue():
     assert subtitles(segments, "srt") == "1\n00:00:00,500 --> 01:02:03,040\na <b> -> c\n\n"
     vtt = "WEBVTT\n\n00:00:00.500 --> 01:02:03.040\na &lt;b&gt; -&gt; c\n\n"
     assert subtitles(segments, "vtt") == vtt
+
+
+@hub
+@in_a_loop
+async def test_a_gateway_guards_a_form_and_reads_it_as_a_replica_does(whisper, monkeypatch):
+    store_in_memory(monkeypatch)
+    tokenizer, key = whisper._engine.frontend._tokenizer, {"authorization": "Bearer sesame"}
+    stand_in = SimpleNamespace(tokenizer=tokenizer, intake=whisper._intake)
+    words, file = tokenizer.encode([" a moth"], False), {"file": CLIP.read_bytes()}
+    async with offline_gateway("ears", api_key="sesame", wake_timeout=5) as gateway:
+        http, url = gateway.http, f"{gateway.http.base_url}/v1"
+        assert (await http.post(ROUTE, files=file)).status_code == 401
+        for body, status in [
+            ({"content": file["file"]}, 415),
+            (
+                {"content": b"x", "headers": {"content-type": "multipart/form-data; boundary=b"}},
+                400,
+            ),
+        ]:
+            reply = await http.post(ROUTE, **body | {"headers": key | body.get("headers", {})})
+            assert reply.status_code == status
+        assert not gateway.pools["ears"].handle.calls
+        late = await http.post(ROUTE, data={"timeout": "0.05"}, files=file, headers=key)
+        assert late.json()["error"]["code"] == "timeout"
+
+        await gateway.add("ears", lambda job: [*words, whisper._intake.end_ids[0]], stand_in)
+        client = openai.AsyncOpenAI(base_url=url, api_key="sesame", http_client=http)
+        create = partial(client.audio.transcriptions.create, language="en", **file)
+        assert (await create(model="ears")).text == "a moth"
+        assert [event async for event in await create(model="ears", stream=True)][
+            -1
+        ].text == "a moth"
+        blank = await http.post(
+            ROUTE, data={"model": "", "language": "en"}, files=file, headers=key
+        )
+        assert blank.json()["text"] == "a moth"

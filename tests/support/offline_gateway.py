@@ -46,8 +46,8 @@ async def until(condition):
 
 
 class ScriptedReplica(Scheduler):
-    def __init__(self, name, script, **settings):
-        super().__init__(model(**settings), script, 1)
+    def __init__(self, name, script, served):
+        super().__init__(served, script, 1)
         self.engine.model_name, self.accepting = name, True
         self.door = SideDoor(self._answer, build_model_app(self.engine), lambda: self.accepting)
 
@@ -86,9 +86,10 @@ class OfflineGateway:
         self.pools = {one.name: Pool(one, Handle()) for one in self.plan.models}
         self.app = build_gateway_app(Directory(list(self.pools.values())), self.plan.door)
 
-    async def add(self, name, script, **settings):
+    async def add(self, name, script, served=None, **settings):
         """Returns once the gateway knows of it."""
-        replica, id_ = ScriptedReplica(name, script, **settings), f"r{len(self.replicas)}"
+        replica = ScriptedReplica(name, script, served or model(**settings))
+        id_ = f"r{len(self.replicas)}"
         self.replicas.append(replica)
         replica.member = Member(id_, replica.door.open("127.0.0.1"), replica.door.secret, id_, "1")
         await Members(Board.of("app", name)).join(replica.member)

@@ -7,12 +7,11 @@ from typing import Any
 
 import aiohttp
 from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.rayapp.balancer import Target
-from tokenloom.rayapp.http import wire
+from tokenloom.rayapp.http import transcriptions, wire
 from tokenloom.rayapp.http.directory import Directory
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.http.openapi import model_paths
@@ -35,7 +34,7 @@ def build_gateway_app(directory: Directory[Pool], door: Door) -> FastAPI:
         @app.api_route(path, methods=methods)
         async def route(http: Request) -> Response:
             arrival, body = time.monotonic(), await http.body()
-            fields = await _fields(http, body)
+            fields = await _fields(http, path, body)
             pool, adapter = await directory.route(fields.get("model"))
             fields = {**fields, "lora": adapter} if adapter else fields
             return _Relay(pool, http, path, body, fields, arrival)
@@ -46,17 +45,13 @@ def build_gateway_app(directory: Directory[Pool], door: Door) -> FastAPI:
     return app
 
 
-async def _fields(http: Request, body: bytes) -> Mapping[str, Any]:
+async def _fields(http: Request, path: str, body: bytes) -> Mapping[str, Any]:
     kind = http.headers.get("content-type", "")
     if http.method == "GET":
         return http.query_params
-    if kind.lower().startswith("multipart/form-data"):
-        try:
-            async with http.form() as form:
-                return {name: value for name, value in form.items() if isinstance(value, str)}
-        except HTTPException as error:
-            message = f"the body is not a form: {error.detail}"
-            raise RequestError("invalid_value", None, message) from None
+    if path == transcriptions.ROUTE or kind.lower().startswith("multipart/form-data"):
+        form = await transcriptions.form_fields(body, http.headers)
+        return {name: value for name, value in form.items() if name != "file"}
     parse = wire.from_msgpack if wire.is_msgpack(kind) else wire.from_json
     return parse(body) if len(body) < _INLINE_BYTES else await asyncio.to_thread(parse, body)
 

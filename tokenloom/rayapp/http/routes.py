@@ -4,7 +4,7 @@ import asyncio
 
 from fastapi import FastAPI, Request, Response
 
-from tokenloom.rayapp.http import tokenizing
+from tokenloom.rayapp.http import tokenizing, transcriptions
 from tokenloom.rayapp.http.directory import Directory, Served
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.http.embeddings import embed
@@ -14,7 +14,6 @@ from tokenloom.rayapp.http.operations import add_operations, new_app
 from tokenloom.rayapp.http.parsing import parse_call
 from tokenloom.rayapp.http.replies import ChatReply, CompletionReply
 from tokenloom.rayapp.http.responses import GenerationResponse, PromptListResponse, json_response
-from tokenloom.rayapp.http.transcriptions import TranscriptionResponse
 from tokenloom.rayapp.http.wire import JSON
 
 
@@ -54,9 +53,9 @@ def build_model_app(engine: EngineClient) -> FastAPI:
     async def embeddings(http: Request) -> Response:
         return await embed(engine, await http.body(), http.headers.get("x-request-id") or None)
 
-    @app.post("/v1/audio/transcriptions")
-    async def transcriptions(http: Request) -> Response:
-        return TranscriptionResponse(engine, await http.body(), http.headers)
+    @app.post(transcriptions.ROUTE)
+    async def transcribe(http: Request) -> Response:
+        return transcriptions.TranscriptionResponse(engine, await http.body(), http.headers)
 
     @app.post("/generate")
     async def native(http: Request) -> Response:

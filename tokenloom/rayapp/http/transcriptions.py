@@ -30,6 +30,7 @@ from tokenloom.rayapp.http.subtitles import segments_of, subtitles
 from tokenloom.rayapp.http.transcriber import Part, Transcriber, parts_of
 from tokenloom.rayapp.http.wire import Json, event
 
+ROUTE = "/v1/audio/transcriptions"
 FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
 # Of a request's fields, those that mean the same for each part of a recording.
 REQUEST_FIELDS = (
@@ -87,9 +88,8 @@ class TranscriptionResponse(Response):
     async def _answer(self, send: Send) -> Response | None:
         speech, run = self._speech, asyncio.get_running_loop().run_in_executor
         client_id = self._sent_headers.get("x-request-id") or None
-        call = _parse(
-            await _form(self._raw, self._sent_headers), self._engine.model_name, client_id
-        )
+        form = await form_fields(self._raw, self._sent_headers)
+        call = _parse(form, self._engine.model_name, client_id)
         language = speech.language(call.language) if call.language else None
         samples = await run(self._reader.threads, self._reader.samples, call.audio)
         whole = Part(0, len(samples))
@@ -176,9 +176,10 @@ async def _form(raw: bytes, headers: Headers) -> list[tuple[str, str | bytes]]:
     ]
 
 
-def _parse(form: list[tuple[str, str | bytes]], model_name: str, client_id: str | None) -> _Call:
+async def form_fields(raw: bytes, headers: Headers) -> Json:
+    """With numbers and flags as JSON would have them."""
     body: Json = {}
-    for key, value in form:
+    for key, value in await _form(raw, headers):
         name = key.partition("[")[0]
         if isinstance(value, bytes) != (name == "file"):
             expected = "an uploaded file" if name == "file" else "text"
@@ -192,6 +193,10 @@ def _parse(form: list[tuple[str, str | bytes]], model_name: str, client_id: str 
         if isinstance(value, str) and name not in _TEXTS:
             with suppress(ValueError, RecursionError):
                 body[name] = json.loads(value.lower())
+    return body
+
+
+def _parse(body: Json, model_name: str, client_id: str | None) -> _Call:
     check_model(body, model_name)
     audio = Given("file", "audio", required(body, "file"), Preprocess(), None)
     given = {name: body.pop(name) for name in REQUEST_FIELDS if name in body}
