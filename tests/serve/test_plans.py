@@ -1,9 +1,11 @@
 """`build_app`'s arguments, the files that give them, and the rules of scaling and routing."""
 
+import asyncio
 import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -15,6 +17,7 @@ from tokenloom.rayapp.autoscaling import Autoscaling
 from tokenloom.rayapp.balancer import Balancer
 from tokenloom.rayapp.board import Member
 from tokenloom.rayapp.cluster import Cluster
+from tokenloom.rayapp.crew import Crew
 from tokenloom.rayapp.merging import summed_stats
 from tokenloom.rayapp.plan import GATEWAY, Plan
 from tokenloom.rayapp.scaling_policy import replicas_wanted
@@ -241,3 +244,20 @@ def test_prefill_inherits_what_it_does_not_set_but_for_speculation():
     config = Plan.of(M | given | {"prefill": own}).models[0].prefill.config
     assert (config.tp, config.dtype, config.speculation) == (2, "float16", None)
     assert (config.kv_cache_bytes, config.kv_cache_tokens) == (1 << 20, None)
+
+
+def test_prefill_and_decode_must_pick_the_same_longrope_frequencies(deployments, tiny):
+    def pair(family, decode, prefill):
+        given = {"model": str(tiny(family)), "served_model_name": "m", "max_model_len": decode}
+        return set(deployments(given | {"prefill": {"max_model_len": prefill}}))
+
+    for decode, prefill in (192, 64), (None, 65):
+        with pytest.raises(ConfigError, match="LongRoPE"):
+            pair("phi3-long", decode, prefill)
+    for fine in ("phi3-long", 192, 65), ("phi3-long", None, 32), ("llama", 192, 64):
+        assert pair(*fine) == {"m", "m-prefill"}
+
+
+def test_an_encoder_decoder_refuses_prefill(tiny):
+    with pytest.raises(ConfigError, match="decoder-only"):
+        asyncio.run(Crew(Mock(config=Config(tiny("t5"))), split=True).start())

@@ -41,6 +41,7 @@ def build_app(args: Mapping[str, Any] | Config) -> serve.Application:
 
 def _model(plan: ModelPlan, cluster: Cluster, door: Door | None) -> serve.Application:
     """With a door, its replicas take Serve's HTTP themselves."""
+    plan.check_prefill_context()
     if plan.config.device == "auto":
         expects_gpu = any(
             part.accelerator_type or (part.autoscaling and cluster.can_add_gpus)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.config import CACHE_SIZES, VLLM_NAMES, Config, checked_config
 from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.rayapp.arguments import among, mapping, number, taken, whole
@@ -82,6 +83,19 @@ class ModelPlan:
         plan = ModelPlan.of(settings | {"served_model_name": f"{self.name}-prefill"})
         plan = dataclasses.replace(plan, build=self.build, serves=self.deployment)
         return dataclasses.replace(self, prefill=plan, **shortest)
+
+    def check_prefill_context(self) -> None:
+        """It reads the model only if the two contexts differ, and only where it can be read."""
+        own, other = self.config.max_model_len, (self.prefill or self).config.max_model_len
+        try:
+            alike = own == other or Checkpoint.open(self.config).spec.turns_alike(own, other)
+        except ConfigError:  # the folder may be on the workers' nodes alone
+            return
+        if not alike:
+            raise ConfigError(
+                f"prefill: max_model_len {other} picks other LongRoPE frequencies than the model's "
+                "own does, so its KV would be wrong; leave it out"
+            )
 
     def on(self, device: str) -> "ModelPlan":
         config, prefill = checked_config(self.config, device=device), self.prefill

@@ -35,6 +35,8 @@ class Settings:
         value = default if value is None else value
         if kind is float and type(value) is int:
             value = float(value)
+        if kind is int and type(value) is float and value.is_integer():  # such as 1e6
+            value = int(value)
         too_small = type(value) in (int, float) and not value > 0 and value != default
         if too_small or type(value) is not kind:
             expected = f"a positive {kind.__name__}" if kind in (int, float) else kind.__name__
@@ -205,6 +207,11 @@ class ModelSpec:
         return min(
             self.max_positions, (self.rope and self.rope.short_context) or self.max_positions
         )
+
+    def turns_alike(self, context: int | None, other: int | None) -> bool:
+        """Whether engines with these two `max_model_len` make the same KV. LongRoPE's may not."""
+        short = self.rope.short_context if self.rope else 0
+        return len({(length or self.default_length) <= short for length in (context, other)}) == 1
 
     @property
     def layer_parameters(self) -> int:
