@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -319,6 +320,13 @@ def test_what_a_stopped_engine_cut_short_is_run_again(run, llm, source, target):
 def test_a_full_disk_ends_the_run_with_its_cause(run):
     done = run("--input=in.jsonl", "--output=/dev/full")
     assert done.status == "error: cannot write /dev/full: No space left on device"
+
+
+def test_a_result_that_cannot_be_built_ends_the_run(run, source, monkeypatch):
+    monkeypatch.setattr("tokenloom.engine.generation._padded", Mock(side_effect=MemoryError))
+    source.write_text(jsonl([{"prompt": "Hi", "max_tokens": 1, "pad_id": 0}]))
+    with pytest.raises(MemoryError):
+        run(*FILES)
 
 
 def test_a_killed_run_resumes(run, llm, source, target):

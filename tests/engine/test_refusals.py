@@ -4,6 +4,7 @@ import dataclasses
 import json
 import pickle
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import VOCAB, edit_json
 from tokenloom import LLM, Config, ConfigError, Request, RequestError, State
+from tokenloom.engine.checkpoint import Checkpoint
 
 HI = [{"role": "user", "content": "Hi"}]
 NAN = float("nan")
@@ -184,6 +186,7 @@ def without_head(folder):
             lambda f: edit_json(f / "generation_config.json", suppress_tokens=[-5]),
             "suppress_tokens",
         ),
+        (lambda f: edit_json(f / "generation_config.json", eos_token_id=["1"]), "eos_token_id"),
         (shutil.rmtree, "is not a folder"),
     ],
 )
@@ -202,3 +205,31 @@ def test_conflicts_are_listed_and_can_be_fixed():
     assert config.fixed() == Config(
         "m", max_batch_size=4, max_num_tokens=4, kv_cache_tokens=8, dtype="float16"
     )
+
+
+def test_the_settings_bound_beams_and_priorities_and_info_tells_of_them(tiny):
+    limits = {"max_beam_width": 2, "max_draft_len": 3, "max_model_len": 40, "max_batch_size": 4}
+    template = "{{ messages[0].content }}!"
+    more = {"max_priority": 5, "chat_template": template, "kv_cache_tokens": 64}
+    with LLM(tiny("llama"), **limits, **more) as llm:
+        info = llm.info()
+        assert {name: info[name] for name in limits} == limits
+        assert (info["hidden_size"], info["policy"]) == (96, "max_utilization")
+        result = llm.generate(
+            [5] * info["max_input_len"], beam_width=2, priority=-5, returns="logits"
+        )
+        assert result.outputs[0].logits.dtype == info["logits_dtype"]
+        assert len(llm.generate(messages=HI, max_tokens=1).prompt_token_ids) == len("Hi!")
+        for name, value in {
+            "beam_width": 3, "priority": -6, "draft_tokens": [5] * 4,
+            "prompt": [5] * (info["max_input_len"] + 1),
+        }.items():  # fmt: skip
+            with pytest.raises(RequestError) as caught:
+                llm.generate(**{"prompt": "Hi", name: value})
+            assert caught.value.field == name
+
+
+def test_a_revision_reaches_the_hub_for_the_small_files_and_the_weights(tiny):
+    with mock.patch("huggingface_hub.snapshot_download", return_value=tiny("llama")) as download:
+        Checkpoint.open(Config("someone/model", revision="v2")).weight_files()
+    assert [call.kwargs["revision"] for call in download.call_args_list] == ["v2", "v2"]

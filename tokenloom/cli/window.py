@@ -26,7 +26,7 @@ class Window:
     ) -> None:
         self._llm, self._defaults, self._write = llm, defaults, write
         self._size = BATCHES_IN_FLIGHT * llm.stats()["limits"]["max_batch_size"]
-        self._ended: SimpleQueue[tuple[Line, Result] | None] = SimpleQueue()
+        self._ended: SimpleQueue[tuple[Line, Result | Future[Result]] | None] = SimpleQueue()
         self._changed = threading.Condition()  # guards the two below
         self._unwritten: dict[int, object] = {}  # the request_id that each line gave, if any
         self._failure: Exception | None = None
@@ -55,7 +55,7 @@ class Window:
             self._ended.put((line, refused(fields, error)))
         else:
             # ResultFuture's own method would start a thread for each, and this cannot block.
-            Future.add_done_callback(future, lambda done: self._ended.put((line, done.result())))
+            Future.add_done_callback(future, lambda done: self._ended.put((line, done)))
 
     def _enter(self, line: Line, request_id: object) -> None:
         if request_id is not None:  # the engine refuses a live id, and luck must not decide a row
@@ -71,7 +71,8 @@ class Window:
 
     def _write_ended(self) -> None:
         try:
-            for line, result in iter(self._ended.get, None):
+            for line, ended in iter(self._ended.get, None):
+                result = ended.result() if isinstance(ended, Future) else ended  # it may raise
                 if result.error is not None and result.error.code == "engine_stopped":
                     raise result.error
                 self._write(line, result)

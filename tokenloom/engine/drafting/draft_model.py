@@ -18,6 +18,7 @@ from tokenloom.engine.frames import Drafting, Ints, Step
 from tokenloom.engine.models.decoder import HEAD, Decoder
 from tokenloom.engine.models.loader import StoredWeights
 from tokenloom.engine.models.spec import ModelSpec
+from tokenloom.engine.models.vision import VisionSpec
 from tokenloom.engine.scheduling.chunking import FirstComeFirstServed
 from tokenloom.engine.speculation import Speculation
 from tokenloom.engine.worker.forward import Forward
@@ -151,8 +152,8 @@ class DraftModel(Drafter):
             Config(speculation.model, revision=speculation.revision, tp=tools.world.tp)
         )
         spec = checkpoint.spec
-        if spec.encoder:
-            raise ConfigError("it must have no encoder")
+        if spec.encoder or isinstance(spec, VisionSpec):
+            raise ConfigError("it must have no encoder and no vision tower")
         if abs(spec.vocab_size - tools.vocab_size) > _VOCABULARY_PADDING:
             raise ConfigError(
                 f"it has {spec.vocab_size} tokens and the target {tools.vocab_size}, but they must "

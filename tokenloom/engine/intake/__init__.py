@@ -21,6 +21,7 @@ from tokenloom.engine.intake.conflicts import check_conflicts
 from tokenloom.engine.intake.drafts import Drafts
 from tokenloom.engine.intake.encoder_prompts import EncoderPrompts
 from tokenloom.engine.intake.media import Media, returned_features
+from tokenloom.engine.intake.model_tokens import ModelTokens
 from tokenloom.engine.intake.prompts import Prompt, Prompts
 from tokenloom.engine.intake.sampling import Samplings
 from tokenloom.engine.preparation import Callback, Preparation
@@ -70,10 +71,7 @@ class Intake:
         self.most_live = None if queued is None else info.max_batch_size + queued  # sequences
         self.has_batched_processor = bool(self._config.batched_logits_processor)
         self.replicates_processors = self._config.replicate_logits_processor
-        ends = checkpoint.generation["eos_token_id"]
-        ends = tokenizer.end_id if ends is None else ends
-        ends = ends if isinstance(ends, list) else [ends]
-        self.end_ids: list[int] = [end for end in ends if end in range(info.vocab_size)]
+        self.end_ids = ModelTokens(checkpoint.generation, info.vocab_size).ends(tokenizer.end_id)
         prompts = EncoderPrompts if info.max_encoder_len else Prompts
         self.prompts = prompts(checkpoint, tokenizer, info)
         self.adapters = Library(checkpoint.config, checkpoint.spec, info.dtype)

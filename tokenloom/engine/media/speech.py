@@ -8,9 +8,11 @@ from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import ConfigError, RequestError, invalid
 from tokenloom.engine.frames import Floats
 from tokenloom.engine.media.processors import processor_entries
+from tokenloom.engine.models.spec import Settings
 from tokenloom.engine.text.tokenizer import Tokenizer
 
 TICK_SECONDS = 0.02  # from one timestamp token to the next
+_SIZES = {"sampling_rate": 16000, "hop_length": 160, "n_fft": 400, "chunk_length": 30}
 _MAX_HINT_CHARACTERS = 1 << 14  # far more than its tokens can hold
 
 
@@ -28,11 +30,14 @@ class Speech:
             checkpoint.folder, "feature_extractor", "preprocessor_config.json"
         )
         try:
+            sizes = {name: Settings(entries).get(name, int, size) for name, size in _SIZES.items()}
             self._extractor = WhisperFeatureExtractor(
-                **entries | {"feature_size": encoder.features}
+                **entries | sizes | {"feature_size": encoder.features}
             )
         except (TypeError, ValueError, ArithmeticError) as error:
-            raise ConfigError(f"the processor's settings in {checkpoint.folder}: {error}") from None
+            reason = str(error).removeprefix("config.json: ")
+            message = f"the processor's settings in {checkpoint.folder}: {reason}"
+            raise ConfigError(message) from None
         self.rate: int = self._extractor.sampling_rate
         self.window: int = 2 * encoder.max_positions * self._extractor.hop_length  # samples
         self._tokenizer, self._generation = tokenizer, checkpoint.generation
