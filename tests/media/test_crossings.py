@@ -1,5 +1,6 @@
 """Media in a file of requests, beside adapters and drafts, and as its checkpoint may be saved."""
 
+import base64
 import json
 import shutil
 from contextlib import nullcontext
@@ -10,7 +11,7 @@ import pytest
 from tests.support.checkpoints import edit_json
 from tests.support.thread_world import parallel_llm
 from tests.support.vision import assert_matches, image_part, picture, qwen_inputs, user
-from tokenloom import LLM, Config, ConfigError
+from tokenloom import LLM, Config, ConfigError, RequestError
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.media.processors import read_processors
 from tokenloom.engine.media.speech import Speech
@@ -57,6 +58,23 @@ def test_a_model_with_a_tower_cannot_draft(folder):
     drafts = {"method": "draft_model", "model": folder("qwen2-vl")}
     with pytest.raises(ConfigError, match="vision tower"):
         LLM(folder("qwen2-vl"), speculation=drafts, kv_cache_tokens=64)
+
+
+def test_a_chat_of_one_recording_is_transcribed(tiny):
+    pytest.importorskip("av")
+    from tests.support.recordings import sound_file
+
+    data = sound_file(np.sin(np.arange(9000) / 7) / 2)
+    part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(data).decode()}}
+    with LLM(tiny("whisper"), dtype="float32", kv_cache_tokens=256) as llm:
+        chat, item = llm.generate([{"messages": user(part)}, {"media": [{"file": data}]}], **GREEDY)
+        assert chat.outputs == item.outputs and chat.error is None
+        for fields, says in [
+            ({"messages": user(part, "Translate this.")}, "recording alone"),
+            ({"messages": user(part), "prompt": "Hi"}, "either prompt or messages"),
+        ]:
+            with pytest.raises(RequestError, match=says):
+                llm.generate(**fields)
 
 
 def test_a_processors_whole_numbers_may_have_a_point(folder, tiny, tmp_path):

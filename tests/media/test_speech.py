@@ -1,5 +1,6 @@
 """whisper-tiny hears files, from Python and through the openai client."""
 
+import base64
 import re
 from functools import partial
 from itertools import pairwise
@@ -22,7 +23,7 @@ from tests.support.fetch_models import WHISPER
 from tests.support.offline_gateway import offline_gateway, store_in_memory
 from tests.support.recordings import sound_file
 from tests.support.scripted import END, in_a_loop, model, serving
-from tests.support.vision import data_url
+from tests.support.vision import data_url, user
 from tokenloom import LLM, RequestError
 from tokenloom.rayapp.http.subtitles import subtitles
 
@@ -233,6 +234,10 @@ async def test_a_gateway_guards_a_form_and_reads_it_as_a_replica_does(whisper, m
         assert [event async for event in await create(model="ears", stream=True)][
             -1
         ].text == "a moth"
+        sound = {"data": base64.b64encode(file["file"]).decode(), "format": "wav"}
+        messages = user({"type": "input_audio", "input_audio": sound})
+        chat = await client.chat.completions.create(model="ears", messages=messages)
+        assert chat.choices[0].message.content == " a moth"
         blank = await http.post(
             ROUTE, data={"model": "", "language": "en"}, files=file, headers=key
         )

@@ -53,7 +53,9 @@ class Media:
                 message = "this model hears one recording: give one item, or encoder_features"
                 raise RequestError("conflict", "media", message)
             assert isinstance(given[0], Given)
-            request = Request(**vars(request), encoder_features=self.reader.heard(given[0]))
+            request = Request(
+                **_without_chat(request), encoder_features=self.reader.heard(given[0])
+            )
             return request, self._prompts.of(request)
         prompt = self._prompts.of(request)
         if given or (self._vision and isinstance(request.prompt, str)):
@@ -197,6 +199,18 @@ class Media:
             f"media{rows}; the counts must agree"
         )
         return RequestError("invalid_value", field, message)
+
+
+def _without_chat(request: Request) -> dict[str, Any]:
+    """For a model that transcribes. It has no use for any words around the recording."""
+    fields = dict(vars(request))
+    turns = fields.pop("messages", None)
+    if turns is not None and [turn["content"] for turn in turns] != [[{"type": "audio"}]]:
+        message = "this model only transcribes: messages must be one turn with the recording alone"
+        raise RequestError("unsupported", "messages", message)
+    if turns is not None and "prompt" in fields:
+        raise RequestError("conflict", "prompt", "give either prompt or messages")
+    return fields
 
 
 def returned_features(items: Sequence[Item], features: list[Any]) -> list[dict[str, Any]]:
