@@ -250,7 +250,7 @@ def test_both_sides_of_a_split_must_turn_their_keys_alike(tiny):
     def check(own, of_prefill, family="phi3-long"):
         given = {"model": tiny(family), "max_model_len": own}
         (plan,) = Plan.of(given | {"prefill": {"max_model_len": of_prefill}}).models
-        plan.check_split(Checkpoint.open(plan.config).spec)
+        plan.check(Checkpoint.open(plan.config))
 
     short = Checkpoint.open(Config(tiny("phi3-long"))).spec.rope.short_context
     check(short, short - 1), check(short + 2, short + 1)
@@ -278,3 +278,11 @@ def test_a_change_that_comes_while_the_workers_are_replaced_is_made_later():
 
     asyncio.run(twice())
     assert not answers
+
+
+def test_fp8_is_emulated_only_for_those_who_ask_for_a_cpu(tiny):
+    given = {"model": tiny("qwen3"), "quantization": "fp8"}
+    asked, left = (Plan.of(given | {"device": device}).models[0] for device in ("cpu", "auto"))
+    asked.check(checkpoint := Checkpoint.open(asked.config))
+    with pytest.raises(ConfigError, match="needs a GPU, and the cluster has none"):
+        left.on("cpu").check(checkpoint)

@@ -21,6 +21,7 @@ from tokenloom.rayapp.node_env import proxy_variables
 pytestmark = [pytest.mark.ray, pytest.mark.hub, pytest.mark.timeout(1800)]
 URL, PATIENCE = "http://127.0.0.1:8000", 420
 KEY, ADMIN = {"authorization": "Bearer api"}, {"authorization": "Bearer admin"}
+HEAD = "ray.head.default"  # the fake provider knows its head by no other type
 BIN = os.path.dirname(sys.executable)
 
 
@@ -41,7 +42,7 @@ def head(tmp_path_factory):
         "idle_timeout_minutes": 0.1,
         "provider": {"type": "external", "module": module, "head_node_id": head_id}
         | dict.fromkeys(switches.split(), True),
-        "head_node_type": "head",
+        "head_node_type": HEAD,
         "auth": {},
         "file_mounts": {},
         "cluster_synced_files": [],
@@ -50,7 +51,7 @@ def head(tmp_path_factory):
         "upscaling_speed": 1.0,
         **{f"{kind}_commands": [] for kind in commands.split()},
         "available_node_types": {
-            "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            HEAD: {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "worker": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 2},
         },
     }

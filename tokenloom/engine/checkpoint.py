@@ -48,6 +48,16 @@ class Checkpoint:
         name = self.config.tokenizer
         return self.folder if name is None else find_folder(name, None, _SMALL_FILES)
 
+    @property
+    def fp8_use(self) -> str | None:
+        """What needs FP8, if anything does."""
+        uses = {
+            "an FP8 checkpoint": self.quantized,
+            "quantization 'fp8'": self.config.quantization == "fp8",
+            "kv_cache_dtype 'fp8'": self.config.kv_cache_dtype == "fp8",
+        }
+        return next((name for name, used in uses.items() if used), None)
+
     def weight_files(self) -> list[Path]:
         """Downloads them if need be. Only the first call asks the hub."""
         return self._weight_files

@@ -35,7 +35,7 @@ class Crew:
         """Returns once the engine can serve."""
         config, began = self._layout.config, time.monotonic()
         checkpoint = await asyncio.to_thread(Checkpoint.open, config)
-        self._plan.check_split(checkpoint.spec)
+        self._plan.check(checkpoint)
         with _socket_folder() as folder:
             (info, workers), tokenizer = await asyncio.gather(
                 _start_workers(self.workers, folder), asyncio.to_thread(Tokenizer, checkpoint)

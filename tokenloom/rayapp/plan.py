@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.config import CACHE_SIZES, VLLM_NAMES, Config, checked_config
 from tokenloom.engine.errors import ConfigError, quoted
-from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.rayapp.arguments import among, mapping, number, taken, whole
 from tokenloom.rayapp.autoscaling import Autoscaling
 from tokenloom.rayapp.http.door import DOOR_SETTINGS, Door
@@ -54,6 +54,7 @@ class ModelPlan:
     prefill: "ModelPlan | None" = None
     min_prompt_tokens: int = 2  # of those that go to `prefill`
     serves: str | None = None  # of a prefill deployment: the one that decodes
+    found_no_gpu: bool = False  # `device` was left to the cluster
     build: str = field(default_factory=lambda: secrets.token_hex(8))  # tells it from the next
 
     @classmethod
@@ -84,13 +85,18 @@ class ModelPlan:
         plan = dataclasses.replace(plan, build=self.build, serves=self.deployment)
         return dataclasses.replace(self, prefill=plan, **shortest)
 
-    def check_split(self, spec: ModelSpec) -> None:
+    def check(self, checkpoint: Checkpoint) -> None:
         """What only the checkpoint can tell."""
+        spec = checkpoint.spec
+        if self.found_no_gpu and (use := checkpoint.fp8_use):
+            raise ConfigError(
+                f"{use} needs a GPU, and the cluster has none; set device to 'cuda' to wait for "
+                "one, or to 'cpu' to emulate its rounding slowly"
+            )
         if self.prefill and spec.encoder:
             raise ConfigError("prefill is for decoder-only models, and this one has an encoder")
-        short = spec.rope.short_context if spec.rope else 0
-        lengths = [part.config.max_model_len or spec.default_length for part in self.parts]
-        if min(lengths) <= short < max(lengths):
+        if not spec.turns_alike(self.config.max_model_len, self.parts[-1].config.max_model_len):
+            short = spec.default_length
             raise ConfigError(
                 f"this model's RoPE changes past {short} tokens: its max_model_len and that of "
                 "prefill must be on the same side of that"
@@ -98,7 +104,8 @@ class ModelPlan:
 
     def on(self, device: str) -> "ModelPlan":
         config, prefill = checked_config(self.config, device=device), self.prefill
-        return dataclasses.replace(self, config=config, prefill=prefill and prefill.on(device))
+        changes: Any = {"prefill": prefill and prefill.on(device), "found_no_gpu": device == "cpu"}
+        return dataclasses.replace(self, config=config, **changes)
 
     @property
     def parts(self) -> "list[ModelPlan]":

@@ -38,6 +38,4 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
     if family is None:
         known = ", ".join(_FAMILIES)
         raise ConfigError(f"the architecture {quoted(name)} is not supported; these are: {known}")
-    if config.get("quantization_config"):
-        raise ConfigError("config.json has a quantization_config; only unquantized weights load")
     return family(settings)

@@ -15,16 +15,9 @@ _ALIGNMENT = 16  # bytes, of the rows that the matrix units take
 
 
 def check_device(checkpoint: Checkpoint, device: torch.device) -> None:
-    config = checkpoint.config
-    uses = {
-        "an FP8 checkpoint": checkpoint.quantized,
-        "quantization 'fp8'": config.quantization == "fp8",
-        "kv_cache_dtype 'fp8'": config.kv_cache_dtype == "fp8",
-    }
-    use = next((name for name, used in uses.items() if used), None)
-    if use is None:
+    if (use := checkpoint.fp8_use) is None:
         return
-    if config.device == "cpu":
+    if checkpoint.config.device == "cpu":
         logger.warning("%s is only emulated on a CPU, which is slower than going without", use)
         return
     found = "torch finds no GPU"
