@@ -1,20 +1,19 @@
 """FP8 checkpoints in their published layouts load, and all else is refused by name."""
 
 import json
-import shutil
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from tests.support import fp8
-from tests.support.checkpoints import edit_json
+from tests.support import checkpoints, fp8
 from tests.support.fp8 import GREEDY, exact_model, own_scores, round_linears, rounded_kv, scores
 from tests.support.oracle import random_ids
 from tests.support.thread_world import parallel_llm
 from tokenloom import LLM, Config, ConfigError
 from tokenloom.engine.checkpoint import Checkpoint
-from tokenloom.engine.worker.fp8 import check_device
+from tokenloom.engine.worker.fp8 import check_device, check_widths
 
 SMALL = {"device": "cpu", "kv_cache_tokens": 256, "max_batch_size": 8}
 PROMPTS = [random_ids(length, length) for length in (1, 2, 5, 9, 17, 30)]
@@ -165,9 +164,16 @@ def test_a_head_size_that_an_fp8_cache_cannot_hold_is_refused(tiny):
         LLM(tiny("gpt2"), kv_cache_dtype="fp8", **SMALL)
 
 
-@pytest.mark.gpu
-def test_widths_that_the_matrix_units_cannot_take_are_refused(tiny, tmp_path):
-    folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
-    edit_json(folder / "config.json", intermediate_size=152)
+def test_widths_that_the_matrix_units_cannot_take_are_refused(tmp_path, monkeypatch):
+    def narrower():
+        config = checkpoints.FAMILIES["qwen3"]()
+        config.intermediate_size = 152
+        return config
+
+    def as_on_a_gpu(weights):
+        check_widths(SimpleNamespace(scales=weights.scales, device=torch.device("cuda")))
+
+    monkeypatch.setitem(checkpoints.FAMILIES, "narrower", narrower)
+    monkeypatch.setattr("tokenloom.engine.worker.fp8.check_widths", as_on_a_gpu)
     with pytest.raises(ConfigError, match=r"multiples of 16.*gate_proj.weight is \[152, 96\]"):
-        LLM(folder, quantization="fp8")
+        LLM(checkpoints.write("narrower", tmp_path), quantization="fp8", **SMALL)

@@ -1,6 +1,7 @@
 """Run by tests/cluster. Its head is started as cluster.yaml's is, so HTTP goes through HAProxy."""
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -158,9 +159,17 @@ def test_replicas_and_nodes_go_from_zero_to_two_and_back_under_open_streams(
     until("tiny", {"RUNNING": 1}, 1)
     streams["wide"] = Stream(URL, "api", request_id="wide", n=3)
     until("tiny", {"RUNNING": 2}, 2)
-    streams["late"] = Stream(URL, "api", request_id="late")
-    rows = fetch(f"{URL}/admin/request_stats?model=tiny", None, ADMIN)[1]
-    assert len({row["replica"] for row in rows}) == 2
+
+    def reaches_the_new_one():
+        """The gateway hears of it within a second. A prompt that it knows would stay behind."""
+        streams["late"] = Stream(URL, "api", prompt=secrets.token_hex(), request_id="late")
+        rows = fetch(f"{URL}/admin/request_stats?model=tiny", None, ADMIN)[1]
+        if not (reached := len({row["replica"] for row in rows}) == 2):
+            fetch(f"{URL}/admin/cancel", {"request_id": "late"}, ADMIN)
+            assert streams["late"].ending() == "cancelled"
+        return reached
+
+    eventually(reaches_the_new_one, every=1)
     cancel("wide")
     until("tiny", {"RUNNING": 1, "STOPPING": 1}, 2)
     cancel("late")

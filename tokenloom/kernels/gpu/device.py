@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from tokenloom.kernels.gpu import launchers
+
 _IN_TURN, _EAGER = tl.constexpr(1), tl.constexpr(2)
 _COUNTERS = 1 << 16
 _SCRATCH_FLOATS = 1 << 22
@@ -63,6 +65,7 @@ class Gpu:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Turn launches into compilations, which run side by side."""
+        launchers.keep_apart()
         try:
             with ThreadPoolExecutor(os.cpu_count()) as self._compiler:
                 yield
