@@ -22,10 +22,14 @@ def deploy(cluster):
         yield deploy
 
 
-def test_two_by_two_gives_the_tokens_of_one_rank_and_ends_with_its_replica(deploy, tiny):
+def test_two_by_two_outlives_an_idle_worker_gives_one_ranks_tokens_and_ends_whole(deploy, tiny):
     settings = {"dtype": "float32", "device": "cpu", "kv_cache_tokens": 256, "max_num_tokens": 64}
     others = actors("WorkerActor", "SchedulerActor")
-    found = crowd(HandleAsLLM(deploy({"model": tiny("deep"), "tp": 2, "pp": 2, **settings})))
+    handle = deploy({"model": tiny("deep"), "tp": 2, "pp": 2, **settings})
+    idle = actors("WorkerActor") - others
+    min(idle, key=lambda worker: worker.pid).kill()
+    eventually(lambda: not idle & actors("WorkerActor"))
+    found = crowd(HandleAsLLM(handle))
     with LLM(tiny("deep"), **settings) as llm:
         assert found["tokens"] == crowd(llm)["tokens"] and found["pauses"] > 0
     own = actors("WorkerActor", "SchedulerActor") - others

@@ -60,6 +60,18 @@ def test_split_output_equals_unsplit_with_every_feature(handle, unsplit):
     assert moved["bytes"] > 0 == moved["failed"]
 
 
+def test_a_live_request_tells_of_its_transfer(handle):
+    response = handle.generate.remote(
+        [3] * 40, max_tokens=99, ignore_eos=True, logits_processor="slow"
+    )
+    (row,) = eventually(
+        lambda: [r for r in handle.request_stats.remote().result() if r["output_tokens"]]
+    )
+    assert row["kv_transfer_bytes"] > 0 < row["kv_transfer_time_us"]
+    response.cancel()
+    assert_both_are_free(handle)
+
+
 def test_decode_computes_only_the_last_token_of_the_prompt(handle, unsplit):
     handle.iteration_stats.remote().result()
     result = handle.generate.remote(prompt := list(range(7, 100)), **GREEDY).result()

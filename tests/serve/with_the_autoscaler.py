@@ -20,7 +20,7 @@ from tokenloom import LLM
 from tokenloom.rayapp.node_env import proxy_variables
 
 pytestmark = [pytest.mark.ray, pytest.mark.hub, pytest.mark.timeout(1800)]
-URL, PATIENCE = "http://127.0.0.1:8000", 420
+URL, PATIENCE = "http://127.0.0.1:8000", 180
 KEY, ADMIN = {"authorization": "Bearer api"}, {"authorization": "Bearer admin"}
 HEAD = "ray.head.default"  # the fake provider knows its head by no other type
 BIN = os.path.dirname(sys.executable)
@@ -107,6 +107,13 @@ def until(model, states, nodes):
     eventually(reached, PATIENCE, every=1)
 
 
+def running_replicas(model):
+    from ray.serve.context import _get_global_client
+
+    found = _get_global_client().get_serve_details()["applications"]["llm"]["deployments"][model]
+    return [one["replica_id"] for one in found["replicas"] if one["state"] == "RUNNING"]
+
+
 def models():
     with suppress(OSError, ValueError):  # the proxy has no route yet
         return [model["id"] for model in fetch(f"{URL}/v1/models", None, KEY)[1]["data"]]
@@ -155,6 +162,7 @@ def test_replicas_and_nodes_go_from_zero_to_two_and_back_under_open_streams(
         assert fetch(f"{URL}/admin/cancel", {"request_id": name}, ADMIN) == (200, True)
         assert streams[name].ending() == "cancelled"
 
+    prompts = {"long": "Go"}
     streams = {"long": Stream(URL, "api", request_id="long", seed=1)}
     until("tiny", {"RUNNING": 1}, 1)
     streams["wide"] = Stream(URL, "api", request_id="wide", n=3)
@@ -162,7 +170,8 @@ def test_replicas_and_nodes_go_from_zero_to_two_and_back_under_open_streams(
 
     def reaches_the_new_one():
         """The gateway hears of it within a second. A prompt that it knows would stay behind."""
-        streams["late"] = Stream(URL, "api", prompt=secrets.token_hex(), request_id="late")
+        prompts["late"] = secrets.token_hex()
+        streams["late"] = Stream(URL, "api", prompt=prompts["late"], request_id="late", seed=1)
         rows = fetch(f"{URL}/admin/request_stats?model=tiny", None, ADMIN)[1]
         if not (reached := len({row["replica"] for row in rows}) == 2):
             fetch(f"{URL}/admin/cancel", {"request_id": "late"}, ADMIN)
@@ -172,22 +181,28 @@ def test_replicas_and_nodes_go_from_zero_to_two_and_back_under_open_streams(
     eventually(reaches_the_new_one, every=1)
     cancel("wide")
     until("tiny", {"RUNNING": 1, "STOPPING": 1}, 2)
-    cancel("late")
+    assert streams["long"].goes_on() and streams["late"].goes_on()
+    rows = fetch(f"{URL}/admin/request_stats?model=tiny", None, ADMIN)[1]
+    rows.sort(key=lambda row: row["replica"] in running_replicas("tiny"))  # Serve may stop either
+    draining, staying = (row["request_id"] for row in rows)
+    cancel(draining)
     until("tiny", {"RUNNING": 1}, 1)
 
     # New arguments replace the gateway, which reloads HAProxy, and the replica under the stream.
     tiny["max_batch_size"] = 8
     path.write_text(yaml.safe_dump(config))
     serve_deploy(path)
-    eventually(lambda: replica_states("llm", "tokenloom-gateway").get("STOPPING"), PATIENCE, 1)
+    both = {"RUNNING": 1, "STOPPING": 1}
+    eventually(lambda: replica_states("llm", "tokenloom-gateway") == both, PATIENCE, 1)
     info = fetch(f"{URL}/admin/info?model=tiny", None, ADMIN)
     assert (info[0], info[1]["max_batch_size"]) == (200, 8)
     assert client.completions.create(model="tiny", prompt="Hi").choices[0].finish_reason
-    cancel("long")
-    tokens = streams["long"].tokens
+    cancel(staying)
     with LLM(**tiny_settings) as llm:
-        whole = llm.generate("Go", seed=1, max_tokens=len(tokens), ignore_eos=True)
-    assert tokens == whole.outputs[0].token_ids
+        for name, prompt in prompts.items():
+            tokens = streams[name].tokens
+            whole = llm.generate(prompt, seed=1, max_tokens=len(tokens), ignore_eos=True)
+            assert tokens == whole.outputs[0].token_ids
     assert client.completions.create(model="other", prompt="Hi").model == "other"
     until("tiny", {}, 0)
 
