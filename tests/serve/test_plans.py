@@ -17,7 +17,7 @@ from tokenloom.rayapp.autoscaling import Autoscaling
 from tokenloom.rayapp.balancer import Balancer
 from tokenloom.rayapp.board import Board, Member
 from tokenloom.rayapp.changes import Change, Changes
-from tokenloom.rayapp.cluster import Cluster
+from tokenloom.rayapp.cluster import Cluster, _has_gpu_node_type
 from tokenloom.rayapp.merging import summed_stats
 from tokenloom.rayapp.plan import GATEWAY, Plan
 from tokenloom.rayapp.scaling_policy import replicas_wanted
@@ -286,3 +286,11 @@ def test_fp8_is_emulated_only_for_those_who_ask_for_a_cpu(tiny):
     asked.check(checkpoint := Checkpoint.open(asked.config))
     with pytest.raises(ConfigError, match="needs a GPU, and the cluster has none"):
         left.on("cpu").check(checkpoint)
+
+
+def test_gpus_are_expected_where_ray_up_has_left_a_node_type_with_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert not _has_gpu_node_type()
+    for text, expected in ("{}", False), ((ROOT / "cluster.yaml").read_text(), True):
+        (tmp_path / "ray_bootstrap_config.yaml").write_text(text)
+        assert _has_gpu_node_type() is expected

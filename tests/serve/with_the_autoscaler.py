@@ -214,7 +214,7 @@ def test_smollm2_on_two_by_two_gives_the_tokens_of_one_rank_on_nodes_that_come_f
 
     settings = {"dtype": "float32", "device": "cpu", "kv_cache_tokens": 256, "max_num_tokens": 64}
     application = build_app({"model": SMOL, "tp": 2, "pp": 2, **settings})
-    found = crowd(HandleAsLLM(serve.run(application, name="ranks", route_prefix=None)))
+    found = crowd(HandleAsLLM(serve.run(application, name="ranks", route_prefix=None)), 576)
     with LLM(SMOL, **settings) as llm:
-        assert found["tokens"] == crowd(llm)["tokens"] and found["pauses"] > 0
+        assert found["tokens"] == crowd(llm, 576)["tokens"] and found["pauses"] > 0
     assert workers() == 2

@@ -33,7 +33,7 @@ def torchrun(ranks, script, *arguments):
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(ranks)]
 
 
-def crowd(llm):
+def crowd(llm, hidden=96):
     """Greedy and seeded requests that overfill the cache, among streams that are dropped."""
     prompts = [
         [3 + (7 * index + place) % 250 for place in range(5 + 9 * index)] for index in range(7)
@@ -42,7 +42,7 @@ def crowd(llm):
     common = {"max_tokens": 24, "ignore_eos": True, "logprobs": 0}
     requests = [Request(prompt, temperature=0, **common) for prompt in prompts[:4]]
     requests += [Request(p, seed=len(p), n=2, **sampled, **common) for p in prompts[3:]]
-    adapter = {"id": 1, "weights": torch.arange(384.0).sin().view(2, -1) / 4}
+    adapter = {"id": 1, "weights": torch.arange(4.0 * hidden).sin().view(2, -1) / 4}
     adapter["config"] = [[1, 0, 1], [4, 4, 1]]
     requests.append(Request(prompts[2], temperature=0, lora=adapter, **common))
     streams = [llm.stream(prompt, seed=1, **ENDLESS) for prompt in prompts[:4]]

@@ -5,9 +5,12 @@ import logging
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import ray
-from ray.experimental.internal_kv import _internal_kv_get
+import yaml
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.experimental.internal_kv import _internal_kv_get, internal_kv_get_gcs_client
 
 from tokenloom.engine.config import Config
 from tokenloom.engine.errors import ConfigError
@@ -15,6 +18,7 @@ from tokenloom.rayapp.placement import Layout, Resources
 
 logger = logging.getLogger(__name__)
 _USUAL_GPUS_PER_NODE = 8
+_LAUNCHERS_CONFIG = "~/ray_bootstrap_config.yaml"  # where `ray up` leaves it, on the head
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Cluster:
             node = {"CPU": float(os.cpu_count() or 1), "GPU": float(torch.cuda.device_count())}
             return cls([node], node, False, "this machine (call ray.init first to use a cluster)")
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        can_grow = any("ray.io/node-group" in node["Labels"] for node in nodes) or _has_autoscaler()
+        can_grow = _has_autoscaler()
         found = cls([node["Resources"] for node in nodes], ray.available_resources(), can_grow)
         return replace(found, can_add_gpus=can_grow and _has_gpu_node_type())
 
@@ -86,16 +90,21 @@ class Cluster:
 
 
 def _has_autoscaler() -> bool:
-    """Of the older kind, which labels no node. Without one, Ray makes up a type for each node."""
+    """The newer kind gives nodes an instance id. Without the older, Ray makes up their types."""
+    nodes = get_cluster_resource_state(internal_kv_get_gcs_client()).node_states
     status = json.loads(_internal_kv_get("__autoscaling_status") or "{}")
     types = status.get("autoscaler_report", {}).get("active_nodes", {})
-    return any(not name.startswith("node_") for name in types)
+    return any(n.instance_id for n in nodes) or any(not name.startswith("node_") for name in types)
 
 
 def _has_gpu_node_type() -> bool:
-    config = ray._private.state.state.get_cluster_config()
-    groups = config.node_group_configs if config else ()
-    return any(group.resources.get("GPU") and group.max_count for group in groups)
+    """Ray's autoscalers do not tell its store which types they have."""
+    path = Path(_LAUNCHERS_CONFIG).expanduser()
+    config = (yaml.safe_load(path.read_bytes()) if path.exists() else None) or {}
+    types = config.get("available_node_types", {}).values()
+    return any(
+        kind.get("resources", {}).get("GPU") and kind.get("max_workers") != 0 for kind in types
+    )
 
 
 def _total(parts: list[Resources]) -> Resources:

@@ -1,5 +1,6 @@
 """The deployment in front of several models, of one that sleeps, or of a prefix router."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from tokenloom.engine.request import RequestLike
 from tokenloom.engine.results import Result
 from tokenloom.rayapp.handle_calls import addressed, with_control_calls
+from tokenloom.rayapp.heap import keep_trimmed
 from tokenloom.rayapp.http.directory import Directory
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.plan import ModelPlan
@@ -27,6 +29,7 @@ class Gateway:
         state = ServeState()
         self._door = door.at(await state.http_host(), state.has_route)
         self.directory = Directory([Pool(plan, handle) for plan, handle in models])
+        self._trimming = asyncio.create_task(keep_trimmed())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_gateway_app(self.directory, self._door)

@@ -24,6 +24,7 @@ from tokenloom.rayapp.exporter import Export, Exporter, announce_to
 from tokenloom.rayapp.fast_logits import FastLogits
 from tokenloom.rayapp.fleet import OF_ALL, Fleet
 from tokenloom.rayapp.handle_calls import addressed, with_control_calls
+from tokenloom.rayapp.heap import keep_trimmed
 from tokenloom.rayapp.http.directory import Directory
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.http.routes import build_http_app, build_model_app
@@ -64,7 +65,8 @@ class Replica:
         if prefill and (fleet := self._fleet.prefill):
             self._importer = Importer(engine, self._crew, self._changes, plan, prefill, fleet)
             await self._importer.open()
-        self._tasks = [asyncio.create_task(RayMetrics(plan.name).follow(engine))]
+        chores = RayMetrics(plan.name).follow(engine), keep_trimmed()
+        self._tasks = [asyncio.create_task(chore) for chore in chores]
         show_requests()
         gc.freeze()
 
