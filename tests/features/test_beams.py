@@ -66,6 +66,7 @@ def test_mixed_widths_among_plain_requests_and_through_pauses(tiny, settings, fa
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_gives_transformers_sequences_and_scores():
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     searches = [

@@ -32,7 +32,10 @@ def test_on_one_rank(tiny, settings, alone, seed):
         check(llm, requests, alone(requests))
 
 
-@pytest.mark.parametrize(("tp", "pp", "replicate"), [(2, 2, False), (2, 1, True), (1, 3, True)])
+@pytest.mark.parametrize(
+    ("tp", "pp", "replicate"),
+    [(2, 2, False), (2, 1, True), pytest.param(1, 3, True, marks=pytest.mark.slow)],
+)
 def test_under_tp_and_pp(tiny, settings, alone, tp, pp, replicate):
     requests = mixture(10 + tp + 2 * pp, 24)
     with parallel_llm(
@@ -44,6 +47,7 @@ def test_under_tp_and_pp(tiny, settings, alone, tp, pp, replicate):
 @pytest.mark.parametrize(
     "worlds", [[(1, 2)], pytest.param([(2, 2)], marks=pytest.mark.gpu)], ids=str
 )
+@pytest.mark.slow
 def test_under_torchrun(tiny, settings, alone, worlds):
     expected, size = alone(mixture(0, 20)), worlds[0][0] * worlds[0][1]
     given = settings | TIGHT | {"replicate_logits_processor": False}

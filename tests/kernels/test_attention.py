@@ -34,7 +34,7 @@ def test_a_long_context_is_split_and_merged():
     assert_near(scene.attend(triton_kernels()), scene.textbook(), HALF)
 
 
-@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize("dtype", [HALF, pytest.param(torch.float32, marks=pytest.mark.slow)])
 def test_shared_prefixes_are_attended_once_and_merged(dtype):
     sequences = [(513 + 7 * index, 1) for index in range(46)] + [(900, 30)]
     shared = [(list(range(1, 37)), 8), (list(range(38, 44)), 5)]

@@ -17,7 +17,9 @@ SMALL = {
 WORLDS = {2: [(2, 1), (1, 2)], 3: [(3, 1), (1, 3)], 4: [(2, 2)]}
 
 
-@pytest.mark.parametrize("size", WORLDS)
+@pytest.mark.parametrize(
+    "size", [*(pytest.param(size, marks=pytest.mark.slow) for size in (2, 3)), 4]
+)
 def test_every_rank_gets_the_tokens_of_one_rank_through_pauses_and_cancels(tiny, size):
     with LLM(tiny("deep"), **SMALL) as llm:
         expected = ranks.crowd(llm)

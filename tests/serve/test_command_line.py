@@ -64,6 +64,7 @@ def test_serve_answers_the_openai_client_as_transformers_would_and_ends_on_ctrl_
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_off_loopback_a_key_guards_all_but_health_and_serve_ends_with_its_terminal(tiny, audited):
     flags, keyed = ["--kv-cache-tokens=512", "--host=0.0.0.0"], {"authorization": "Bearer sesame"}
     with served(tiny("llama"), *flags, TOKENLOOM_API_KEY="sesame", **audited) as process:
@@ -119,6 +120,7 @@ def test_sigterm_lets_a_stream_finish_and_gives_an_endless_one_an_error(stopped_
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_model_that_fails_to_load_gets_one_line_and_leaves_nothing(tiny, monkeypatch):
     def is_its_own(process):
         with suppress(psutil.Error):

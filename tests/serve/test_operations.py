@@ -121,6 +121,7 @@ def test_a_request_reaches_the_replicas_log_and_metrics_are_served(handle, clust
         assert 'tokenloom_max_batch_size{model="tiny"} 4.0' in reply.read().decode()
 
 
+@pytest.mark.slow
 def test_user_config_and_changes_reach_running_replicas_and_later_ones(cluster, tiny_settings):
     import ray
     from ray import serve

@@ -78,6 +78,7 @@ def test_a_tensor_group_stays_on_one_node_where_it_fits(
 
 
 @pytest.mark.skipif(not shutil.which("ip"), reason="needs iproute2")
+@pytest.mark.slow
 def test_stages_on_two_nodes_in_separate_network_namespaces(tiny, tmp_path):
     namespaces = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
     if subprocess.run([*namespaces, "true"]).returncode:

@@ -119,7 +119,12 @@ def test_the_target_as_its_own_draft_is_always_right(tiny, settings):
 
 
 @pytest.mark.parametrize(
-    ("method", "tp", "pp"), [("ngram", 1, 2), ("lookahead", 2, 2), ("fair draft", 2, 2)]
+    ("method", "tp", "pp"),
+    [
+        ("ngram", 1, 2),
+        ("lookahead", 2, 2),
+        pytest.param("fair draft", 2, 2, marks=pytest.mark.slow),
+    ],
 )
 def test_ranks_agree_on_drafts(tiny, methods, settings, expected, method, tp, pp):
     with parallel_llm(tiny("qwen3"), tp, pp, **settings, speculation=methods[method]) as llm:
