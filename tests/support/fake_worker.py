@@ -85,15 +85,15 @@ class FakeWorker:
             self.given[join.slot] = join.sampling.drafts
             if join.sampling.beams:
                 self.beams[join.slot] = join, join.standing[1]
-        for group, slot, index, block in np.reshape(step.blocks, (-1, 4)).tolist():
-            assert 0 <= block < self.info.blocks
-            self.tables[group, slot, index] = block
         self._move(step)
         self.encoder.join(step.joins)
         self._run(step)
         self.dead = any(self.is_deadly(self.tokens[slot]) for slot in step.slots.tolist())
 
     def _move(self, step):
+        for group, slot, index, block in np.reshape(step.blocks, (-1, 4)).tolist():
+            assert 0 <= block < self.info.blocks
+            self.tables[group, slot, index] = block
         for kind, moves in ("store", step.stores), ("load", step.loads):
             for group, own in enumerate(moves):
                 for (block, place), offset in product(own, range(self.info.block_size)):

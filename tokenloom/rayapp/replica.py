@@ -52,10 +52,7 @@ class Replica:
         self._state, self._ready, self._used = ServeState(), False, False
         self._importer: Importer | None = None
         self._door = door and door.at(await self._state.http_host(), self._state.has_route)
-        self.directory, self._crew = (
-            Directory([self]),
-            Crew(layout, plan),
-        )
+        self.directory, self._crew = Directory([self]), Crew(layout, plan)
         self._engine = engine = await self._crew.start()
         self._user_config = UserConfig(engine)
         self._side_door = SideDoor(self._answer, build_model_app(engine), self._accepting)
