@@ -1,5 +1,7 @@
 """A replica's processes die or stall under open streams. The tests share it, in their order."""
 
+import itertools
+
 import psutil
 import pytest
 
@@ -39,11 +41,11 @@ def handle(others, settings):
 def stream(handle, request):
     """Once it has begun."""
     deltas = handle.options(stream=True).stream.remote(request)
-    return [next(deltas)], deltas
+    return itertools.chain([next(deltas)], deltas)
 
 
-def tokens_and_text(begun, rest):
-    outputs = [delta.outputs[0] for delta in (*begun, *rest)]
+def tokens_and_text(deltas):
+    outputs = [delta.outputs[0] for delta in deltas]
     return [token for o in outputs for token in o.token_ids], "".join(o.text for o in outputs)
 
 
@@ -63,10 +65,10 @@ def test_sixteen_seeded_streams_and_every_feature_outlive_a_killed_worker(handle
     workers = actors("WorkerActor") - others
     max(workers, key=lambda worker: worker.pid).kill()
     brake.cancel()
-    streams = [[*begun, *rest] for begun, rest in streams]
+    streams = list(map(list, streams))
     with LLM(**settings) as llm:
         for deltas, calm in zip(streams, llm.generate(requests), strict=True):
-            assert tokens_and_text(deltas, []) == tokens_and_text([calm], [])
+            assert tokens_and_text(deltas) == tokens_and_text([calm])
             assert (deltas[-1].state, deltas[-1].aux.pauses) == (State.FINISHED, 1)
         for response, calm in zip(mixed, llm.generate(mixture(3, 12)), strict=True):
             assert_alike(essence(response.result()), essence(calm))
@@ -78,7 +80,7 @@ def test_a_stream_outlives_a_worker_that_stalls(handle, others):
     request = BRAKE | {"max_tokens": 30, "seed": 1}
     calm, begun = handle.generate.remote(request).result(), stream(handle, request)
     (actors("WorkerActor") - others).pop().suspend()
-    assert tokens_and_text(*begun) == tokens_and_text([calm], [])
+    assert tokens_and_text(begun) == tokens_and_text([calm])
     eventually(lambda: len(actors("WorkerActor") - others) == 2)
 
 
@@ -90,7 +92,7 @@ def test_a_scheduler_that_stalls_or_dies_ends_its_streams_and_serve_replaces_it(
             return False
 
     def mid_stream(mishap):
-        _, deltas = stream(handle, BRAKE)
+        deltas = stream(handle, BRAKE)
         own = actors("WorkerActor", "SchedulerActor") - others
         mishap((actors("SchedulerActor") - others).pop())
         *_, last = deltas

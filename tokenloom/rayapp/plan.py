@@ -103,9 +103,12 @@ class ModelPlan:
             )
 
     def on(self, device: str) -> "ModelPlan":
-        config, prefill = checked_config(self.config, device=device), self.prefill
-        changes: Any = {"prefill": prefill and prefill.on(device), "found_no_gpu": device == "cpu"}
-        return dataclasses.replace(self, config=config, **changes)
+        return dataclasses.replace(
+            self,
+            config=checked_config(self.config, device=device),
+            prefill=self.prefill and self.prefill.on(device),
+            found_no_gpu=device == "cpu",
+        )
 
     @property
     def parts(self) -> "list[ModelPlan]":

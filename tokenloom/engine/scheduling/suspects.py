@@ -30,9 +30,10 @@ class Suspects:
         elif self._line and (job := self._line[0][0]).key in jobs:
             for sequence in self._sequences(job):
                 roster.stop(sequence, "error", _CRASHED)
-            found = bool(self._line.popleft())  # the others may hold a second
+            self._line.popleft()  # the others may hold a second
+            found = True
         self._earlier = set(jobs)
-        roster.queue.only = self._line[0][0] if self._line else None
+        self._admit_only_the_first()
         return found
 
     def advance(self) -> None:
@@ -42,10 +43,13 @@ class Suspects:
             if own and self._length(job) < cleared:
                 return
             self._line.popleft()
-            self._roster.queue.only = self._line[0][0] if self._line else None
+            self._admit_only_the_first()
             self._earlier.discard(job.key)
             for sequence in own if self._line else ():
                 self._roster.retire(sequence)
+
+    def _admit_only_the_first(self) -> None:
+        self._roster.queue.only = self._line[0][0] if self._line else None
 
     def _sequences(self, job: Job) -> list[Sequence]:
         keys = range(job.key, job.key + job.samples)
