@@ -49,14 +49,28 @@ def assert_both_are_free(handle):
     assert stats(handle)["prefill"]["kv_transfer"]["remote_running"] == 0
 
 
+def suits_prefill(request):
+    scored = {"loss", "context_logits"} & set(request.get("returns", ()))
+    local = scored or request.keys() & {"beam_width", "warmup", "prompt_logprobs"}
+    return not local and len(request["prompt"]) > SETTINGS["block_size"]
+
+
 def test_split_output_equals_unsplit_with_every_feature(handle, unsplit):
+    """Which prompts of a burst are handed over depends on their arrival, so they also go alone."""
     requests = mixture(5, 40)
-    results = [response.result() for response in [handle.generate.remote(r) for r in requests]]
-    for index, calm in enumerate(unsplit.generate(requests)):
-        assert_alike(essence(results[index]), essence(calm), f"request {index}")
+    expected = [essence(result) for result in unsplit.generate(requests)]
+    burst = [response.result() for response in [handle.generate.remote(r) for r in requests]]
+    assert_alike([essence(result) for result in burst], expected)
+    suited = [index for index, request in enumerate(requests) if suits_prefill(request)]
+    for index in suited:
+        handle.reset_prefix_cache.remote().result()
+        alone = handle.generate.remote(requests[index]).result()
+        assert_alike(essence(alone), expected[index], f"request {index}")
+        assert alone.aux.remote_prefill, index
     assert_both_are_free(handle)
     moved, sent = stats(handle)["kv_transfer"], stats(handle)["prefill"]["kv_transfer"]["sent"]
-    assert sent == moved["received"] >= sum(result.aux.remote_prefill for result in results) > 5
+    used = len(suited) + sum(result.aux.remote_prefill for result in burst)
+    assert sent == moved["received"] >= used >= len(suited) == 18
     assert moved["bytes"] > 0 == moved["failed"]
 
 

@@ -32,7 +32,7 @@ class Admission:
         self, info: WorkerInfo, roster: Roster, policy: Policy, chunking: Chunking
     ) -> None:
         self._roster, self._policy, self._chunking = roster, policy, chunking
-        self._promises = Promises(info, roster, policy)
+        self.promises = Promises(info, roster, policy)
         self.encoders = EncoderStage(info, roster)
         self._table, self._kv, self._queue = roster.table, roster.kv, roster.queue
         self.closed = False  # to all but those that have begun, and the scheduler's own
@@ -47,11 +47,6 @@ class Admission:
             return 0
         tokens = self._queue.tokens * min(max(self._seats(), 0) / len(self._queue), 1)
         return min(int(tokens), self._kv.free_blocks * self._kv.block_size)
-
-    @property
-    def promised(self) -> int:
-        """Blocks that the running may yet take."""
-        return self._promises.to_running()
 
     def admit(self, budget: int) -> list[Join]:
         """By rank, until one does not fit, or the prompts before it use up the step's budget."""
@@ -87,15 +82,15 @@ class Admission:
         if sequence.job.encoder_input and not (lock_step or self.encoders.has_room(sequence)):
             return False
         if round_.promised is None:
-            round_.promised = self.promised
+            round_.promised = self.promises.to_running()
         if self._awaits_parent(sequence):
-            round_.promised += self._promises.to_fork(sequence)
+            round_.promised += self.promises.to_fork(sequence)
             round_.forks += 1
             return self._pass(sequence, round_)
         if (reuse := self._find_reuse(sequence)) is None:
             return False
-        free, own = self._kv.free_blocks, self._promises.to_newcomer(sequence, reuse)
-        need = round_.promised + own + sum(map(self._promises.to_fork, mates))
+        free, own = self._kv.free_blocks, self.promises.to_newcomer(sequence, reuse)
+        need = round_.promised + own + sum(map(self.promises.to_fork, mates))
         need += self._policy.headroom(self._others(sequence), self._kv.total_blocks)
         if need > free:
             round_.promised = None

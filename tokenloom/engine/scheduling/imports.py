@@ -99,13 +99,25 @@ class Imports:
             return None
         seats = roster.table.taken + len(self._reserved) + len(roster.resting)
         seated = seats < roster.limits.live.max_batch_size * _AHEAD
-        if seated and (places := kv.reserve(holding, reuse, len(tokens), self._admission.promised)):
+        if seated and (places := kv.reserve(holding, reuse, len(tokens), self._due(sequence))):
             self._reserved[key] = _Reserved(holding, reuse.tokens, self._admission.weights_version)
             return places
         # Admission can make room, by taking it from pins, the paused and the less urgent.
         running = roster.table.running
         outranks = running and roster.table.least_urgent().job.priority > sequence.job.priority
-        return False if (self._reserved or running) and not outranks else None
+        follows = self._reserved or running or any(roster.queue.before(sequence.rank))
+        return False if follows and not outranks else None
+
+    def _due(self, sequence: Sequence) -> int:
+        """Blocks for those that will run before it. They would take back what it had received."""
+        roster, promises = self._roster, self._admission.promises
+        arriving = (one for key in self._reserved for one in roster.unqueued.get(key, ()))
+        due = promises.to_running()
+        due += sum(promises.to_fork(one) for one in arriving if one.rank < sequence.rank)
+        for earlier in roster.queue.before(sequence.rank):
+            if (due := due + promises.to_queued(earlier)) > roster.kv.free_blocks:
+                break
+        return due
 
     def _install(self, sequence: Sequence, reserved: _Reserved, size: int, time_us: int) -> None:
         sequence.holding, sequence.kept = reserved.holding, len(sequence.job.prompt) - 1

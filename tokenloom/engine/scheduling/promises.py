@@ -46,8 +46,16 @@ class Promises:
 
     def to_fork(self, sequence: Sequence) -> int:
         """To a sample that has yet to share its prompt."""
-        shared = (len(sequence.job.prompt) - 1) // self._kv.block_size
-        return self._capped(sequence, self._blocks(sequence) - shared, 0)
+        return self._beyond(sequence, len(sequence.job.prompt) - 1)
+
+    def to_queued(self, sequence: Sequence) -> int:
+        """At most: it may yet find some of its tokens cached."""
+        if sequence.parent and not sequence.kept:
+            return self.to_fork(sequence)
+        return self._beyond(sequence, sequence.kept)
+
+    def _beyond(self, sequence: Sequence, tokens: int) -> int:
+        return self._capped(sequence, self._blocks(sequence) - tokens // self._kv.block_size, 0)
 
     def _blocks(self, sequence: Sequence) -> int:
         length = sequence.job.max_length - 1 if self._reserves_all else len(sequence.tokens)

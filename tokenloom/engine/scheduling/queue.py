@@ -1,7 +1,7 @@
 """The sequences that want a slot: waiting, paused, or parked behind a gate."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from tokenloom.engine.frames import Job
@@ -43,6 +43,10 @@ class WaitingQueue:
         for sequence in [parked for parked in self.parked.values() if self._ready(parked)]:
             self._on_parking(sequence, False)
             self._enqueue(self.parked.pop(sequence.key))
+
+    def before(self, rank: tuple[int, int]) -> Iterator[Sequence]:
+        """In any order, and without the parked."""
+        return (sequence for sequence in self._queued.values() if sequence.rank < rank)
 
     def first(self) -> Sequence | None:
         while self._heap:
