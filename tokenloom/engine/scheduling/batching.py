@@ -85,6 +85,33 @@ class MicroBatches:
         return table.with_teams(slots, ready[np.argsort(last[ready], kind="stable")[:share]])
 
 
+class LockStep:
+    """Another batcher's turns, but nobody decodes until all prompts are in."""
+
+    def __init__(self, inner: Batcher) -> None:
+        self._inner = inner
+
+    def budget(self, table: SlotTable, limit: int, waiting_tokens: int) -> int:
+        return self._inner.budget(table, limit, waiting_tokens)
+
+    def decodes(self, table: SlotTable) -> int:
+        return self._inner.decodes(table)
+
+    def turn(self, table: SlotTable, step: int) -> Ints:
+        owed = self._inner.turn(table, step)
+        if (owed > 1).any():
+            owed *= table.computed[table.order] < table.context[table.order]
+        return owed
+
+    def launched(self, counts: Ints) -> None:
+        self._inner.launched(counts)
+
+
+def batcher_for(stages: int, lock_step: bool) -> Batcher:
+    batcher: Batcher = WholeBatch() if stages == 1 else MicroBatches(stages)
+    return LockStep(batcher) if lock_step else batcher
+
+
 def share_budget(table: SlotTable, owed: Ints, budget: int, chunking: Chunking) -> Ints:
     """Single tokens go first, so that no stream waits; then the prompts, by priority."""
     if owed.sum() <= budget:

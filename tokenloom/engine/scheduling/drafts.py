@@ -3,15 +3,15 @@
 The device makes and verifies them. Until a step ends, the slot table counts all as accepted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from tokenloom.engine.cache.kv import KVCache
 from tokenloom.engine.frames import Drafting, Ints, Join, Step, WorkerInfo
 from tokenloom.engine.scheduling.flights import Flight
-from tokenloom.engine.scheduling.slots import Slots, SlotTable
+from tokenloom.engine.scheduling.roster import Roster
+from tokenloom.engine.scheduling.slots import Slots
 from tokenloom.engine.scheduling.thrift import Thrift
 from tokenloom.engine.speculation import MOST_DRAFTED, Speculation
 from tokenloom.kernels.codes import UNUSED_DRAW
@@ -19,7 +19,7 @@ from tokenloom.kernels.codes import UNUSED_DRAW
 
 @dataclass(slots=True)
 class Guesses:
-    """An entry for each sequence of a step."""
+    """An entry for each sequence."""
 
     tokens: Ints  # that they add to the step
     depths: Ints  # how many of those can be accepted
@@ -32,15 +32,85 @@ class Guesses:
 
 
 class Drafts:
-    def __init__(
-        self, info: WorkerInfo, speculation: Speculation | None, table: SlotTable, kv: KVCache
-    ) -> None:
-        self._table, self._kv, self._speculation = table, kv, speculation
+    """For each step, the scheduler calls the public methods in their order here."""
+
+    def __init__(self, info: WorkerInfo, speculation: Speculation | None, roster: Roster) -> None:
+        self._table, self._kv, self._ledger = roster.table, roster.kv, roster.ledger
+        self._speculation = speculation
+        self._planned: Guesses | None = None  # by slot, for the step that is being decided
         self._given: dict[int, int] = {}  # by slot: the caller's, until they have been launched
         self._depths, self._widths = np.zeros((2, info.max_batch_size), np.int32)
         self._thrift = Thrift(info)
 
-    def seat(self, joins: list[Join]) -> None:
+    def plan(self, joins: list[Join], owed: Ints, budget: int) -> int:
+        """Gives the tokens to set aside. A prompt whose drafts must wait owes one token less."""
+        self._seat(joins)
+        self._planned = None
+        if (guesses := self._wanted(owed, budget)) is None:
+            return 0
+        self._planned = planned = Guesses(np.zeros_like(self._depths), np.zeros_like(self._depths))
+        slots = self._table.order
+        planned.tokens[slots], planned.depths[slots] = guesses.tokens, guesses.depths
+        return int(guesses.tokens.sum())
+
+    def added(self, slots: Slots, counts: Ints) -> Ints:
+        """Only a sequence whose count reaches its last token keeps its drafts."""
+        if (planned := self._planned) is None:
+            return counts
+        short = slots[self._table.computed[slots] + counts != self._table.drawn[slots]]
+        planned.tokens[short] = planned.depths[short] = 0
+        return counts + planned.tokens[slots]
+
+    def without(self, slots: Slots, counts: Ints) -> Ints:
+        return counts if self._planned is None else counts - self._planned.tokens[slots]
+
+    def launch(self, step: Step, flight: Flight) -> None:
+        """Add them to a step that the slot table has counted without them."""
+        table, slots = self._table, flight.slots
+        for slot in flight.drawing.tolist() if self._given else ():
+            self._given.pop(slot, None)
+        if self._planned is None or not (guesses := self._planned[slots]).depths.any():
+            return
+        if (own := guesses.tokens * (self._depths[slots] > 0)).any():
+            before = table.computed[slots] - (step.counts - guesses.tokens)
+            step.drafting = Drafting(own, before, np.minimum(before, table.known[slots] - 1))
+        step.draws += guesses.depths
+        flight.draws = step.draws[step.draws > 0]
+        table.computed[slots] += guesses.depths
+        table.drawn[slots] += guesses.depths
+
+    def land(self, flight: Flight, tokens: Ints, has_ended: Callable[[int], bool]) -> Ints:
+        """Adds those that were accepted, up to a stop. Gives each sequence's last token."""
+        if (draws := flight.draws) is None:
+            return tokens
+        table, slots = self._table, flight.drawing
+        firsts = np.cumsum(draws) - draws
+        accepted = self._take_back(slots, draws, firsts, tokens)
+        for at in np.flatnonzero((draws > 1) & table.active[slots]).tolist():
+            sequence, drafted = table.running[slot := int(slots[at])], int(draws[at]) - 1
+            sequence.drafted_tokens, before = sequence.drafted_tokens + drafted, table.known[slot]
+            for token in tokens[firsts[at] :][: accepted[at]].tolist():
+                table.tokens[slot, table.known[slot]] = token
+                table.known[slot] += 1
+                sequence.accepted_tokens += 1
+                if table.watchers[token] and has_ended(slot):
+                    break
+            table.fresh[slot] = True
+            if flight.record and sequence.job.counted:
+                self._ledger.verified(flight.record, drafted, int(table.known[slot] - before))
+        last: Ints = tokens[firsts + accepted]
+        return last
+
+    def _take_back(self, slots: Slots, draws: Ints, firsts: Ints, tokens: Ints) -> Ints:
+        """Those that were rejected. Gives how many each sequence has left."""
+        rejected = np.add.reduceat(tokens == UNUSED_DRAW, firsts, dtype=np.int32)
+        self._table.computed[slots] -= rejected
+        self._table.drawn[slots] -= rejected
+        accepted, own = draws - 1 - rejected, (draws > 1) & (self._depths[slots] > 0)
+        self._thrift.learn(slots[own], accepted[own], rejected[own] > 0)
+        return accepted
+
+    def _seat(self, joins: list[Join]) -> None:
         for join in joins:
             self._given.pop(join.slot, None)
             sequence = self._table.running.get(join.slot)  # it may have been paused at once
@@ -52,8 +122,8 @@ class Drafts:
             if use and use.given and len(join.tokens) == join.prompt_length:
                 self._given[join.slot] = use.given
 
-    def wanted(self, owed: Ints, budget: int) -> Guesses | None:
-        """For each of `table.order`. A prompt whose drafts must wait owes one token less."""
+    def _wanted(self, owed: Ints, budget: int) -> Guesses | None:
+        """For each of `table.order`."""
         speculation, running = self._speculation, np.count_nonzero(owed)
         drafting = speculation is not None and running <= speculation.max_batch_size
         if not (drafting or self._given):
@@ -65,31 +135,6 @@ class Drafts:
         if drafting:
             self._add_own(guesses, owed, spare)
         return self._within_the_cache(guesses) if guesses.depths.any() else None
-
-    def launch(self, step: Step, flight: Flight, guesses: Guesses | None) -> None:
-        """Add them to a step that the slot table has counted without them."""
-        table, slots = self._table, flight.slots
-        for slot in flight.drawing.tolist() if self._given else ():
-            self._given.pop(slot, None)
-        if guesses is None or not guesses.depths.any():
-            return
-        if (own := guesses.tokens * (self._depths[slots] > 0)).any():
-            before = table.computed[slots] - (step.counts - guesses.tokens)
-            step.drafting = Drafting(own, before, np.minimum(before, table.known[slots] - 1))
-        step.draws += guesses.depths
-        flight.draws = step.draws[step.draws > 0]
-        table.computed[slots] += guesses.depths
-        table.drawn[slots] += guesses.depths
-
-    def land(self, slots: Slots, draws: Ints, tokens: Ints) -> tuple[Ints, Ints]:
-        """Takes back what was rejected. Gives each one's first row, and its accepted drafts."""
-        firsts = np.cumsum(draws) - draws
-        rejected = np.add.reduceat(tokens == UNUSED_DRAW, firsts, dtype=np.int32)
-        self._table.computed[slots] -= rejected
-        self._table.drawn[slots] -= rejected
-        accepted, own = draws - 1 - rejected, (draws > 1) & (self._depths[slots] > 0)
-        self._thrift.learn(slots[own], accepted[own], rejected[own] > 0)
-        return firsts, accepted
 
     def _add_given(self, guesses: Guesses, owed: Ints, spare: int) -> int:
         first = True  # it takes what room there is, so that none waits for ever
