@@ -67,6 +67,14 @@ def test_settings_beside_models_are_each_ones_defaults():
     assert [model.config.tp for model in plan.models] == [2, 4]
 
 
+def test_a_cache_size_replaces_the_inherited_one_however_that_was_given():
+    own = {"model": "n", "kv_cache_bytes": 1 << 20, "prefill": {"gpu_memory_utilization": 0.5}}
+    m, n = Plan.of({"kv_cache_tokens": 64, "models": [M, own]}).models
+    configs = m.config, n.config, n.prefill.config
+    sizes = [(c.kv_cache_tokens, c.kv_cache_bytes, c.gpu_memory_utilization) for c in configs]
+    assert sizes == [(64, None, None), (None, 1 << 20, None), (None, None, 0.5)]
+
+
 @pytest.mark.parametrize(
     ("args", "says"),
     [

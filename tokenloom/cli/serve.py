@@ -71,7 +71,8 @@ def serve(
     (served,) = plan.models
     plan.door.at(host)
     local.check_port(host, port)
-    checkpoint = Checkpoint.open(served.config)
+    with phase("Reading the model's config"):
+        checkpoint = Checkpoint.open(served.config)
     local.interrupt_on_termination()
     with phase("Fetching the weights"):
         checkpoint.weight_files()

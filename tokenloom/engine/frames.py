@@ -16,6 +16,7 @@ from tokenloom.parallel.channel import Codec
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 LOWEST_LOGPROB = -9999.0  # in place of minus infinity, which JSON cannot carry
+WHOLE = "stop", "length"  # the finish reasons of an output that nothing cut short
 
 
 @dataclass(slots=True)

@@ -49,7 +49,8 @@ class SocketEngine(asyncio.Protocol):
         self._frontend = Frontend(tokenizer, intake, self._send)
         self.controls = ReplicaControls(intake, self._frontend, deliver)
         self._deliver = deliver
-        self.start = self._frontend.start  # an `Importer` comes between
+        self.start = self._frontend.start
+        self.route = self.start  # for callers' requests: a replica may put an `Importer` between
         self._buffer = bytearray()
         self._wakeups = Wakeups()
         self.open_requests = 0  # until their readers have left
@@ -78,7 +79,7 @@ class SocketEngine(asyncio.Protocol):
             self._wakeups.add(news, urgent=first or generation.done)
             first = False
 
-        (generation,) = self.start([ticket], hear)
+        (generation,) = self.route([ticket], hear)
         self.count_open(1)
         try:
             yield _results(generation, news, streamed)
@@ -107,7 +108,7 @@ class SocketEngine(asyncio.Protocol):
                 if (result := generation.take()).outputs:
                     yield position, result
 
-        live = {started: at for at, started in enumerate(self.start(tickets, hear))}
+        live = {started: at for at, started in enumerate(self.route(tickets, hear))}
         self.count_open(len(tickets))
         try:
             yield results()

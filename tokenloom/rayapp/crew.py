@@ -28,7 +28,7 @@ class Crew:
     """Ray ends these actors when the replica, their owner, ends."""
 
     def __init__(self, layout: Layout, plan: ModelPlan) -> None:
-        self._layout, self._plan = layout, plan
+        self._layout, self._plan, self.tp = layout, plan, plan.config.tp
         self._scheduler, self.workers = layout.start_scheduler(), layout.start_workers()
 
     async def start(self) -> SocketEngine:

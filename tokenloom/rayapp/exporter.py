@@ -25,33 +25,30 @@ class Export:
     adapter: bytes | None
 
 
-class Exporter:
-    def __init__(self, engine: SocketEngine, crew: Crew, member: Member, tp: int) -> None:
-        self._engine, self._crew, self._member, self._tp = engine, crew, member, tp
+async def export(
+    request: Request, engine: SocketEngine, crew: Crew, member: Member
+) -> Export | None:
+    """None if it has failed or was cancelled."""
 
-    async def export(self, request: Request) -> Export | None:
-        """None if it has failed or was cancelled."""
-        engine = self._engine
-        ticket = await asyncio.to_thread(engine.ticket, request, False, time.monotonic())
-        job = ticket.job
-        job.handover = Handover.EXPORT.value
-        engine.start([ticket], self._hear)
-        engine.count_open(1)
-        try:
-            found = await engine.ask("await_export", job.key)
-        except BaseException:
-            engine.cancel(ticket.request_id)
-            raise
-        if found is None:
-            return None
-        version, tables = found
-        workers, adapter = self._crew.workers, job.sampling.adapter
-        return Export(self._member, job.key, workers, self._tp, tables, version, adapter)
-
-    def _hear(self, generation: Generation) -> None:
+    def hear(generation: Generation) -> None:
         if generation.done:
             generation.take()
-            self._engine.count_open(-1)
+            engine.count_open(-1)
+
+    ticket = await asyncio.to_thread(engine.ticket, request, False, time.monotonic())
+    job = ticket.job
+    job.handover = Handover.EXPORT.value
+    engine.start([ticket], hear)
+    engine.count_open(1)
+    try:
+        found = await engine.ask("await_export", job.key)
+    except BaseException:
+        engine.cancel(ticket.request_id)
+        raise
+    if found is None:
+        return None
+    version, tables = found
+    return Export(member, job.key, crew.workers, crew.tp, tables, version, job.sampling.adapter)
 
 
 async def announce_to(decode: Board) -> None:

@@ -8,7 +8,7 @@ import contextvars
 import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -41,8 +41,6 @@ class Importer:
         """`fleet` is the prefill deployment's."""
         self._engine, self._crew, self._changes, self._plan = engine, crew, changes, plan
         self._prefill, self._fleet = prefill.options(_by_reference=True), fleet
-        self._start: Callable[[list[Ticket], Listener], list[Generation]] = engine.start
-        engine.start = self.start
         self._available = False
         self._waking: asyncio.Task[None] | None = None
         self._imports: dict[Generation, asyncio.Event] = {}  # set when there is no more use in it
@@ -63,7 +61,7 @@ class Importer:
                 ticket.job.handover = Handover.IMPORT.value
             elif self._waking is None or self._waking.done():
                 self._waking = self._spawn(self._wake())
-        generations = self._start(tickets, hear)
+        generations = self._engine.start(tickets, hear)
         for generation in generations:
             if generation.ticket.job.handover:
                 self._imports[generation] = asyncio.Event()

@@ -79,8 +79,8 @@ class ModelPlan:
         for name in own.keys() - _PREFILL_SETTINGS:
             raise ConfigError(f"{name} cannot differ from the model's own: put it beside prefill")
         shortest = taken(own, {"min_prompt_tokens": whole(2)})
-        dropped = {"prefill", *_ONLY_FOR_DECODE, *(CACHE_SIZES if own.keys() & CACHE_SIZES else ())}
-        settings = {k: v for k, v in _our_names(inherited).items() if k not in dropped} | own
+        for_both = {k: v for k, v in inherited.items() if k not in ("prefill", *_ONLY_FOR_DECODE)}
+        settings = _overridden(for_both, own)
         plan = ModelPlan.of(settings | {"served_model_name": f"{self.name}-prefill"})
         plan = dataclasses.replace(plan, build=self.build, serves=self.deployment)
         return dataclasses.replace(self, prefill=plan, **shortest)
@@ -171,6 +171,13 @@ def _our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     return renamed
 
 
+def _overridden(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A KV cache's size replaces the default's, in whichever way each is given."""
+    own = _our_names(own)
+    replaced = CACHE_SIZES if any(own.get(name) is not None for name in CACHE_SIZES) else ()
+    return {k: v for k, v in _our_names(defaults).items() if k not in replaced} | own
+
+
 def _entry(at: int, entry: Any, shared: dict[str, Any], known: list[str]) -> ModelPlan:
     """What stands beside `models` is each entry's default."""
     try:
@@ -178,8 +185,6 @@ def _entry(at: int, entry: Any, shared: dict[str, Any], known: list[str]) -> Mod
         own = mapping("an entry", given, [*known, *DOOR_SETTINGS])
         for name in own.keys() & DOOR_SETTINGS.keys():
             raise ConfigError(f"{name} is for all models together: put it beside models")
-        overridden = {VLLM_NAMES.get(name, name) for name in own}
-        defaults = {k: v for k, v in shared.items() if VLLM_NAMES.get(k, k) not in overridden}
-        return ModelPlan.of(defaults | own)
+        return ModelPlan.of(_overridden(shared, own))
     except ConfigError as error:
         raise ConfigError(f"models[{at}]: {error}") from None

@@ -20,7 +20,7 @@ from tokenloom.rayapp.changes import CHANGES, Change, Changes
 from tokenloom.rayapp.client import WAITED
 from tokenloom.rayapp.crew import Crew
 from tokenloom.rayapp.draining import Drain
-from tokenloom.rayapp.exporter import Export, Exporter, announce_to
+from tokenloom.rayapp.exporter import Export, announce_to, export
 from tokenloom.rayapp.fast_logits import FastLogits
 from tokenloom.rayapp.fleet import OF_ALL, Fleet
 from tokenloom.rayapp.handle_calls import addressed, with_control_calls
@@ -58,9 +58,9 @@ class Replica:
         self._side_door = SideDoor(self._answer, build_model_app(engine), self._accepting)
         self._drain = Drain(engine, self._state, self._busy)
         await self._join(plan, elastic=door is None or plan.autoscaling is not None)
-        self._exporter = Exporter(engine, self._crew, self._member, plan.config.tp)
         if prefill and (fleet := self._fleet.prefill):
             self._importer = Importer(engine, self._crew, self._changes, plan, prefill, fleet)
+            engine.route = self._importer.start
             await self._importer.open()
         chores = RayMetrics(plan.name).follow(engine), keep_trimmed()
         self._tasks = [asyncio.create_task(chore) for chore in chores]
@@ -102,7 +102,7 @@ class Replica:
         if build != self._plan.build:
             return None
         await asyncio.shield(self._changes.adopt(changes))
-        return await self._exporter.export(request)
+        return await export(request, self._engine, self._crew, self._member)
 
     async def control(self, name: str, /, **arguments: Any) -> Any:
         """A control call, for the model as a whole."""

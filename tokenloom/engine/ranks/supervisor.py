@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from tokenloom.engine.errors import RequestError
-from tokenloom.engine.frames import Step, StepResult
+from tokenloom.engine.frames import WHOLE, Step, StepResult
+from tokenloom.engine.loop import Executor
 from tokenloom.engine.ranks.executor import RankError
 from tokenloom.engine.scheduling.control import Control
 from tokenloom.engine.scheduling.scheduler import Scheduler
@@ -14,17 +15,10 @@ from tokenloom.engine.scheduling.suspects import Suspects
 
 logger = logging.getLogger(__name__)
 MOST_REBUILDS = 3  # with no progress between them
-_WHOLE = "stop", "length"  # a prompt that is only scored, or exported, gives no token
 
 
-class Workers(Protocol):
-    """An `Executor` whose methods raise `RankError` once a rank is lost."""
-
-    def launch(self, step: Step) -> None: ...
-
-    def collect(self) -> StepResult: ...
-
-    def call(self, name: str, *arguments: Any) -> list[Any]: ...
+class Workers(Executor, Protocol):
+    """Its methods raise `RankError` once a rank is lost."""
 
     def close(self) -> None: ...
 
@@ -88,7 +82,8 @@ class Supervisor:
             self._workers.close()
         self._workers, self._scheduler.halted = None, True
         convicted, totals = self._suspects.blame(), self._roster.ledger.totals()
-        progress = totals["output_tokens"] + sum(totals["ended"].get(r, 0) for r in _WHOLE)
+        # A prompt that is only scored, or exported, gives no token.
+        progress = totals["output_tokens"] + sum(totals["ended"].get(r, 0) for r in WHOLE)
         self._fruitless = 1 if convicted or progress != self._progress else self._fruitless + 1
         self._progress = progress
         if self._fruitless > MOST_REBUILDS:

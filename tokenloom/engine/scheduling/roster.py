@@ -6,7 +6,7 @@ from typing import Any
 from tokenloom.engine.cache.hashes import BlockHashes
 from tokenloom.engine.cache.kv import Holding, KVCache
 from tokenloom.engine.cache.pins import Pins
-from tokenloom.engine.frames import Handover, Job, Step, WorkerInfo
+from tokenloom.engine.frames import WHOLE, Handover, Job, Step, WorkerInfo
 from tokenloom.engine.results import State
 from tokenloom.engine.scheduling.deadlines import Deadlines
 from tokenloom.engine.scheduling.flights import Flights
@@ -122,12 +122,12 @@ class Roster:
         if sequence.finish_reason is None:
             self._pause(sequence, min(count, len(sequence.tokens) - 1))
             return
-        if job.handover == Handover.EXPORT and sequence.finish_reason in ("stop", "length"):
+        if job.handover == Handover.EXPORT and sequence.finish_reason in WHOLE:
             sequence.finish_reason = None
             self.states.move(sequence, State.REMOTE_RUNNING)
             return
         self.kv.shrink(sequence.holding, 0)
-        if sequence.finish_reason in ("stop", "length"):
+        if sequence.finish_reason in WHOLE:
             if job.cache_use and job.cache_use.pin is not None:
                 self.pins.pin(job.cache_use, sequence.holding, findable)
             if job.counted:
@@ -184,7 +184,7 @@ class Roster:
             self.outbox.updates.extras += [(sequence.key, *extra) for extra in extras]
 
     def _end(self, sequence: Sequence) -> None:
-        whole = sequence.finish_reason in ("stop", "length")
+        whole = sequence.finish_reason in WHOLE
         self.states.move(sequence, State.FINISHED if whole else State.STOPPED)
         del self.sequences[sequence.key]
         self.ledger.ended(sequence)
