@@ -80,6 +80,16 @@ def test_off_loopback_a_key_guards_all_but_health_and_serve_ends_with_its_termin
     assert hosts_asked_for(audited) == {"local"}
 
 
+@pytest.mark.ray
+def test_the_phases_of_the_start_add_up(command_line_process):
+    def seconds(pattern):
+        return [float(found) for found in re.findall(pattern, command_line_process.printed, re.M)]
+
+    phases, of_the_worker = seconds(r"^  done in (.*) s$"), seconds(r"^    \w[\w ]*: (.*) s$")
+    assert seconds(r"^Ready in (\d+) s") == [pytest.approx(sum(phases), abs=1)]
+    assert len(of_the_worker) >= 3 and sum(of_the_worker) <= phases[-1]
+
+
 def test_off_loopback_serve_does_not_start_without_a_key(tiny):
     done = tokenloom("serve", tiny("llama"), "--host=0.0.0.0", "--port", free_port())
     assert_one_line(done, "--allow-no-key all")
@@ -105,7 +115,7 @@ def test_a_reader_that_stalls_is_dropped_and_its_request_ended(command_line_serv
 @pytest.mark.ray
 def test_sigterm_lets_a_stream_finish_and_gives_an_endless_one_an_error(stopped_last, audited):
     url = stopped_last.url
-    short, endless = Stream(url, request_id="short", max_tokens=25), Stream(url)
+    endless, short = Stream(url), Stream(url, request_id="short", max_tokens=50)
     assert fetch(f"{url}/admin/pause_request", {"request_id": "short"}) == (200, True)
 
     def stop():

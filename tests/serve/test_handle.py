@@ -28,6 +28,14 @@ def test_generate_and_stream_equal_the_engines(handle, llm):
     assert deltas[-1].state is State.FINISHED
 
 
+def test_the_first_token_is_sent_before_a_second_exists(handle, tmp_path):
+    gate = {"logits_processor": "gated", "client_id": str(tmp_path / "open")}
+    deltas = handle.options(stream=True).stream.remote([70], max_tokens=3, ignore_eos=True, **gate)
+    assert next(deltas).aux.output_tokens == 1
+    (tmp_path / "open").touch()
+    assert sum(delta.aux.new_tokens for delta in deltas) == 2
+
+
 def test_a_bad_request_raises_the_typed_error(handle):
     with pytest.raises(RequestError) as caught:
         handle.generate.remote(Request([259])).result()

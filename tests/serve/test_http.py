@@ -2,6 +2,7 @@ import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from operator import itemgetter
 
 import openai
 import pytest
@@ -157,8 +158,7 @@ def test_clients_that_hang_up_free_their_requests_running_or_queued(url, prompt,
         connection.request("POST", "/v1/completions", headers={"Content-Length": len(body)})
         fetch(f"{url}/health")  # the body comes apart from the headers, as many clients send it
         connection.send(body.encode())
-        eventually(lambda: fetch(f"{url}/stats")[1]["running"] == 4)
-        assert fetch(f"{url}/stats")[1]["waiting"] == 2
+        eventually(lambda: itemgetter("running", "waiting")(fetch(f"{url}/stats")[1]) == (4, 2))
     eventually(lambda: is_idle(fetch(f"{url}/stats")[1]))
 
 
@@ -172,3 +172,13 @@ def test_many_clients_each_get_their_own_answer(client, llm):
     assert texts == [
         llm.generate("Hi", seed=seed, max_tokens=16).outputs[0].text for seed in range(40)
     ]
+
+
+def test_the_first_token_is_sent_before_a_second_exists(client, tmp_path):
+    gate = {"logits_processor": "gated", "client_id": str(tmp_path / "open")}
+    chunks = client.completions.create(
+        model="tiny", prompt=[70], max_tokens=3, stream=True, extra_body=IDS | gate
+    )
+    assert len(next(chunks).choices[0].token_ids) == 1
+    (tmp_path / "open").touch()
+    assert sum(len(chunk.choices[0].token_ids) for chunk in chunks) == 2

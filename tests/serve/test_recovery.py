@@ -38,10 +38,12 @@ def handle(others, settings):
         yield deploy(settings | {"tp": 2, "step_timeout": 6})
 
 
-def stream(handle, request):
-    """Once it has begun."""
-    deltas = handle.options(stream=True).stream.remote(request)
+def begun(deltas):
     return itertools.chain([next(deltas)], deltas)
+
+
+def stream(handle, request):
+    return begun(handle.options(stream=True).stream.remote(request))
 
 
 def tokens_and_text(deltas):
@@ -59,7 +61,8 @@ def test_sixteen_seeded_streams_and_every_feature_outlive_a_killed_worker(handle
         for n in range(16)
     ]
     brake = handle.generate.remote(BRAKE)
-    streams = [stream(handle, request) for request in requests]
+    responses = [handle.options(stream=True).stream.remote(request) for request in requests]
+    streams = list(map(begun, responses))
     mixed = [handle.generate.remote(request) for request in mixture(3, 12)]
     eventually(lambda: handle.stats.remote().result()["running"] > 22)
     workers = actors("WorkerActor") - others
@@ -78,9 +81,9 @@ def test_sixteen_seeded_streams_and_every_feature_outlive_a_killed_worker(handle
 
 def test_a_stream_outlives_a_worker_that_stalls(handle, others):
     request = BRAKE | {"max_tokens": 30, "seed": 1}
-    calm, begun = handle.generate.remote(request).result(), stream(handle, request)
+    calm, deltas = handle.generate.remote(request).result(), stream(handle, request)
     (actors("WorkerActor") - others).pop().suspend()
-    assert tokens_and_text(begun) == tokens_and_text([calm])
+    assert tokens_and_text(deltas) == tokens_and_text([calm])
     eventually(lambda: len(actors("WorkerActor") - others) == 2)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.features.conftest import SETTINGS
 from tests.support import adapters, checkpoints
-from tests.support.handles import actors, application
+from tests.support.handles import actors, application, placed
 from tests.support.mixtures import assert_alike, essence, mixture
 from tests.support.servers import SLOW, eventually, is_idle
 from tokenloom import LLM, RequestError, State
@@ -37,7 +37,7 @@ def others(cluster):
 @pytest.fixture(scope="module")
 def handle(others, settings):
     with application("split") as deploy:
-        yield deploy(settings | {"prefill": {"tp": PREFILL_TP, "max_model_len": 128}})
+        yield deploy(settings | {"prefill": {"tp": PREFILL_TP, "max_model_len": 240}})
 
 
 def stats(handle):
@@ -53,6 +53,12 @@ def suits_prefill(request):
     scored = {"loss", "context_logits"} & set(request.get("returns", ()))
     local = scored or request.keys() & {"beam_width", "warmup", "prompt_logprobs"}
     return not local and len(request["prompt"]) > SETTINGS["block_size"]
+
+
+def test_each_side_runs_inside_its_replicas_placement_group(handle):
+    sides = [placed("ServeReplica:split:split"), placed("ServeReplica:split:split-prefill")]
+    assert [side["SchedulerActor"] for side in sides] == [1, 1]
+    assert [side["WorkerActor"] for side in sides] == [1, PREFILL_TP]
 
 
 def test_split_output_equals_unsplit_with_every_feature(handle, unsplit):
@@ -95,7 +101,7 @@ def test_decode_computes_only_the_last_token_of_the_prompt(handle, unsplit):
 
 
 def test_a_prompt_beyond_the_limit_of_prefill_gets_an_error_and_no_tokens(handle):
-    result = handle.generate.remote([9] * 200, **GREEDY).result()
+    result = handle.generate.remote([9] * 248, **GREEDY).result()
     assert (result.state, result.error.code) == (State.STOPPED, "context_length_exceeded")
     assert "the prefill deployment" in result.error.message and not result.outputs[0].token_ids
     assert_both_are_free(handle)
@@ -107,7 +113,7 @@ def test_a_cancel_or_a_hang_up_during_the_handover_frees_both_sides(handle):
     prefill = serve.get_deployment_handle("split-prefill", "split")
     prefill.set_limits.remote(max_batch_size=1).result()
     blocker = prefill.generate.remote(
-        "Go", max_tokens=120, ignore_eos=True, logits_processor="slow"
+        "Go", max_tokens=236, ignore_eos=True, logits_processor="slow"
     )
     eventually(lambda: stats(handle)["prefill"]["running"])
     response = handle.generate.remote([8] * 50, request_id="handed", **GREEDY)

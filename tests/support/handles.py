@@ -1,6 +1,7 @@
 """Helpers for a Serve that this process is connected to."""
 
 import time
+from collections import Counter
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -62,6 +63,25 @@ def actors(*kinds):
 
     found = psutil.Process().children(recursive=True)
     return {p for p in found if any(f"ray::{kind}" in title(p) for kind in kinds)}
+
+
+def placed(replica):
+    """The live actors in the placement group of the one replica of that class, by class."""
+    import ray
+    from ray.core.generated import gcs_pb2
+
+    alive = [actor for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]
+    groups = {
+        actor["ActorID"]: gcs_pb2.ActorTableData.FromString(
+            ray._private.state.state._connect_and_get_accessor().get_actor_info(
+                ray.ActorID(bytes.fromhex(actor["ActorID"]))
+            )
+        ).placement_group_id
+        for actor in alive
+    }
+    (group,) = [groups[actor["ActorID"]] for actor in alive if actor["ActorClassName"] == replica]
+    assert group
+    return Counter(actor["ActorClassName"] for actor in alive if groups[actor["ActorID"]] == group)
 
 
 def placement_groups():

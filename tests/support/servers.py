@@ -15,7 +15,7 @@ from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "tokenloom"]
 ROOT = Path(__file__).parents[2]
-SLOW = {"slow": "tests.support.servers:slow"}  # for the setting logits_processors
+SLOW = {name: f"tests.support.servers:{name}" for name in ("slow", "gated")}  # logits_processors
 
 
 def tokenloom(*arguments, typed=""):
@@ -103,6 +103,15 @@ class Stream:
 def slow(*_):
     """A logits processor, by which a long stream leaves the cores to others."""
     time.sleep(0.04)
+
+
+def gated(request_id, logits, token_ids, client_id):
+    """A logits processor that holds back all but the first token of a prompt of one.
+
+    The `client_id` is the path of the file that lets them go.
+    """
+    if len(token_ids[0]) > 1:
+        eventually(Path(client_id).exists)
 
 
 def eventually(condition, seconds=60, every=0.05):
