@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support import adapters
+from tests.support import adapters, vision
 from tests.support.checkpoints import VOCAB, byte_tokenizer, edit_json
 from tests.support.oracle import assert_greedy_matches, random_ids, reference
 from tokenloom import LLM, Config, ConfigError, RequestError
@@ -108,6 +110,96 @@ def test_new_rope_scaling_keeps_the_bases_and_the_part_that_turns(tiny, tmp_path
     assert spec_of(tmp_path, rope_scaling={"rope_type": "default"}) == spec_of(tiny("phi3"))
 
 
+@pytest.mark.parametrize("published", [False, True])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"rope_scaling": None},
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+        {"rope_theta": 99.0},
+        {"rope_local_base_freq": 99.0},
+        {"sliding_window_pattern": 3},
+        {"torch_dtype": "bfloat16"},
+    ],
+    ids=lambda overrides: next(iter(overrides)),
+)
+def test_an_override_applies_however_the_config_spells_it(tiny, tmp_path, overrides, published):
+    """As in the one config that has no other entry for the same thing."""
+    config = json.loads((tiny("gemma3-multimodal") / "config.json").read_text())
+    rivals = "rope_parameters", "layer_types", "dtype"
+    flat = {k: v for k, v in config["text_config"].items() if k not in rivals} | _GEMMA_ROPE
+
+    def numbers(config, **given):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return vars(spec_of(tmp_path, **given)) | {"names": None}
+
+    spelled = {name.replace("parameters", "scaling"): value for name, value in overrides.items()}
+    due = numbers(flat | spelled)
+    assert due != numbers(flat)
+    config |= {"text_config": flat} if published else {}
+    assert numbers(config["text_config"], **overrides) == due
+    assert numbers(config, **overrides) == numbers(config, text_config=overrides) == due
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "windows"),
+    [
+        ("qwen2", {"max_window_layers": 0}, (20, 20)),
+        (
+            "qwen3",
+            {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+            (0, 9),
+        ),
+    ],
+)
+def test_overrides_of_qwens_windows_replace_its_layer_types(tiny, family, overrides, windows):
+    assert spec_of(tiny(family), **overrides).windows == windows
+
+
+def test_new_rope_scaling_keeps_the_axes_and_the_base_of_a_nested_config(tmp_path):
+    vision.FAMILIES["qwen2-vl"]().save_pretrained(tmp_path)
+    plain = spec_of(tmp_path)
+    for name in "rope_scaling", "rope_parameters":
+        slowed = spec_of(tmp_path, **{name: {"rope_type": "linear", "factor": 2.0}})
+        assert slowed.vision == plain.vision
+        np.testing.assert_allclose(slowed.rope.frequencies, np.array(plain.rope.frequencies) / 2)
+
+
+def test_the_trained_length_beside_the_rope_settings_wins_as_in_transformers(tiny, tmp_path):
+    folder = shutil.copytree(tiny("rope-llama3"), tmp_path / "model")
+    edit_json(folder / "config.json", original_max_position_embeddings=16)
+    expected = reference(folder).model.rotary_emb.inv_freq
+    np.testing.assert_allclose(spec_of(folder).rope.frequencies, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("indexed", "held", "needed"),
+    [
+        (None, ["model", "model.fp32-00001-of-00001", "consolidated"], ["model"]),
+        (["part-1", "part-2"], ["part-1", "part-2", "consolidated"], ["part-1", "part-2"]),
+        (["model-00001-of-00002"], ["model"], ["model"]),  # the index of an earlier save
+        (None, ["model-1", "model-2"], ["model-1", "model-2"]),
+    ],
+)
+def test_only_the_models_own_files_are_fetched_and_read(tiny, tmp_path, indexed, held, needed):
+    def download(name, allow_patterns, **_):
+        for file in (f"{stem}.safetensors" for stem in held):
+            if any(fnmatch(file, pattern) for pattern in allow_patterns):
+                (tmp_path / file).touch()
+        return tmp_path
+
+    shutil.copy(tiny("mixtral") / "config.json", tmp_path)
+    if indexed:
+        index = {"weight_map": {stem: f"{stem}.safetensors" for stem in indexed}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with mock.patch("huggingface_hub.snapshot_download", download):
+        files = Checkpoint.open(Config("someone/model")).weight_files()
+    assert files == sorted(tmp_path.glob("*.safetensors"))
+    assert [file.stem for file in files] == needed
+    download("", ["*"])
+    assert Checkpoint.open(Config(tmp_path)).weight_files() == files
+
+
 @pytest.mark.parametrize(
     ("family", "overrides", "says"),
     [
@@ -116,6 +208,8 @@ def test_new_rope_scaling_keeps_the_bases_and_the_part_that_turns(tiny, tmp_path
         ("qwen3-moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers must be integers"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"sliding_window": None}, "sliding_window cannot be null"),
+        ("gemma3-multimodal", {"text_config": {"windw": 9}}, "'windw' in hf_overrides has no"),
         ("gemma3-multimodal", {"hidden_activation": "relu"}, "'relu' is not supported"),
         ("phi3", {"partial_rotary_factor": 0.2}, "even number.*not 3"),
         ("phi3-long", {"partial_rotary_factor": 0.5}, "long_factor must be 4 positive"),

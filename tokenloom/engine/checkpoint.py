@@ -14,7 +14,7 @@ from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.quantization import check_quantization
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
+_WHOLE, _SHARDS = "model.safetensors", "model[-_]*.safetensors"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Checkpoint:
         path = folder / "generation_config.json"
         generation = read_json(path) if path.exists() else dict(described)
         for name in "eos_token_id", *["decoder_start_token_id"] * bool(spec.encoder):
-            if generation.get(name) is None or name in (config.hf_overrides or ()):
+            if generation.get(name) is None or name in described.overridden:
                 generation[name] = described.get(name)
         described.check_all_read()
         return cls(config, folder, spec, generation, bool(quantization))
@@ -64,7 +64,8 @@ class Checkpoint:
 
     @cached_property
     def _weight_files(self) -> list[Path]:
-        return safetensors_in(find_folder(self.config.model, self.config.revision, _WEIGHT_FILES))
+        names = [_WHOLE, *(_indexed(self.folder) or [_SHARDS])]
+        return safetensors_in(find_folder(self.config.model, self.config.revision, names))
 
 
 def _take_quantization(described: Overridden, folder: Path) -> Any:
@@ -109,16 +110,23 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
 
 
 def safetensors_in(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        files = read_json(index).get("weight_map")
-        if not (isinstance(files, dict) and all(isinstance(name, str) for name in files.values())):
-            raise ConfigError(f"{index} must have a weight_map from tensors to files")
-        return [folder / name for name in sorted(set(files.values()))]
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+    shards = [folder / name for name in _indexed(folder)]
+    # Saving in one file removes the shards of an earlier save, but may leave their index.
+    if (folder / _WHOLE).exists() and not any(shard.exists() for shard in shards):
+        return [folder / _WHOLE]
+    files = shards or sorted(folder.glob(_SHARDS)) or sorted(folder.glob("*.safetensors"))
     if not files:
         raise ConfigError(f"{folder} has no .safetensors files; no other format loads")
     return files
+
+
+def _indexed(folder: Path) -> list[str]:
+    if not (index := folder / f"{_WHOLE}.index.json").exists():
+        return []
+    files = read_json(index).get("weight_map")
+    if not (isinstance(files, dict) and all(isinstance(name, str) for name in files.values())):
+        raise ConfigError(f"{index} must have a weight_map from tensors to files")
+    return sorted(set(files.values()))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models import llama
 from tokenloom.engine.models.rope import read_rope
 from tokenloom.engine.models.spec import ModelSpec, Settings
@@ -24,7 +25,12 @@ def gemma3_text(config: Settings) -> ModelSpec:
     spec = llama.without_rope(config)
     layers, period = len(spec.windows), config.get("sliding_window_pattern", int, 6)
     local = llama.sliding_layers(config, [(layer + 1) % period > 0 for layer in range(layers)])
-    window = config.get("sliding_window", int, 4096)
+    window = llama.sliding_window(config)
+    if any(local) and not window:
+        raise ConfigError(
+            "config.json: sliding_window cannot be null, since Gemma 3's local layers need one; "
+            "make it max_position_embeddings to let them see all"
+        )
     whole, near = _rope_settings(config)
     rope, max_positions = read_rope(whole, spec.head_dim, spec.max_positions)
     names = replace(

@@ -77,9 +77,13 @@ def _qwen(config: Settings, spec: ModelSpec) -> ModelSpec:
     return replace(spec, windows=windows(config, spec, first))
 
 
+def sliding_window(config: Settings) -> int:
+    """A missing entry means 4096, but null means none."""
+    return config.get("sliding_window", int, 0 if "sliding_window" in config else 4096)
+
+
 def windows(config: Settings, spec: ModelSpec, first_sliding: int) -> tuple[int, ...]:
-    # A missing entry means 4096, but null means none.
-    window = config.get("sliding_window", int, 0 if "sliding_window" in config else 4096)
+    window = sliding_window(config)
     window = window if window < spec.max_positions else 0
     usual = [layer >= first_sliding for layer in range(len(spec.windows))]
     return tuple(window * sliding for sliding in sliding_layers(config, usual))

@@ -5,24 +5,34 @@ from typing import Any
 
 from tokenloom.engine.errors import ConfigError, quoted
 
+_TEXT = "text_config"
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
-_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section")
 _BASE_BY_LAYER_TYPE = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
+# An override, and the entries that would be read in its place.
+_RIVALS = {
+    **dict.fromkeys(_ROPE_SPELLINGS, _ROPE_SPELLINGS),
+    **dict.fromkeys(
+        ("sliding_window_pattern", "max_window_layers", "use_sliding_window"), ("layer_types",)
+    ),
+    "torch_dtype": ("dtype",),
+}
 
 
 class Overridden(dict[str, Any]):
+    """All overrides stand at the top, those of a multimodal model's decoder too."""
+
     def __init__(self, config: dict[str, Any], overrides: dict[str, Any]) -> None:
-        super().__init__(config)
-        # These move out of the RoPE settings, so that they and the scaling can each change alone.
-        for name in reversed(_ROPE_SPELLINGS):
-            if isinstance(rope := config.get(name), dict):
-                self[name] = rope = deepcopy(rope)
-                self.update({key: rope.pop(key) for key in _NOT_SCALING if key in rope})
-                for kind, key in _BASE_BY_LAYER_TYPE.items():
-                    if isinstance(rope.get(kind), dict) and "rope_theta" in rope[kind]:
-                        self[key] = rope[kind].pop("rope_theta")
-        if overrides.keys() & _ROPE_SPELLINGS:
-            self.update(dict.fromkeys(_ROPE_SPELLINGS))
+        super().__init__(deepcopy(config))
+        levels: list[dict[str, Any]] = [self]
+        if isinstance(text := config.get(_TEXT), dict):
+            levels.append(self[_TEXT])
+            if isinstance(given := overrides.get(_TEXT), dict):
+                changed = {k: v for k, v in given.items() if k not in text or v != text[k]}
+                overrides = changed | {k: v for k, v in overrides.items() if k != _TEXT}
+        for entries in levels:
+            _move_out_of_rope(entries)
+            entries.update({rival: None for name in overrides for rival in _RIVALS.get(name, ())})
         self.update(overrides)
         self.overridden, self._unread = set(overrides), set(overrides)
 
@@ -33,3 +43,13 @@ class Overridden(dict[str, Any]):
     def check_all_read(self) -> None:
         for name in self._unread:
             raise ConfigError(f"{quoted(name)} in hf_overrides has no effect on this model")
+
+
+def _move_out_of_rope(entries: dict[str, Any]) -> None:
+    """All that is not scaling, so that it and the scaling can each change alone."""
+    for name in reversed(_ROPE_SPELLINGS):
+        if name in entries and isinstance(rope := entries[name], dict):
+            entries.update({key: rope.pop(key) for key in _NOT_SCALING if key in rope})
+            for kind, key in _BASE_BY_LAYER_TYPE.items():
+                if isinstance(rope.get(kind), dict) and "rope_theta" in rope[kind]:
+                    entries[key] = rope[kind].pop("rope_theta")

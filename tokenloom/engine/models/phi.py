@@ -10,9 +10,10 @@ _OLD_NAMES = ("su", "yarn")  # of LongRoPE, in this family
 
 
 def phi3(config: Settings) -> ModelSpec:
-    config = config.with_defaults(rms_norm_eps=1e-5, sliding_window=None)
-    settings, trained = rope_settings(config), "original_max_position_embeddings"
-    settings[trained] = config.get(trained, int, 4096)
+    config = config.with_defaults(
+        rms_norm_eps=1e-5, sliding_window=None, original_max_position_embeddings=4096
+    )
+    settings = rope_settings(config)
     if settings.get("rope_type", settings.get("type")) in _OLD_NAMES:
         settings["rope_type"] = "longrope"
     config.require("hidden_act", "silu", "swish")

@@ -11,6 +11,7 @@ from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.engine.models.spec import Rope, Settings
 
 Floats = NDArray[np.float64]
+_TRAINED = "original_max_position_embeddings"
 
 
 def rope_settings(config: Settings) -> dict[str, Any]:
@@ -18,16 +19,19 @@ def rope_settings(config: Settings) -> dict[str, Any]:
     current = config.get("rope_parameters", dict, {})
     outer = {
         name: current.get(name) or config.entries.get(name) or config.defaults.get(name)
-        for name in ("original_max_position_embeddings", "rope_theta", "partial_rotary_factor")
+        for name in ("rope_theta", "partial_rotary_factor")
     }
-    return {name: value for name, value in outer.items() if value} | (scaling or current)
+    settings = {name: value for name, value in outer.items() if value} | (scaling or current)
+    if trained := config.get(_TRAINED, int, 0):  # the one entry for which the outer one wins
+        settings[_TRAINED] = trained
+    return settings
 
 
 def read_rope(
     settings: dict[str, Any], head_dim: int, max_positions: int, partial: bool = False
 ) -> tuple[Rope, int]:
     """The rotation, and how many positions it covers. A `partial` one may leave some of a head."""
-    usual = {"original_max_position_embeddings": max_positions, "rope_theta": 10000.0}
+    usual = {_TRAINED: max_positions, "rope_theta": 10000.0}
     rope = Settings(usual | settings)
     if any(isinstance(entry, dict) for entry in rope.entries.values()):
         raise ConfigError("config.json: RoPE settings by layer type are not supported")
@@ -45,7 +49,7 @@ def read_rope(
         raise ConfigError(f"config.json: the RoPE type {quoted(kind)} is not one of {known}")
 
     if kind in ("yarn", "longrope"):
-        trained = rope.get("original_max_position_embeddings", int)
+        trained = rope.get(_TRAINED, int)
         rope.entries["factor"] = rope.get("factor", float, max_positions / trained)
     if kind == "yarn":
         max_positions = max(max_positions, int(trained * rope.entries["factor"]))
@@ -63,13 +67,13 @@ def _slowed(rope: Settings, base: Floats, share: Floats | float) -> Floats:
 
 
 def _llama3(rope: Settings, base: Floats) -> tuple[Floats, float]:
-    turns = base * rope.get("original_max_position_embeddings", int) / (2 * math.pi)
+    turns = base * rope.get(_TRAINED, int) / (2 * math.pi)
     low, high = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
     return _slowed(rope, base, np.clip((high - turns) / max(high - low, 1e-9), 0, 1)), 1.0
 
 
 def _yarn(rope: Settings, base: Floats) -> tuple[Floats, float]:
-    trained, pairs = rope.get("original_max_position_embeddings", int), len(base)
+    trained, pairs = rope.get(_TRAINED, int), len(base)
 
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(trained / (turns * 2 * math.pi), rope.get("rope_theta", float))
@@ -97,7 +101,7 @@ def _divided(rope: Settings, base: Floats, name: str) -> Floats:
 
 
 def _longrope(rope: Settings, base: Floats) -> tuple[Floats, float]:
-    trained = max(rope.get("original_max_position_embeddings", int), 2)
+    trained = max(rope.get(_TRAINED, int), 2)
     magnitude = math.sqrt(1 + math.log(max(rope.get("factor", float), 1.0), trained))
     return _divided(rope, base, "long_factor"), rope.get("attention_factor", float, magnitude)
 

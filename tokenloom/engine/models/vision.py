@@ -106,7 +106,8 @@ def qwen2_5_vl(config: Settings) -> ModelSpec:
 def _qwen(
     config: Settings, tower: Settings, width: int, inner_size: int, activation: str
 ) -> VisionSpec:
-    text, sections = Settings(TextEntries(config, {"rope_theta": 1e6})), [16, 24, 24]
+    text = Settings(TextEntries(config, {"rope_theta": 1e6}))
+    sections = text.get("mrope_section", list, [16, 24, 24])
     for name in "rope_parameters", "rope_scaling":
         if rope := text.get(name, dict, {}):
             sections = Settings(rope).get("mrope_section", list, sections)
