@@ -1,19 +1,22 @@
 """FP8 checkpoints in their published layouts load, and all else is refused by name."""
 
 import json
+import shutil
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from tests.support import checkpoints, fp8
 from tests.support.fp8 import GREEDY, exact_model, own_scores, round_linears, rounded_kv, scores
-from tests.support.oracle import random_ids
+from tests.support.oracle import assert_greedy_matches, random_ids
 from tests.support.thread_world import parallel_llm
 from tokenloom import LLM, Config, ConfigError
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.worker.fp8 import check_device, check_widths
+from tokenloom.engine.worker.kv_port import Piece
 
 SMALL = {"device": "cpu", "kv_cache_tokens": 256, "max_batch_size": 8}
 PROMPTS = [random_ids(length, length) for length in (1, 2, 5, 9, 17, 30)]
@@ -28,10 +31,28 @@ def compressed(inputs=FLOAT8 | {"strategy": "token", "dynamic": True}, **weights
     return top | {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
 
 
+def with_attention():
+    """A group for attention has no weights."""
+    config, scheme = compressed(), FLOAT8 | {"strategy": "tensor"}
+    config["config_groups"]["group_1"] = {"weights": None, "input_activations": scheme}
+    return config
+
+
+def of_attention(names, value):
+    return {f"model.layers.{n}.self_attn.{name}": value.clone() for n in (0, 1) for name in names}
+
+
+ZERO_POINTS = of_attention([f"{x}_zero_point" for x in "qkv"], torch.zeros(1).to(fp8.E4M3))
+MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+WIDENED = {"hf_overrides": {"quantization_config": None}}
 LAYOUTS = {
     "fp8": (PLAIN, {"by_channel": False}),
     "fp8, as transformers names it": (PLAIN, {"by_channel": False, "ending": "_scale_inv"}),
     "compressed-tensors": (compressed(), {"by_channel": True}),
+    "compressed-tensors, with attention": (
+        with_attention() | {"format": "mixed-precision"},
+        {"by_channel": True, "more": ZERO_POINTS},
+    ),
     "fbgemm_fp8": (
         {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
         {"by_channel": True, "kept": ("self_attn", "layers.0.")},
@@ -51,11 +72,78 @@ def test_a_checkpoint_runs_with_its_own_values_and_scales(tiny, tmp_path, layout
     (config, options), folder = LAYOUTS[layout], tmp_path / "model"
     meant = fp8.write(tiny("qwen3"), folder, config, **options)
     if config is None:
-        described = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
-        (folder / "hf_quant_config.json").write_text(json.dumps(described))
+        (folder / "hf_quant_config.json").write_text(json.dumps(MODELOPT))
     with LLM(folder, **SMALL) as llm:
         assert llm.info()["model"]["quantization"] == "fp8"
         assert_runs_as(llm, round_linears(exact_model(tiny("qwen3")), meant))
+
+
+@pytest.mark.parametrize(
+    ("entries", "file"),
+    [
+        ({"compression_config": compressed()}, None),
+        ({"text_config": {"quantization_config": compressed()}}, None),
+        ({"quantization_config": {"quant_library": "modelopt", "quant_algo": "FP8"}}, None),
+        ({"quantization_config": {"producer": {"name": "modelopt"}, "quant_algo": "FP8"}}, None),
+        ({}, MODELOPT),
+    ],
+)
+def test_fp8_is_found_wherever_tools_name_it_unless_overridden(tiny, tmp_path, entries, file):
+    shutil.copy(tiny("qwen3") / "config.json", tmp_path)
+    checkpoints.edit_json(tmp_path / "config.json", **entries)
+    if file:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(file))
+    assert Checkpoint.open(Config(tmp_path)).config.quantization == "fp8"
+    assert Checkpoint.open(Config(tmp_path, **WIDENED)).config.quantization is None
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}},
+        {"quant_method": "modelopt", "quantization": {"kv_cache_quant_algo": "FP8"}},
+    ],
+)
+def test_a_checkpoint_may_have_kv_scales_and_no_fp8_weight(tiny, tmp_path, config):
+    more = of_attention(["k_scale", "v_scale"], torch.tensor(0.003))
+    fp8.write(tiny("qwen3"), tmp_path / "model", config, False, kept=["proj"], more=more)
+    with LLM(tmp_path / "model", kv_cache_dtype="fp8", **SMALL) as llm, rounded_kv((0.003, 0.003)):
+        assert llm.info()["model"]["quantization"] is None
+        assert_runs_as(llm, exact_model(tiny("qwen3")))
+
+
+def test_keys_are_stored_alike_however_the_layers_are_staged(tiny, tmp_path):
+    """KV moves between worlds as bytes. ModelOpt raises most scales to 1, but not all."""
+    more, stored = {"model.layers.1.self_attn.k_proj.k_scale": torch.tensor(1.5)}, []
+    fp8.write(tiny("qwen3"), tmp_path / "model", PLAIN, by_channel=False, more=more)
+    for pp in 1, 2:
+        with parallel_llm(
+            tmp_path / "model", 1, pp, kv_cache_tokens=64, kv_cache_dtype="fp8"
+        ) as llm:
+            llm.generate(random_ids(16, 0), max_tokens=1)
+            first = llm.workers[0]
+            block = int(first.runner.kv.host_tables[0].max())
+            stored.append(first.kv_port.read(Piece(0, range(1), range(2), [block])))
+    np.testing.assert_array_equal(*stored)
+
+
+def test_what_cannot_run_in_fp8_can_be_widened(tiny, tmp_path):
+    """Experts without FP8 inputs: as the model, as its draft and as new weights."""
+    folder = tmp_path / "model"
+    meant = fp8.write(tiny("qwen3-moe"), folder, compressed(inputs=None), by_channel=True)
+    plain = fp8.write_as_meant(tiny("qwen3-moe"), tmp_path / "plain", meant)
+    with pytest.raises(ConfigError, match=r"cannot go with experts.*null in hf_overrides"):
+        LLM(folder, **SMALL)
+    with LLM(folder, **WIDENED, **SMALL) as llm:
+        assert_greedy_matches(
+            plain, llm.generate(PROMPTS[4], max_tokens=4, **GREEDY | {"logprobs": 2})
+        )
+    drafts = {"method": "draft_model", "model": folder, "adaptive": False}
+    with LLM(tiny("qwen3-moe"), speculation=drafts, **SMALL) as llm:
+        llm.update_weights(folder)
+        result = llm.generate(PROMPTS[4], max_tokens=12, **GREEDY | {"logprobs": 2})
+    assert_greedy_matches(plain, result)
+    assert result.aux.accepted_tokens == result.aux.drafted_tokens > 0
 
 
 def test_ranks_take_their_own_rows_of_the_scales(tiny, tmp_path):
@@ -108,6 +196,8 @@ def test_an_fp8_checkpoint_can_replace_a_running_models_weights(tiny, tmp_path, 
         (PLAIN | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         ({"quant_method": "awq"}, "quant_method is 'awq'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
+        ({"quant_method": "modelopt"}, "quant_algo is None"),
+        (compressed(num_bits=4) | {"format": "mixed-precision"}, "weights.num_bits is 4"),
         (compressed(strategy="block"), "group_0.weights.strategy is 'block'"),
         (compressed(type="int"), "group_0.weights.type is 'int'"),
         (compressed(inputs=None), "no input_activations.*set quantization to 'fp8'"),

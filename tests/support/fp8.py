@@ -112,3 +112,10 @@ def write(model, folder, config, by_channel, kept=(), ending="_scale", more=None
     save_file(tensors | (more or {}), folder / "model.safetensors")
     edit_json(folder / "config.json", quantization_config=config)
     return meant
+
+
+def write_as_meant(model, folder, meant):
+    """A copy of a model with what `write` gave in place of its own weights."""
+    path = shutil.copytree(model, folder) / "model.safetensors"
+    save_file(load_file(path) | meant, path)
+    return folder

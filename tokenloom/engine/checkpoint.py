@@ -11,7 +11,7 @@ from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models import read_spec
 from tokenloom.engine.models.overrides import Overridden
 from tokenloom.engine.models.spec import ModelSpec
-from tokenloom.engine.quantization import check_quantization
+from tokenloom.engine.quantization import HOW_TO_WIDEN, has_fp8_weights
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _WHOLE, _SHARDS = "model.safetensors", "model[-_]*.safetensors"
@@ -28,13 +28,16 @@ class Checkpoint:
     quantized: bool = False  # it stores weights in FP8
 
     @classmethod
-    def open(cls, config: Config) -> "Checkpoint":
+    def open(cls, config: Config, converted: bool = False) -> "Checkpoint":
+        """`converted`: its weights will take the form that `config` asks for, not their own."""
         folder = find_folder(config.model, config.revision, _SMALL_FILES)
         described = Overridden(read_json(folder / "config.json"), config.hf_overrides or {})
-        if quantization := _take_quantization(described, folder):
-            check_quantization(quantization, rounds_inputs=config.quantization == "fp8")
+        quantization, spec = _find_quantization(described, folder), read_spec(described)
+        # With experts it is refused below, for a reason that no setting changes.
+        any_inputs = converted or bool(config.quantization or spec.experts)
+        quantized = bool(quantization) and has_fp8_weights(quantization, any_inputs)
+        if quantized and not converted:
             config = replace(config, quantization="fp8")
-        spec = read_spec(described)
         _check_settings(config, spec)
         path = folder / "generation_config.json"
         generation = read_json(path) if path.exists() else dict(described)
@@ -42,7 +45,7 @@ class Checkpoint:
             if generation.get(name) is None or name in described.overridden:
                 generation[name] = described.get(name)
         described.check_all_read()
-        return cls(config, folder, spec, generation, bool(quantization))
+        return cls(config, folder, spec, generation, quantized)
 
     def tokenizer_folder(self) -> Path:
         name = self.config.tokenizer
@@ -68,12 +71,17 @@ class Checkpoint:
         return safetensors_in(find_folder(self.config.model, self.config.revision, names))
 
 
-def _take_quantization(described: Overridden, folder: Path) -> Any:
-    given, path = described.get("quantization_config"), folder / "hf_quant_config.json"
-    described.pop("quantization_config", None)  # it is no part of the architecture
-    if not given and path.exists():  # where ModelOpt has long written it
-        return read_json(path) | {"quant_method": "modelopt"}
-    return given
+def _find_quantization(described: Overridden, folder: Path) -> Any:
+    """From wherever tools write it. An override, even null, is the last word."""
+    name, entries = "quantization_config", dict(described)
+    if (given := described.get(name)) or name in described.overridden:
+        return given
+    if isinstance(text := entries.get("text_config"), dict) and text.get(name):
+        return text[name]
+    if isinstance(old := entries.get("compression_config"), dict) and "quant_method" in old:
+        return old
+    path = folder / "hf_quant_config.json"
+    return read_json(path) | {"quant_method": "modelopt"} if path.exists() else None
 
 
 def _check_settings(config: Config, spec: ModelSpec) -> None:
@@ -91,7 +99,8 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
     if config.quantization and spec.experts:
         raise ConfigError(
             "quantization 'fp8' and FP8 checkpoints cannot go with experts, whose kernels take 16 "
-            "bits: give 16-bit weights without quantization; kv_cache_dtype 'fp8' does work"
+            f"bits: leave quantization out and, to widen an FP8 checkpoint, {HOW_TO_WIDEN}; "
+            "kv_cache_dtype 'fp8' does work"
         )
     if config.kv_cache_dtype == "fp8" and spec.head_dim % 16:
         raise ConfigError(

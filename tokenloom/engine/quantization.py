@@ -4,38 +4,52 @@ from typing import Any
 
 from tokenloom.engine.errors import ConfigError, quoted
 
-_WAY_OUT = "Only FP8 weights with a scale for each tensor or each output channel load"
+HOW_TO_WIDEN = "set quantization_config to null in hf_overrides"
 
 
-def check_quantization(described: Any, rounds_inputs: bool) -> None:
-    """`rounds_inputs`: the user has asked for FP8 activations, whatever the checkpoint says."""
+def has_fp8_weights(described: Any, any_inputs: bool) -> bool:
+    """Otherwise they are not quantized, as where only the KV cache was calibrated.
+
+    `any_inputs`: also take weights that were not meant for FP8 activations.
+    """
     top = _mapping("quantization_config", described)
+    if "quant_algo" in top:  # some versions of ModelOpt name no method
+        top = {"quant_method": "modelopt"} | top
     method = _require(top, "quant_method", "fp8", "compressed-tensors", "fbgemm_fp8", "modelopt")
+    if method == "compressed-tensors":
+        return _compressed_tensors(top, any_inputs)
     if method == "fp8":
         _require(top, "weight_block_size", None)
         _require(top, "fmt", "e4m3", None)
     elif method == "modelopt":
         inner = _mapping("quantization", top.get("quantization", top))
+        of_kv = inner.get("kv_cache_quant_algo") or inner.get("kv_cache_scheme")
+        if of_kv and inner.get("quant_algo") is None:
+            return False
         _require(inner, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
-    elif method == "compressed-tensors":
-        _check_compressed_tensors(top, rounds_inputs)
+    return True
 
 
-def _check_compressed_tensors(top: dict[str, Any], rounds_inputs: bool) -> None:
-    _require(top, "format", "float-quantized", "naive-quantized")
+def _compressed_tensors(top: dict[str, Any], any_inputs: bool) -> bool:
     _require(top, "transform_config", None, {})
     _require(_mapping("sparsity_config", top.get("sparsity_config") or {}), "format", "dense", None)
-    for name, given in _mapping("config_groups", top.get("config_groups")).items():
-        group = _mapping(name, given)
+    groups = _mapping("config_groups", top.get("config_groups", {}))
+    # The others hold only ranges of activations, such as attention's.
+    weighted = [name for name, group in groups.items() if _mapping(name, group).get("weights")]
+    for name in weighted:
+        group = groups[name]
         _require(group, "output_activations", None, at=f"{name}.")
-        _check_scheme(f"{name}.weights", group.get("weights"), "channel")
+        _check_scheme(f"{name}.weights", group["weights"], "channel")
+        _require(top, "format", "float-quantized", "naive-quantized", "mixed-precision")
         if (inputs := group.get("input_activations")) is not None:
             _check_scheme(f"{name}.input_activations", inputs, "token")
-        elif not rounds_inputs:
+        elif not any_inputs:
             raise ConfigError(
                 f"quantization_config: {name} has no input_activations, but FP8 layers round "
-                "their inputs too; set quantization to 'fp8' to run it so"
+                "their inputs too; set quantization to 'fp8' to run it so, or "
+                f"{HOW_TO_WIDEN} to run it in 16 bits"
             )
+    return bool(weighted)
 
 
 def _check_scheme(name: str, given: Any, by_row: str) -> None:
@@ -50,8 +64,9 @@ def _require(entries: dict[str, Any], name: str, *supported: object, at: str = "
     if (value := entries.get(name)) not in supported:
         options = " or ".join(repr(option) for option in supported if option) or "none"
         raise ConfigError(
-            f"quantization_config: {at}{name} is {quoted(value)}, and must be {options}. "
-            f"{_WAY_OUT}; or give the 16-bit checkpoint, with quantization='fp8'"
+            f"quantization_config: {at}{name} is {quoted(value)}, and must be {options}. Only FP8 "
+            "weights with a scale for each tensor or each output channel load: give the model's "
+            "16-bit checkpoint, which quantization 'fp8' can convert unless it has experts"
         )
     return value
 

@@ -151,7 +151,8 @@ class DraftModel(Drafter):
     def _load(self, bench: Bench, speculation: Speculation) -> ModelSpec:
         tools, limits = bench.tools, bench.limits
         checkpoint = Checkpoint.open(
-            Config(speculation.model, revision=speculation.revision, tp=tools.world.tp)
+            Config(speculation.model, revision=speculation.revision, tp=tools.world.tp),
+            converted=True,
         )
         spec = checkpoint.spec
         if spec.encoder or isinstance(spec, VisionSpec):
@@ -174,5 +175,5 @@ class DraftModel(Drafter):
         if limits.device.type == "cuda":
             torch.cuda.synchronize()  # other streams now write to memory that this one has reused
         stored.load(weights)
-        self.weight_bytes = sum(parameter.nbytes for _, parameter in weights.pieces)
+        self.weight_bytes = weights.nbytes
         return spec

@@ -10,13 +10,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom.engine.errors import ConfigError
-from tokenloom.engine.models.scales import STORED_FP8, StoredScales
+from tokenloom.engine.models.scales import StoredScales
 from tokenloom.engine.models.spec import Names
 from tokenloom.engine.models.stacked_experts import unstack_experts
 from tokenloom.kernels.cpu.fp8 import quantize, widen
 from tokenloom.kernels.data import FP8, Scaled
 from tokenloom.parallel.layers import Piece, Weights
 
+_STORED_FP8 = "F8_E4M3"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _CONVERTED_AT_ONCE = 1 << 23  # values, which pass through float32 on the device
 
@@ -36,10 +37,10 @@ class StoredWeights:
         for alias, name in names.aliases:
             if alias in self._stored:
                 self._stored.setdefault(name, self._stored.pop(alias))
-        self._zeros, self.scales = names.zeros, StoredScales(self._stored)
+        self._zeros, self.scales = names.zeros, StoredScales(self._stored, self.in_fp8(), names)
 
-    def in_fp8(self, name: str) -> bool:
-        return name in self._stored and self._stored[name].get_dtype() == STORED_FP8
+    def in_fp8(self) -> set[str]:
+        return {name for name, one in self._stored.items() if one.get_dtype() == _STORED_FP8}
 
     def ties(self, embedding: str, head: str) -> bool:
         """Whether just one of the two is stored. It then stands under the embedding's name."""
@@ -70,10 +71,10 @@ class StoredWeights:
                 raise ConfigError(
                     f"{name} has the shape {shape}, but config.json implies {expected}"
                 )
-            if dtype == STORED_FP8:
+            if dtype == _STORED_FP8:
                 self.scales.check(piece)
             elif dtype not in _FLOATS:
-                known = ", ".join((STORED_FP8, *_FLOATS))
+                known = ", ".join((_STORED_FP8, *_FLOATS))
                 raise ConfigError(f"{name} is stored as {dtype}; only {known} load")
 
     def load(self, weights: Weights) -> None:

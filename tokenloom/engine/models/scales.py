@@ -6,34 +6,36 @@ import torch
 from torch import Tensor
 
 from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models.spec import Names
 from tokenloom.parallel.layers import Piece
 
-STORED_FP8 = "F8_E4M3"
 _OF_WEIGHTS = ("_scale", "_scale_inv")  # after the weight's name; both multiply it
 _OF_KEYS = (".k_scale", ".k_proj.output_scale", ".kv_scale")
 _OF_VALUES = (".v_scale", ".v_proj.output_scale", ".kv_scale")
 # Calibrated ranges of activations. Each token's own range is measured in their place.
 _CALIBRATED = (
     ".input_scale", ".input_scale_ub", ".activation_scale", ".output_scale", ".q_scale",
-    ".prob_scale",
+    ".prob_scale", ".q_zero_point", ".k_zero_point", ".v_zero_point",
 )  # fmt: skip
 
 
 class StoredScales:
-    def __init__(self, stored: dict[str, Any]) -> None:
+    def __init__(self, stored: dict[str, Any], in_fp8: set[str], names: Names) -> None:
         """It takes them out of `stored`, safetensors' lazy slices by name."""
         self._of_weights = {
             name: stored.pop(name + ending)
-            for name in [name for name, one in stored.items() if one.get_dtype() == STORED_FP8]
+            for name in in_fp8
             for ending in _OF_WEIGHTS
             if name + ending in stored
         }
-        others = [name for name in stored if name.endswith((*_OF_KEYS, *_OF_VALUES, *_CALIBRATED))]
-        self._others = {name: stored.pop(name) for name in others}
-
-    def __bool__(self) -> bool:
-        """Whether any weight has them."""
-        return bool(self._of_weights)
+        of_kv, decoder = (*_OF_KEYS, *_OF_VALUES), names.layer.partition("{")[0]
+        self._of_kv = {
+            name: one
+            for name, one in stored.items()
+            if name.startswith(decoder) and name.endswith(of_kv)
+        }
+        for name in [name for name in stored if name.endswith((*of_kv, *_CALIBRATED))]:
+            del stored[name]
 
     def check(self, piece: Piece) -> None:
         if piece.name not in self._of_weights:
@@ -51,19 +53,28 @@ class StoredScales:
         return scales.expand(piece.shape[0])[piece.part[0].start : piece.part[0].stop]
 
     def of_kv(self, layers: list[str]) -> Tensor | None:
-        """[layers, (keys, values)], by what the layers' names begin with. None if all are 1."""
-        found = [[self._one(at, endings) for endings in (_OF_KEYS, _OF_VALUES)] for at in layers]
-        scales = torch.tensor(found, dtype=torch.float32)
-        return None if (scales == 1).all() else scales
+        """[layers, (keys, values)], by what the layers' names begin with.
 
-    def _one(self, layer: str, endings: tuple[str, ...]) -> float:
-        for name, stored in self._others.items():
-            if name.startswith(layer) and name.endswith(endings):
-                scale = stored[...].float().flatten()
-                if len(scale) != 1 or not 0 < scale < torch.inf:
-                    raise ConfigError(
-                        f"{name} must be one positive number for kv_cache_dtype 'fp8', not "
-                        f"{scale[:4].tolist()}; leave kv_cache_dtype at 'auto'"
-                    )
-                return float(scale)
-        return 1.0
+        None if all are 1, those of other stages too: keys are then stored in another basis, which
+        must not depend on `pp`, since KV moves between worlds.
+        """
+        given = {name: _one_number(name, stored) for name, stored in self._of_kv.items()}
+        if all(scale == 1 for scale in given.values()):
+            return None
+
+        def find(layer: str, endings: tuple[str, ...]) -> float:
+            own = (name for name in given if name.startswith(layer) and name.endswith(endings))
+            return given.get(next(own, ""), 1.0)
+
+        found = [[find(layer, _OF_KEYS), find(layer, _OF_VALUES)] for layer in layers]
+        return torch.tensor(found, dtype=torch.float32)
+
+
+def _one_number(name: str, stored: Any) -> float:
+    scale = stored[...].float().flatten()
+    if len(scale) != 1 or not 0 < scale < torch.inf:
+        raise ConfigError(
+            f"{name} must be one positive number for kv_cache_dtype 'fp8', not "
+            f"{scale[:4].tolist()}; leave kv_cache_dtype at 'auto'"
+        )
+    return float(scale)

@@ -8,6 +8,7 @@ import torch
 from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models.loader import StoredWeights
+from tokenloom.engine.quantization import HOW_TO_WIDEN
 from tokenloom.parallel.layers import Weights
 
 logger = logging.getLogger(__name__)
@@ -25,22 +26,23 @@ def check_device(checkpoint: Checkpoint, device: torch.device) -> None:
         if (capability := torch.cuda.get_device_capability(device)) >= (8, 9):
             return
         found = f"the {torch.cuda.get_device_name(device)} has {capability[0]}.{capability[1]}"
+    way_out = f"{HOW_TO_WIDEN} to run it in 16 bits" if checkpoint.quantized else "go without it"
     raise ConfigError(
         f"{use} needs a GPU of compute capability 8.9 or more, such as an L4 or an H100, and "
-        f"{found}; go without it, or set device to 'cpu' to emulate its rounding slowly"
+        f"{found}; {way_out}, or set device to 'cpu' to emulate its rounding slowly"
     )
 
 
 def chosen_weights(checkpoint: Checkpoint, stored: StoredWeights) -> Callable[[str], bool]:
     """A layer that an FP8 checkpoint's author left in 16 bits stays so."""
-    if checkpoint.quantized and not stored.scales:
+    if not checkpoint.quantized:
+        return lambda name: checkpoint.config.quantization == "fp8"
+    if not (names := stored.in_fp8()):
         raise ConfigError(
-            "quantization_config names FP8, but no weight is stored as F8_E4M3 with a scale: set "
-            "it to null in hf_overrides, and quantization to 'fp8'"
+            "quantization_config names FP8, but no weight is stored as F8_E4M3: "
+            f"{HOW_TO_WIDEN}, and quantization to 'fp8'"
         )
-    if checkpoint.quantized:
-        return stored.in_fp8
-    return lambda name: checkpoint.config.quantization == "fp8"
+    return names.__contains__
 
 
 def check_widths(weights: Weights) -> None:

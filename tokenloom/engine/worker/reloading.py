@@ -41,8 +41,9 @@ class Reloader:
         if not folder.is_dir():
             raise ConfigError(f"{quoted(path)} is not a folder on every worker's node")
         if (folder / "config.json").exists():
-            new = Checkpoint.open(replace(config, model=path, revision=None)).spec
-            if changed := [k for k, v in vars(new).items() if v != vars(spec)[k] and k != "dtype"]:
+            new = Checkpoint.open(replace(config, model=path, revision=None), converted=True).spec
+            old = vars(spec) | {"dtype": new.dtype}
+            if changed := [name for name, value in vars(new).items() if value != old.get(name)]:
                 raise ConfigError(f"its config.json gives another {' and '.join(changed)}")
         stored = StoredWeights(safetensors_in(folder), spec.names)
         if spec.tied:
