@@ -104,7 +104,9 @@ def test_on_the_triton_kernels_in_the_interpreter(tiny, monkeypatch):
         checked(llm, tiny("bart"), "bart", [1, 3], max_tokens=1, returns=["encoder_output"])
 
 
-@pytest.mark.parametrize(("family", "method"), [("t5", "ngram"), ("bart", "lookahead")])
+@pytest.mark.parametrize(
+    ("family", "method"), [("t5", "ngram"), ("bart", "lookahead"), ("whisper", "lookahead")]
+)
 def test_drafts_change_no_token(tiny, family, method):
     with LLM(tiny(family), **SMALL, speculation={"method": method, "adaptive": False}) as llm:
         results = checked(llm, tiny(family), family, [3, 150], max_tokens=48)

@@ -1,4 +1,4 @@
-"""Scripts for torchrun: python -m tests.support.ranks SCRIPT FOLDER ARGUMENTS_AS_JSON."""
+"""Scripts for torchrun: python -m tests.support.ranks SCRIPT FOLDER, which holds `arguments`."""
 
 import json
 import os
@@ -23,10 +23,11 @@ ENDLESS = {"max_tokens": 150, "ignore_eos": True}
 def torchrun(ranks, script, *arguments):
     """What the script returned on each rank."""
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "arguments").write_text(json.dumps(arguments, default=str))
         command = [
             sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}",
             "--master-addr=127.0.0.1", f"--master-port={free_port()}",
-            "-m", __name__, script.__name__, folder, json.dumps(arguments, default=str),
+            "-m", __name__, script.__name__, folder,
         ]  # fmt: skip
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-6000:]
@@ -85,6 +86,25 @@ def mixtures(model, worlds, settings, seed, count):
     for tp, pp in worlds:
         with LLM(model, tp=tp, pp=pp, **settings) as llm:
             found.append([essence(result) for result in llm.generate(mixture(seed, count))])
+    return found
+
+
+def in_turn(llm, requests):
+    """One at a time, so that no step depends on when a request arrives."""
+    results = [llm.generate(request) for request in requests]
+    return {
+        "results": [essence(result) for result in results],
+        "accepted_tokens": sum(result.aux.accepted_tokens for result in results),
+        "host_reused_blocks": llm.stats()["kv"]["host_reused_blocks"],
+    }
+
+
+def engines(runs, worlds):
+    found = {name: [] for name in runs}
+    for name, (model, settings, requests) in runs.items():
+        for tp, pp in worlds:
+            with LLM(model, tp=tp, pp=pp, **settings) as llm:
+                found[name].append(in_turn(llm, requests))
     return found
 
 
@@ -170,5 +190,5 @@ if __name__ == "__main__":
     # NCCL lets ranks share a card only if it takes them for different machines.
     if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
         os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
-    returned = globals()[sys.argv[1]](*json.loads(sys.argv[3]))
+    returned = globals()[sys.argv[1]](*json.loads((FOLDER / "arguments").read_text()))
     (FOLDER / str(RANK)).write_text(json.dumps(returned))
