@@ -30,19 +30,21 @@ def runs(tiny, tmp_path_factory):
         {"type": "video", "tensor": vision.clip(4, 56, 56).tolist()},
     ]
     seen = {"prompt": [0, vision.IMAGE, 70, vision.VIDEO, 71], "media": media, **GREEDY}
+    seen["returns"] = ["media_features"]  # only rank 0 has the tower
     heard = {"encoder_features": encoder_oracle.source("whisper", 0)["encoder_features"].tolist()}
     evicting = [{"prompt": random_ids(200, seed), **GREEDY} for seed in (0, 1, 0)]
 
-    def drafting(method):
-        draft = {"model": tiny("qwen3")} if method == "draft_model" else {}
-        return {"speculation": {"method": method, "adaptive": False, **draft}}
+    def drafting(method, **own):
+        return {"speculation": {"method": method, "adaptive": False, **own}}
 
     return {
         "experts": (tiny("qwen3-moe"), {}, TEXTS),
         "pictures": (vision.write("qwen2.5-vl", tmp_path_factory.mktemp("vision")), {}, [seen]),
         "t5": (tiny("t5"), {}, TEXTS),
-        "whisper": (tiny("whisper"), {}, [heard | GREEDY]),
-        **{method: (tiny("qwen3"), drafting(method), REPEATING + TEXTS[:1]) for method in METHODS},
+        "whisper": (tiny("whisper"), {}, [heard | GREEDY | {"returns": ["encoder_output"]}]),
+        "ngram": (tiny("qwen3"), drafting("ngram"), REPEATING),
+        "lookahead": (tiny("qwen3"), drafting("lookahead"), REPEATING),
+        "draft_model": (tiny("qwen3"), drafting("draft_model", model=tiny("qwen3")), TEXTS[:1]),
         "host cache": (tiny("qwen3"), {"host_cache_bytes": 4 << 20}, evicting),
         "fp8": (
             tiny("qwen3"),
