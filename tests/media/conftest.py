@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 
 from tests.support import vision
+from tests.support.fetch_models import WHISPER
 from tokenloom import LLM
 
 SETTINGS = {
@@ -29,3 +30,9 @@ def seeing(folder):
     """An engine for that name, whose chunks end inside the pictures."""
     with ExitStack() as stack:
         yield cache(lambda name: stack.enter_context(LLM(folder(name), **SETTINGS)))
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    with LLM(WHISPER, dtype="float32", kv_cache_tokens=8192) as llm:
+        yield llm

@@ -24,18 +24,12 @@ from tests.support.offline_gateway import offline_gateway, store_in_memory
 from tests.support.recordings import sound_file
 from tests.support.scripted import END, in_a_loop, model, serving
 from tests.support.vision import data_url, user
-from tokenloom import LLM, RequestError
+from tokenloom import RequestError
 from tokenloom.rayapp.http.subtitles import subtitles
 
 CLIP = Path(__file__).parents[1] / "support/speech.flac"
 ROUTE = "/v1/audio/transcriptions"
 hub = pytest.mark.hub
-
-
-@pytest.fixture(scope="module")
-def whisper():
-    with LLM(WHISPER, dtype="float32", kv_cache_tokens=8192) as llm:
-        yield llm
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +154,7 @@ async def test_what_a_transcription_cannot_do_is_refused_by_name(whisper):
     async with bridged(whisper) as server:
         for name, value in {
             "language": "xx", "response_format": "diarized_json", "temperature": "warm", "n": "2",
-            "timestamp_granularities[]": "word", "include[]": "logprobs", "langauge": "en",
+            "timestamp_granularities[]": "word", "include[]": "speakers", "langauge": "en",
             "chunking_strategy[type]": "server_vad", "stream": "maybe", "model": "other",
         }.items():  # fmt: skip
             reply = await server.http.post(ROUTE, data={name: value}, files=file)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from tokenloom.engine.errors import RequestError, quoted
+from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frames import Cancel, Command, Query, Report, Updates
 from tokenloom.engine.generation import Generation, Listener
 from tokenloom.engine.intake import Intake, Ticket
+from tokenloom.engine.intake.groups import duplicate
 from tokenloom.engine.request_log import log_ending
 from tokenloom.engine.sample import Sample
 from tokenloom.engine.text.tokenizer import Tokenizer
@@ -26,8 +27,13 @@ class Frontend:
         self._generations: dict[str, Generation] = {}
         self._answers: dict[int, Future[Any]] = {}
         self._query_numbers = itertools.count()
-        self._most_live = intake.most_live
+        self._most_live, self._groups = intake.most_live, intake.groups
         self._next_key = 0
+
+    @property
+    def live(self) -> int:
+        """Sequences that run or wait."""
+        return len(self._samples)
 
     def start(self, tickets: list[Ticket], on_news: Listener) -> list[Generation]:
         """All of them, or none. `on_news` hears of each new token and each ending."""
@@ -48,11 +54,11 @@ class Frontend:
 
     def refusals(self, tickets: dict[int, Ticket]) -> dict[int, RequestError]:
         """An error for each whose id is live or that of one before it, or that finds no room."""
-        errors, seen, live = {}, set(), len(self._samples)
+        errors, seen, live = {}, set(), self.live
         for index, ticket in tickets.items():
-            if ticket.request_id in seen or ticket.request_id in self._generations:
-                message = f"a request with the id {quoted(ticket.request_id)} is still running"
-                errors[index] = RequestError("duplicate_request_id", "request_id", message)
+            own, callers = ticket.request_id, ticket.job.request_id
+            if own in seen or own in self._groups.cancels or callers in self._generations:
+                errors[index] = duplicate(callers)
             elif self._most_live is not None and live + ticket.job.samples > self._most_live:
                 message = (
                     f"{live} sequences are running or queued, and max_batch_size and max_queued "
@@ -60,15 +66,21 @@ class Frontend:
                 )
                 errors[index] = RequestError("overloaded", None, message)
             else:
-                seen.add(ticket.request_id)
+                seen.add(own)
                 live += ticket.job.samples
         return errors
 
     def keys(self, request_id: str) -> list[int]:
+        if request_id in self._groups.cancels:
+            jobs = {key: sample.generation.ticket.job for key, sample in self._samples.items()}
+            return [key for key, job in jobs.items() if job.request_id == request_id]
         generation = self._generations.get(request_id)
         return [sample.key for sample in generation.samples] if generation else []
 
     def cancel(self, request_id: str) -> bool:
+        if cancel_group := self._groups.cancels.get(request_id):
+            cancel_group()
+            return True
         generation = self._generations.get(request_id)
         return generation is not None and self.abandon(generation)
 

@@ -19,7 +19,7 @@ def log_ending(generation: Generation) -> None:
     reasons, first = [sample.finish_reason for sample in samples], samples[0].report
     whole = all(reason in ("stop", "length") for reason in reasons)
     line = {
-        "request_id": ticket.request_id,
+        "request_id": ticket.job.request_id,
         "client_id": ticket.request.client_id,
         "state": State.FINISHED if whole else State.STOPPED,
         "finish_reasons": reasons,

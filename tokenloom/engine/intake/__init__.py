@@ -20,6 +20,7 @@ from tokenloom.engine.intake.cache_use import cache_use
 from tokenloom.engine.intake.conflicts import check_conflicts
 from tokenloom.engine.intake.drafts import Drafts
 from tokenloom.engine.intake.encoder_prompts import EncoderPrompts
+from tokenloom.engine.intake.groups import Groups
 from tokenloom.engine.intake.media import Media, returned_features
 from tokenloom.engine.intake.model_tokens import ModelTokens
 from tokenloom.engine.intake.prompts import Prompt, Prompts
@@ -37,7 +38,7 @@ class Ticket:
     """A request that is sure to run."""
 
     request: Request
-    request_id: str
+    request_id: str  # its job has that of its group, if it is in one
     job: Job  # without its key yet
     layout: Layout | None = None  # None: the output is plain text
     preparation: Preparation | None = None
@@ -63,7 +64,7 @@ class Ticket:
 
 
 class Intake:
-    """Holds nothing of any request, so any thread may call it."""
+    """Making a ticket changes nothing here, so any thread may do it."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, info: WorkerInfo) -> None:
         self._config, self._spec, self.info = checkpoint.config, checkpoint.spec, info
@@ -76,6 +77,7 @@ class Intake:
         self.prompts = prompts(checkpoint, tokenizer, info)
         self.adapters = Library(checkpoint.config, checkpoint.spec, info.dtype)
         self.media = Media(checkpoint, tokenizer, info, self.prompts)
+        self.groups = Groups()
         self._samplings = Samplings(checkpoint, tokenizer, info)
         self._drafts = Drafts(checkpoint.config, info)
         self._grammars = Grammars(tokenizer, info.vocab_size, self.end_ids)
@@ -90,6 +92,7 @@ class Intake:
         if abs(request.priority) > (most := self._config.max_priority):
             raise invalid("priority", request.priority, f"from {-most} to {most}, by max_priority")
         request_id, stops = request.request_id or secrets.token_hex(16), self._stops(request)
+        callers_id = self.groups.callers_id(request_id)
         request, prompt = self.media.prompt(request)
         sampling = self._samplings.of(request, prompt, stops)
         max_length = room.max_length(request, prompt, sampling, info, self._pinned)
@@ -102,7 +105,7 @@ class Intake:
                 answer := room.answer_bytes(prompt, sampling, outputs, info, features)
             )
         drafts = self._drafts.of(request, sampling, max_length - len(prompt.tokens))
-        preparation = self._preparation(request, request_id, prompt, sampling)
+        preparation = self._preparation(request, callers_id, prompt, sampling)
         lease = self.adapters.lease(request.lora, request.cache_salt) if request.lora else None
         sampling.adapter = lease.digest if lease else None
         job = Job(
@@ -116,9 +119,9 @@ class Intake:
             streamed=(streamed or bool(request.stop)) and not sampling.beams,
             arrival=arrival,
             min_length=len(prompt.tokens) + request.min_tokens,
-            cache_use=cache_use(request, request_id, prompt, sampling, info),
+            cache_use=cache_use(request, callers_id, prompt, sampling, info),
             counted=not request.warmup,
-            request_id=request_id,
+            request_id=callers_id,
             priority=request.priority,
             timeout=request.timeout,
             scores_only=request.scores_only,

@@ -70,14 +70,18 @@ class Speech:
                 return id_
         raise invalid("language", name, "an ISO 639-1 code that the model knows, such as 'en'")
 
-    def opening(self, language: int, hint: str, timed: bool, context: int) -> list[int]:
-        """The decoder's prompt. Of the hint it keeps the end, and leaves half of the context."""
-        tokens = [self.token("startoftranscript")]
+    def opening(
+        self, language: int, hint: str, timed: bool, context: int, kept: int | None
+    ) -> list[int]:
+        """The decoder's prompt, with the hint's last `kept` tokens: at most half of the context."""
+        tokens, most = [self.token("startoftranscript")], context // 2 - 1
+        if (kept := most if kept is None or kept == -1 else kept) > most:
+            raise invalid("truncate_prompt_tokens", kept, f"at most {most}, or -1 for that many")
         if self.multilingual:
             tokens += [language, self.token("transcribe")]
         if hint := hint[-_MAX_HINT_CHARACTERS:].strip():
             pieces = f" {hint}".replace("<|", "<\0|").split("\0")  # a special token stays text
-            earlier = self._tokenizer.encode(pieces, False)[-(context // 2 - 1) :]
+            earlier = self._tokenizer.encode(pieces, False)[-kept:]
             tokens = [self.token("startofprev"), *earlier, *tokens]
         return tokens if timed else [*tokens, self.token("notimestamps")]
 

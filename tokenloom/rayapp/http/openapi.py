@@ -8,7 +8,7 @@ from tokenloom.engine.request import Request
 from tokenloom.engine.results import Output, Result
 from tokenloom.engine.text.chat import PART_TYPES
 from tokenloom.engine.text.structured import KINDS
-from tokenloom.rayapp.http import admin, transcriptions
+from tokenloom.rayapp.http import admin, transcription_form
 from tokenloom.rayapp.http.embeddings import ENCODINGS, MAX_INPUTS, REQUEST_FIELDS
 from tokenloom.rayapp.http.parsing import NO_EFFECT, ONLY_IF_IDLE, ONLY_NATIVE
 from tokenloom.rayapp.http.schemas import field_schemas, list_of, or_null, record, ref, schema_of
@@ -100,10 +100,10 @@ def _operations() -> Json:
 
 def _transcriptions() -> Json:
     fields = field_schemas(Request)
-    optional = {name: fields[name] for name in transcriptions.REQUEST_FIELDS}
+    optional = {name: fields[name] for name in transcription_form.REQUEST_FIELDS}
     optional |= dict.fromkeys(("model", "language", "prompt"), _TEXT)
     optional |= dict.fromkeys(("stream", "return_token_ids"), _FLAG)
-    optional["response_format"] = {"enum": list(transcriptions.FORMATS)}
+    optional["response_format"] = {"enum": list(transcription_form.FORMATS)}
     form = record({"file": _TEXT | {"format": "binary"}}, optional)
     body = {"required": True, "content": {"multipart/form-data": {"schema": form}}}
     replies = _responses({JSON: "Transcript", EVENTS: "Transcript", "text/plain": "PlainText"})

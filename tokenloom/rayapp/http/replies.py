@@ -92,11 +92,7 @@ class Reply(ABC):
         return entries
 
     def _name(self, token: int) -> str:
-        raw = self._token_bytes(token)
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        return _name_of(self._token_bytes(token))
 
     @abstractmethod
     def _content(self, output: Output) -> Json: ...
@@ -252,11 +248,18 @@ class ChatReply(Reply):
         }
 
     def _entry(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._name(token),
-            "logprob": logprob,
-            "bytes": list(self._token_bytes(token)),
-        }
+        return token_entry(self._token_bytes(token), logprob)
+
+
+def token_entry(raw: bytes, logprob: float) -> Json:
+    return {"token": _name_of(raw), "logprob": logprob, "bytes": list(raw)}
+
+
+def _name_of(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
 def _by_token(output: Output) -> list[tuple[int, Any, Any]]:

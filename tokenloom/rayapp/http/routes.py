@@ -55,7 +55,7 @@ def build_model_app(engine: EngineClient) -> FastAPI:
 
     @app.post(transcriptions.ROUTE)
     async def transcribe(http: Request) -> Response:
-        return transcriptions.TranscriptionResponse(engine, await http.body(), http.headers)
+        return await transcriptions.transcribe(engine, await http.body(), http.headers)
 
     @app.post("/generate")
     async def native(http: Request) -> Response:

@@ -1,7 +1,7 @@
 """Transcribes a recording of any length: it is cut at pauses, and the parts run side by side."""
 
 import re
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,14 +12,16 @@ from tokenloom.engine.frames import Floats
 from tokenloom.engine.media.sounds import cuts
 from tokenloom.engine.media.speech import Speech
 from tokenloom.engine.request import Request
-from tokenloom.engine.results import Result
+from tokenloom.engine.results import Output, Result
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.responses import failure_of
+from tokenloom.rayapp.http.transcription_form import Transcription
 
 _AT_ONCE = 16  # parts, so that a long recording leaves room for others
 _SILENT = 1e-4  # below this the model would make words up
 _SHORTEST_SECONDS = 4  # no speech in so little fills the context, so the model is in a loop
-_OF_EVERY_REQUEST = ("priority", "timeout", "cache_salt", "client_id")
+_OF_EVERY_REQUEST = ("priority", "warmup", "cache_salt", "client_id")
+_OF_THE_CALL = ("request_id", "timeout", "truncate_prompt_tokens", "draft_tokens")
 
 
 @dataclass
@@ -28,36 +30,64 @@ class Part:
     end: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Any] = field(default_factory=list)
+    tops: list[Any] = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
+    met_a_stop: bool = False  # of the caller's, which ends the whole transcript
 
     @property
     def size(self) -> int:
         return self.end - self.start
 
-
-def parts_of(samples: Floats, whole: Part, rate: int, longest: int) -> list[Part]:
-    """Those that are not silent."""
-    bounds = [whole.start + at for at in cuts(samples[whole.start : whole.end], rate, longest)]
-    return [Part(*ends) for ends in pairwise(bounds) if abs(samples[slice(*ends)]).max() > _SILENT]
+    def add(self, output: Output) -> None:
+        self.tokens += output.token_ids
+        self.logprobs += output.logprobs or ()
+        self.tops += output.top_logprobs or ()
+        self.text += output.text
+        self.finish_reason, self.met_a_stop = output.finish_reason, output.stop_reason is not None
 
 
 class Transcriber:
-    """`fields` are those of each part's request."""
+    """Call `parts` and `open`, and then `whole` or `deltas`. `new_id` names each request."""
 
     def __init__(
-        self, engine: EngineClient, speech: Speech, samples: Floats, fields: dict[str, Any]
+        self,
+        engine: EngineClient,
+        speech: Speech,
+        samples: Floats,
+        call: Transcription,
+        new_id: Callable[[], str],
     ) -> None:
-        self._engine, self._speech, self._samples, self._fields = engine, speech, samples, fields
+        self._engine, self._speech, self._samples = engine, speech, samples
+        self._call, self._new_id = call, new_id
+        self.seconds = len(samples) / speech.rate
+        self._fields = {k: v for k, v in vars(call.request).items() if k not in _OF_THE_CALL}
+        if call.format == "verbose_json":
+            self._fields.setdefault("logprobs", 0)
 
-    async def language(self, parts: list[Part]) -> int:
-        """The likeliest at the start."""
-        known = list(self._speech.languages)
-        if not (parts and len(known) > 1):
-            return self._speech.language("en")
-        start = [self._speech.token("startoftranscript")]
-        (result,) = await self._probe(parts[:1], start, max_tokens=1, allowed_token_ids=known)
-        return result.outputs[0].token_ids[0]
+    def parts(self) -> list[Part]:
+        """Slow enough to belong on a thread."""
+        whole, speech = Part(0, len(self._samples)), self._speech
+        if not self._call.request.structured_outputs:
+            return self._cut(whole, speech.window)
+        if whole.size > speech.window:
+            message = (
+                f"structured_outputs cannot span parts, so it takes {speech.window / speech.rate:g}"
+                f" s, and the recording has {self.seconds:g}; cut it"
+            )
+            raise RequestError("conflict", "structured_outputs", message)
+        return [whole]  # even if silent: no text at all would break the grammar
+
+    async def open(self, parts: list[Part]) -> None:
+        """Settles the language, and how each part's decoder starts."""
+        speech, call = self._speech, self._call
+        language = speech.language(call.language) if call.language else await self._detect(parts)
+        self.language = speech.languages[language][1]
+        context, kept = self._engine.intake.info.max_model_len, call.request.truncate_prompt_tokens
+        self._opening = speech.opening(language, call.hint, call.timed, context, kept)
+        self._start = parts[0].start if parts else 0
+        if call.timed:
+            self._fields["logits_processor"] = speech.timestamp_rules(len(self._opening))
 
     async def silences(self, parts: list[Part]) -> list[float]:
         """The model's log-probability that each holds no speech."""
@@ -66,21 +96,63 @@ class Transcriber:
         results = await self._probe(parts, prompt, max_tokens=0, prompt_logprobs=0)
         return [(result.prompt_logprobs or [])[1] or 0.0 for result in results]
 
-    async def whole(self, parts: list[Part], opening: list[int]) -> list[Part]:
+    async def whole(self, parts: list[Part]) -> list[Part]:
         """What the model leaves over of a part, or cannot fit into its context, goes again."""
-        done = []
+        done: list[Part] = []
         while parts:
-            async for _ in self.deltas(parts, opening):
+            async for _ in self.deltas(parts):
                 pass
+            if parts[-1].met_a_stop:
+                done = [part for part in done if part.start < parts[-1].start]
             again = []
             for part in parts:
                 if self.overflowed(part):
-                    again += parts_of(self._samples, part, self._speech.rate, part.size * 2 // 3)
+                    again += self._cut(part, part.size * 2 // 3)
                 else:
                     done.append(part)
-                    again += self._split_off_the_rest(part)
+                    again += self._split_off_the_rest(part) if self._call.timed else []
             parts = again
         return sorted(done, key=lambda part: part.start)
+
+    def overflowed(self, part: Part) -> bool:
+        request, is_long = self._call.request, part.size > _SHORTEST_SECONDS * self._speech.rate
+        if request.max_tokens is not None or request.ignore_eos or request.structured_outputs:
+            return False
+        return part.finish_reason == "length" and is_long
+
+    async def deltas(self, parts: list[Part]) -> AsyncGenerator[str, None]:
+        """Fills the parts in, and gives their text in order. Those after a stop leave the list."""
+        head = told = 0
+        results = self._run(parts, self._request_for, streamed=True)
+        async with aclosing(results):
+            async for index, result in results:
+                parts[index].add(*result.outputs)
+                while head < len(parts):
+                    yield (part := parts[head]).text[told:]
+                    if part.met_a_stop:
+                        del parts[head + 1 :]
+                        return
+                    if part.finish_reason is None:
+                        told = len(part.text)
+                        break
+                    head, told = head + 1, 0
+
+    def _request_for(self, part: Part) -> Request:
+        drafts = self._call.request.draft_tokens if part.start == self._start else None
+        return self._request(part, self._opening, self._fields | {"draft_tokens": drafts})
+
+    def _request(self, part: Part, prompt: list[int], fields: dict[str, Any]) -> Request:
+        media = [{"tensor": self._samples[part.start : part.end]}]
+        return Request(prompt, media=media, request_id=self._new_id(), **fields)
+
+    def _cut(self, whole: Part, longest: int) -> list[Part]:
+        """Into those parts that are not silent."""
+        samples = self._samples[whole.start : whole.end]
+        return [
+            Part(whole.start + start, whole.start + end)
+            for start, end in pairwise(cuts(samples, self._speech.rate, longest))
+            if abs(samples[start:end]).max() > _SILENT
+        ]
 
     def _split_off_the_rest(self, part: Part) -> list[Part]:
         count, samples = self._speech.unfinished(part.tokens) or (0, 0)
@@ -88,42 +160,31 @@ class Transcriber:
             return []
         rest = Part(part.start + samples, part.end)
         part.tokens, part.end = part.tokens[:count], rest.start
-        return parts_of(self._samples, rest, self._speech.rate, rest.size)
+        return self._cut(rest, rest.size)
 
-    def overflowed(self, part: Part) -> bool:
-        is_long = part.size > _SHORTEST_SECONDS * self._speech.rate
-        return part.finish_reason == "length" and is_long and "max_tokens" not in self._fields
-
-    async def deltas(self, parts: list[Part], opening: list[int]) -> AsyncGenerator[str, None]:
-        """Fills the parts in, and gives their text in order, as it comes."""
-        head = told = 0
-        async with aclosing(self._run(parts, opening, self._fields, streamed=True)) as results:
-            async for index, result in results:
-                part, (output,) = parts[index], result.outputs
-                part.tokens += output.token_ids
-                part.logprobs += output.logprobs or ()
-                part.text, part.finish_reason = part.text + output.text, output.finish_reason
-                while head < len(parts):
-                    yield parts[head].text[told:]
-                    if parts[head].finish_reason is None:
-                        told = len(parts[head].text)
-                        break
-                    head, told = head + 1, 0
+    async def _detect(self, parts: list[Part]) -> int:
+        """The likeliest language at the start."""
+        known = list(self._speech.languages)
+        if not (parts and len(known) > 1):
+            return self._speech.language("en")
+        start = [self._speech.token("startoftranscript")]
+        (result,) = await self._probe(parts[:1], start, max_tokens=1, allowed_token_ids=known)
+        return result.outputs[0].token_ids[0]
 
     async def _probe(self, parts: list[Part], prompt: list[int], **fields: Any) -> list[Result]:
-        shared = {k: v for k, v in self._fields.items() if k in _OF_EVERY_REQUEST}
-        results = self._run(parts, prompt, shared | fields | {"temperature": 0}, streamed=False)
+        fields |= {k: v for k, v in self._fields.items() if k in _OF_EVERY_REQUEST}
+        fields["temperature"] = 0
+        results = self._run(parts, lambda part: self._request(part, prompt, fields), streamed=False)
         found = {index: result async for index, result in results}
         return [found[index] for index in range(len(parts))]
 
     async def _run(
-        self, parts: Sequence[Part], prompt: list[int], fields: dict[str, Any], streamed: bool
+        self, parts: list[Part], request_for: Callable[[Part], Request], streamed: bool
     ) -> AsyncGenerator[tuple[int, Result], None]:
-        for first in range(0, len(parts), _AT_ONCE):
-            requests = [
-                Request(prompt, media=[{"tensor": self._samples[part.start : part.end]}], **fields)
-                for part in parts[first : first + _AT_ONCE]
-            ]
+        most = self._engine.intake.most_live  # more would be refused even on an idle server
+        count = min(_AT_ONCE, most // self._call.request.beam_width or 1) if most else _AT_ONCE
+        for first in range(0, len(parts), count):
+            requests = [request_for(part) for part in parts[first : first + count]]
             try:
                 async with self._engine.run_all(requests, streamed) as results:
                     async for position, result in results:
