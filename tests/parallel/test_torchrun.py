@@ -20,7 +20,7 @@ WORLDS = {2: [(2, 1), (1, 2)], 3: [(3, 1), (1, 3)], 4: [(2, 2)]}
 @pytest.mark.parametrize(
     "size", [*(pytest.param(size, marks=pytest.mark.slow) for size in (2, 3)), 4]
 )
-def test_every_rank_gets_the_tokens_of_one_rank_through_pauses_and_cancels(tiny, size):
+def test_every_rank_gets_the_tokens_of_one_rank_through_pauses_cancels_and_refusals(tiny, size):
     with LLM(tiny("deep"), **SMALL) as llm:
         expected = ranks.crowd(llm)
         late = llm.generate("Hi", seed=1, max_tokens=4).outputs[0].token_ids
@@ -30,6 +30,7 @@ def test_every_rank_gets_the_tokens_of_one_rank_through_pauses_and_cancels(tiny,
             assert (found["tokens"], found["late"]) == (expected["tokens"], late)
             np.testing.assert_allclose(found["logprobs"], expected["logprobs"], atol=1e-3)
             assert found["pauses"] > 0 and found["iteration"] > 24
+            assert found["queue"] == [None] * 3 + ["overloaded"] * 3 + ["FINISHED"]
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -69,7 +70,26 @@ def crowds(model, worlds, settings):
                 time.sleep(0.5)
             found[-1]["late"] = llm.generate("Hi", seed=1, max_tokens=4).outputs[0].token_ids
             found[-1]["iteration"] = llm.stats()["iteration"]
+        with LLM(model, tp=tp, pp=pp, **settings | {"max_batch_size": 2, "max_queued": 1}) as llm:
+            found[-1]["queue"] = overfilled(llm)
     return found
+
+
+def overfilled(llm):
+    """With room for three. Only rank 0 makes its last requests while the three are still live."""
+    results = llm.generate([[5]] * 4, max_tokens=2, return_errors=True)
+    codes = [result.error and result.error.code for result in results]
+    with nullcontext() if RANK else llm._engine.lock:  # which keeps all news from rank 0's script
+        three = llm.submit([5], n=3, max_tokens=2)
+        if RANK:
+            three.result()
+        for call in llm.submit, llm.stream:
+            try:
+                call([5], max_tokens=2)
+            except RequestError as error:
+                codes.append(error.code)
+    three.result()
+    return [*codes, llm.generate([5], n=3, max_tokens=2).state]
 
 
 def batches(model, worlds, settings, prompts):

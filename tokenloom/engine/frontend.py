@@ -22,6 +22,7 @@ class Frontend:
         self, tokenizer: Tokenizer, intake: Intake, send: Callable[[list[Command]], None]
     ) -> None:
         self.failure: RequestError | None = None
+        self.agreed_live: int | None = None  # in place of `live`, where ranks must refuse alike
         self._tokenizer, self._info, self._send = tokenizer, intake.info, send
         self._samples: dict[int, Sample] = {}
         self._generations: dict[str, Generation] = {}
@@ -54,7 +55,7 @@ class Frontend:
 
     def refusals(self, tickets: dict[int, Ticket]) -> dict[int, RequestError]:
         """An error for each whose id is live or that of one before it, or that finds no room."""
-        errors, seen, live = {}, set(), self.live
+        errors, seen, live = {}, set(), self.live if self.agreed_live is None else self.agreed_live
         for index, ticket in tickets.items():
             own, callers = ticket.request_id, ticket.job.request_id
             if own in seen or own in self._groups.cancels or callers in self._generations:

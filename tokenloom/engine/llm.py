@@ -104,16 +104,16 @@ class LLM(Controls):
                 else:
                     future.set_result(result)
 
-        with engine.lock:
-            engine.frontend.start([ticket], deliver)
+        with engine.admitting() as frontend:
+            frontend.start([ticket], deliver)
         return future
 
     def stream(self, request: RequestLike | None = None, /, **fields: Any) -> Iterator[Result]:
         """Results that hold only what is new. Dropping or closing the iterator ends the request."""
         engine, news = self._engine, threading.Event()
         ticket = engine.ticket(as_request(request, fields), True)
-        with engine.lock:
-            (generation,) = engine.frontend.start([ticket], lambda _: news.set())
+        with engine.admitting() as frontend:
+            (generation,) = frontend.start([ticket], lambda _: news.set())
 
         def deltas() -> Iterator[Any]:
             try:
@@ -149,8 +149,7 @@ class LLM(Controls):
         self.close()
 
     def _ask(self, name: str, *arguments: Any) -> Future[Any]:
-        with self._engine.lock:
-            return self._engine.frontend.ask(name, *arguments)
+        return self._engine.ask(name, *arguments)
 
     def _ask_of(self, request_id: str, name: str, *arguments: Any) -> Future[Any]:
         with self._engine.lock:
@@ -189,11 +188,11 @@ class LLM(Controls):
                     all_done.set()
 
         try:
-            with engine.lock:
-                refusals = engine.frontend.refusals(tickets) if return_errors else {}
+            with engine.admitting() as frontend:
+                refusals = frontend.refusals(tickets) if return_errors else {}
                 for index, refusal in refusals.items():
                     results[index] = refused(tickets.pop(index).request, refusal)
-                started = engine.frontend.start(list(tickets.values()), collect)
+                started = frontend.start(list(tickets.values()), collect)
                 live.update(zip(started, tickets, strict=True))
                 del started  # so that each is freed when it ends
             if tickets:
@@ -213,10 +212,6 @@ def _start(config: Config) -> "LocalEngine":
     size, launched = config.world_size, os.environ.get("WORLD_SIZE")
     if size == 1 and config.step_timeout is not None:
         raise ConfigError("step_timeout needs build_app, or several ranks: this one runs the steps")
-    if size > 1 and config.max_queued is not None:
-        raise ConfigError(
-            "max_queued cannot apply under torchrun: ranks would refuse other requests"
-        )
     if size > 1 and (launched != str(size) or not {"RANK", "MASTER_ADDR"} <= os.environ.keys()):
         raise ConfigError(
             f"tp={config.tp} and pp={config.pp} need {size} processes, and there "

@@ -4,7 +4,9 @@ import gc
 import logging
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -56,7 +58,7 @@ class LocalEngine:
             raise
         self._built.set_result(True)
         try:
-            self.intake.adapters.open(self.deliver, self._ask, checkpoint.config.world_size > 1)
+            self.intake.adapters.open(self.deliver, self.ask, checkpoint.config.world_size > 1)
         except BaseException:
             self.close(failing=True)
             raise
@@ -68,8 +70,16 @@ class LocalEngine:
         ticket = self.intake.ticket(request, streamed)
         if ticket.preparation is not None:
             ticket.job.sampling.preparation = self.deliver(ticket.preparation)
-            ticket = ticket.with_features(self._ask)
+            ticket = ticket.with_features(self.ask)
         return ticket
+
+    @contextmanager
+    def admitting(self) -> Iterator[Frontend]:
+        """Holds the lock, for one call of the front end's `start`."""
+        live = self._agreed_live()
+        with self.lock:
+            self.frontend.agreed_live = live
+            yield self.frontend
 
     def deliver(self, preparation: Preparation) -> int:
         number, parcel = self._courier.parcel(preparation)
@@ -90,15 +100,20 @@ class LocalEngine:
                 commands += more
         except Empty:
             return commands
-        return None
+        if commands:  # they came before the close, and other ranks may be waiting to hear of them
+            self._inbox.put(None)
+        return commands or None
 
     def send(self, updates: Updates) -> None:
         with self.lock:
             self.frontend.dispatch(updates)
 
-    def _ask(self, name: str, *arguments: Any) -> Future[Any]:
+    def ask(self, name: str, *arguments: Any) -> Future[Any]:
         with self.lock:
             return self.frontend.ask(name, *arguments)
+
+    def _agreed_live(self) -> int | None:
+        return None
 
     def _prepare(self, number: int, preparation: Preparation) -> None:
         self._preparations.add(number, preparation)

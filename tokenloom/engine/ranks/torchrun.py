@@ -21,6 +21,7 @@ from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frames import (
     CODEC,
+    Answer,
     Command,
     Job,
     Mirrored,
@@ -43,7 +44,7 @@ from tokenloom.parallel.sockets import Address, Listener
 from tokenloom.parallel.world import WorldConfig
 
 logger = logging.getLogger(__name__)
-_GONE, _PREPARED = object(), "prepared"
+_GONE, _PREPARED, _LIVE = object(), "prepared", "live"
 _GLANCE_SECONDS = 0.02
 _PARTING_SECONDS = 5  # a worker that is stuck in a collective is left behind
 
@@ -102,6 +103,13 @@ class Leader(_RankEngine):
     _scheduler: Scheduler
     _asked: list[Command]  # by followers, under negative numbers
 
+    def _agreed_live(self) -> int | None:
+        """Ranks hear of endings at different times, so all go by this one's count."""
+        if self.intake.most_live is None:
+            return None
+        self._inbox.put([Query(_LIVE, [live := self.frontend.live])])
+        return live
+
     def receive(self, timeout: float | None) -> list[Command] | None:
         self._ranks.glance(self._scheduler.busy)
         commands = super().receive(_GLANCE_SECONDS if timeout is None else timeout)
@@ -110,11 +118,16 @@ class Leader(_RankEngine):
             self._ranks.send(Parting(), self._followers)
         if not self._open or self._hurried:
             return None
-        for job in commands or ():
-            if isinstance(job, Job):
-                self._ranks.send(Mirrored(job.key, fingerprint(job)), self._followers)
-        asked, self._asked = self._asked, []
-        return (commands or []) + asked
+        own, asked, self._asked = [], self._asked, []
+        for command in commands or ():
+            if isinstance(command, Query) and command.name == _LIVE:
+                answer = Answer(0, _LIVE, *command.arguments)
+                self._ranks.send(Updates([], [], [], [], [answer]), self._followers)
+                continue
+            if isinstance(command, Job):
+                self._ranks.send(Mirrored(command.key, fingerprint(command)), self._followers)
+            own.append(command)
+        return own + asked
 
     def send(self, updates: Updates) -> None:
         answers = updates.answers
@@ -172,6 +185,10 @@ class Leader(_RankEngine):
 
 
 class Follower(_RankEngine):
+    def _agreed_live(self) -> int | None:
+        """It waits until rank 0's script has come as far."""
+        return None if self.intake.most_live is None else int(self.ask(_LIVE).result())
+
     def _serve(self, checkpoint: Checkpoint) -> None:
         rank = self._rank = _Rank(checkpoint, self._inbox)
         self._preparations = rank.preparations
