@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.support.servers import COMMAND, eventually
-from tokenloom import LLM
+from tokenloom import LLM, RequestError
 from tokenloom.cli import main, request_file
 from tokenloom.cli.result_file import ResultFile
 from tokenloom.cli.window import BATCHES_IN_FLIGHT
@@ -345,3 +345,27 @@ def test_a_killed_run_resumes(run, llm, source, target):
     assert run(*FILES, "--resume").status == 0
     assert target.read_bytes().startswith(before)
     assert_answers(rows(target), requests, llm)
+
+
+def test_a_line_waits_for_room_in_a_short_queue(run, llm, source, target, monkeypatch):
+    requests = [request | {"n": 1 + at % 2} for at, request in enumerate(numbered(9))]
+    source.write_text(jsonl([*requests, {"prompt": "a", "n": 3}]))
+    with LLM(llm.config, max_batch_size=2, max_queued=0) as short:
+        send, refused = short._engine.send, threading.Event()
+
+        def submit(request, **defaults):
+            try:
+                return short.submit(request, **defaults)
+            except RequestError:
+                refused.set()
+                raise
+
+        def send_late(updates):  # no request ends until the queue has been full
+            assert not updates.reports or refused.wait(60)
+            send(updates)
+
+        monkeypatch.setattr(short._engine, "send", send_late)
+        run(*FILES, engine=SimpleNamespace(submit=submit, stats=short.stats))
+    *found, too_wide = rows(target)
+    assert_answers(found, requests, llm)
+    assert too_wide["error"]["code"] == "overloaded"

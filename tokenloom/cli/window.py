@@ -49,13 +49,24 @@ class Window:
         try:
             fields = line.fields()
             self._enter(line, fields.get("request_id"))
-            future = self._llm.submit(fields, **self._defaults)
+            future = self._submit(fields)
         except RequestError as error:
             self._enter(line, None)
             self._ended.put((line, refused(fields, error)))
         else:
             # ResultFuture's own method would start a thread for each, and this cannot block.
             Future.add_done_callback(future, lambda done: self._ended.put((line, done)))
+
+    def _submit(self, fields: dict[str, Any]) -> Future[Result]:
+        """A full queue or adapter cache is no fault of this line, unless it is alone."""
+        while True:
+            count = len(self._unwritten)  # with this line
+            try:
+                return self._llm.submit(fields, **self._defaults)
+            except RequestError as error:
+                if error.code != "overloaded" or count == 1:
+                    raise
+            self._wait_until(lambda: len(self._unwritten) < count)  # noqa: B023
 
     def _enter(self, line: Line, request_id: object) -> None:
         if request_id is not None:  # the engine refuses a live id, and luck must not decide a row
