@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.checkpoints import edit_json
 from tests.support.thread_world import parallel_llm
@@ -90,3 +91,23 @@ def test_a_processors_whole_numbers_may_have_a_point(folder, tiny, tmp_path):
     expected = Speech.of(checkpoint, tokenizer).features(samples)
     (checkpoint.folder / path.name).write_text('{"hop_length": 160.0, "sampling_rate": 16e3}')
     np.testing.assert_array_equal(Speech.of(checkpoint, tokenizer).features(samples), expected)
+
+
+def test_a_last_turn_with_a_picture_can_be_continued_under_a_reasoning_parser(folder, settings):
+    with LLM(folder("qwen2-vl"), reasoning_parser="qwen3", **settings) as llm:
+        for begun, reasons in ("It is", False), ("<think>It is", True):
+            messages = user(image_part(MOTH), begun)
+            result = llm.generate(messages=messages, continue_final_message=True, **GREEDY)
+            assert (result.outputs[0].reasoning is not None) == reasons
+
+
+def test_lists_of_tensors_that_numpy_cannot_read_are_refused_by_name(seeing):
+    for rows in [torch.ones(96, dtype=torch.bfloat16)], [torch.ones(96, requires_grad=True)]:
+        for field, fields in {
+            "prompt_table": {"prompt_table": rows},
+            "media[0].tensor": {"media": [{"tensor": rows}]},
+            "lora": {"lora": {"id": 1, "weights": rows, "config": [[1, 0, 1]]}},
+        }.items():
+            with pytest.raises(RequestError) as caught:
+                seeing("qwen2-vl").generate("Hi", **fields)
+            assert caught.value.field == field

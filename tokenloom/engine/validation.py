@@ -2,6 +2,7 @@
 
 import array
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.engine.adapters.tensors import checked_lora
+from tokenloom.engine.arrays import as_array
 from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.request import Request
 from tokenloom.engine.speculation import Lookahead
@@ -77,7 +79,7 @@ def integer(low: int, high: int) -> Check:
     return check
 
 
-def _number(low: float, high: float) -> Check:
+def number(low: float, high: float) -> Check:
     def check(field: str, value: Any) -> float:
         is_number = isinstance(value, float | Real) and not isinstance(value, bool)
         if not (is_number and low <= value <= high):  # false for NaN too
@@ -159,19 +161,15 @@ def _each(check: Check, longest: int | None = None, fewest: int = 0) -> Check:
     return check_all
 
 
-def _floats(field: str, value: Any, axes: int, logits: bool = False) -> NDArray[np.float32]:
+def float_array(field: str, value: Any, axes: int, logits: bool = False) -> NDArray[np.float32]:
     """A copy, since the caller may change theirs while the request waits.
 
     Logits may be minus infinity, which JSON has as text.
     """
-    if hasattr(value, "detach"):  # torch, whose bfloat16 numpy lacks
-        value = value.detach().cpu().float().numpy()
-    try:
-        given = np.asarray(value)
-        if logits and given.dtype.kind == "U":
+    given = as_array(value)
+    if logits and given.dtype.kind == "U":
+        with suppress(ValueError):
             given = np.array(value, np.float32)
-    except ValueError:  # ragged
-        given = np.array(None)
     if given.ndim != axes or given.dtype.kind not in "fiu" or not given.size:
         raise invalid(field, value, f"an array of numbers with {axes} axes")
     if given.size * 4 > MAX_ARRAY_BYTES:
@@ -185,9 +183,9 @@ def _floats(field: str, value: Any, axes: int, logits: bool = False) -> NDArray[
 
 
 def _logit_bias(field: str, value: Any) -> dict[int, float] | NDArray[np.float32]:
-    amount = _number(-MAX_BIAS, MAX_BIAS)
+    amount = number(-MAX_BIAS, MAX_BIAS)
     if not isinstance(value, Mapping):
-        vector = _floats(field, value, 1)
+        vector = float_array(field, value, 1)
         amount(field, float(vector[np.abs(vector).argmax()]))
         return vector
 
@@ -245,11 +243,11 @@ _CHECKS: dict[str, Check] = {
     "structured_outputs": checked_structured_outputs,
     "prefix_name": _tag,
     "position_ids": _each(_id, fewest=1),
-    "prompt_table": lambda field, value: _floats(field, value, 2),
+    "prompt_table": lambda field, value: float_array(field, value, 2),
     "prompt_extra_ids": _each(integer(0, (1 << 64) - 1), fewest=1),
     "lora": checked_lora,
     "encoder_input": _prompt,
-    "encoder_features": lambda field, value: _floats(field, value, 2),
+    "encoder_features": lambda field, value: float_array(field, value, 2),
     "encoder_output_length": _id,
     "media": _list,
     "media_features": _list,
@@ -263,15 +261,15 @@ _CHECKS: dict[str, Check] = {
     "skip_special_tokens": boolean,
     "n": integer(1, MAX_SAMPLES),
     "seed": _int64,
-    "temperature": _number(0, 100),
+    "temperature": number(0, 100),
     "top_k": integer(-1, (1 << 63) - 1),
-    "top_p": _number(0, 1),
-    "min_p": _number(0, 1),
-    "repetition_penalty": _number(0.01, 100),
-    "presence_penalty": _number(-2, 2),
-    "frequency_penalty": _number(-2, 2),
-    "top_p_decay": _number(0, 1),
-    "top_p_min": _number(0, 1),
+    "top_p": number(0, 1),
+    "min_p": number(0, 1),
+    "repetition_penalty": number(0.01, 100),
+    "presence_penalty": number(-2, 2),
+    "frequency_penalty": number(-2, 2),
+    "top_p_decay": number(0, 1),
+    "top_p_min": number(0, 1),
     "top_p_reset_id": _id,
     "logit_bias": _logit_bias,
     "allowed_token_ids": _each(_id, fewest=1),
@@ -280,12 +278,12 @@ _CHECKS: dict[str, Check] = {
     "logits_processor": lambda field, value: value if callable(value) else _tag(field, value),
     "batched_logits_processor": boolean,
     "beam_width": integer(1, MAX_SAMPLES),
-    "length_penalty": _number(-10, 10),
+    "length_penalty": number(-10, 10),
     "early_stopping": _one_of(False, True, "never"),
-    "beam_diversity_rate": _number(-100, 100),
+    "beam_diversity_rate": number(-100, 100),
     "draft_tokens": _each(_id, 1024),
-    "draft_logits": lambda field, value: _floats(field, value, 2, logits=True),
-    "draft_threshold": _number(0, 1),
+    "draft_logits": lambda field, value: float_array(field, value, 2, logits=True),
+    "draft_threshold": number(0, 1),
     "lookahead": _lookahead,
     "logprobs": integer(0, MAX_LOGPROBS),
     "logprobs_mode": _one_of("raw", "processed"),
@@ -295,7 +293,7 @@ _CHECKS: dict[str, Check] = {
     "echo": boolean,
     "pad_id": integer(-(1 << 31), (1 << 31) - 1),
     "priority": _int64,
-    "timeout": _number(0, 30 * 86400),
+    "timeout": number(0, 30 * 86400),
     "keep_cache": boolean,
     "warmup": boolean,
     "cache_salt": _tag,

@@ -17,6 +17,7 @@ from tokenloom.engine.adapters.adapter import (
     linear_shapes,
     qkv_widths,
 )
+from tokenloom.engine.arrays import as_array
 from tokenloom.engine.errors import RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.text.unicode import checked_text
@@ -54,9 +55,7 @@ def checked_lora(field: str, value: Any) -> str | dict[str, Any]:
 
 
 def adapter_of_tensors(weights: Any, config: Any, target: Target) -> Adapter:
-    if hasattr(weights, "detach"):  # torch, whose bfloat16 numpy lacks
-        weights = weights.detach().cpu().float()
-    weights, config = _matrix(weights), _matrix(config.cpu() if hasattr(config, "cpu") else config)
+    weights, config = _matrix(weights), _matrix(config)
     if config.dtype.kind not in "iu" or config.shape[1:] != (3,) or not len(config):
         raise AdapterError("config must be integers of shape [rows, 3]: module, layer and rank")
     if weights.dtype.kind not in "fiu" or len(weights) != len(config):
@@ -66,10 +65,7 @@ def adapter_of_tensors(weights: Any, config: Any, target: Target) -> Adapter:
 
 def _matrix(value: Any) -> NDArray[Any]:
     """Without rows, if it is none."""
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError):  # ragged
-        array = np.array(None)
+    array = as_array(value)
     return array if array.ndim == 2 else np.zeros((0, 0))
 
 

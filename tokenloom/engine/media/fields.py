@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.engine.arrays import as_array
 from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.frames import Floats, Ints
 from tokenloom.engine.text.json_value import checked_object
 from tokenloom.engine.text.unicode import checked_text
-from tokenloom.engine.validation import _floats, _number, integer, token_array
+from tokenloom.engine.validation import float_array, integer, number, token_array
 
 MAX_ITEMS = 256
 MAX_PIXELS = 1 << 27  # of a picture or a frame, as it is stored
@@ -23,7 +24,7 @@ _OF_SIZE = {
     **dict.fromkeys(("min_pixels", "max_pixels"), integer(1, MAX_PIXELS)),
 }
 _OF_TIME = {
-    "fps": _number(0.001, 1000),
+    "fps": number(0.001, 1000),
     **dict.fromkeys(("min_frames", "max_frames"), integer(1, MAX_FRAMES)),
 }
 _PREPROCESS = {"image": _OF_SIZE, "video": _OF_SIZE | _OF_TIME, "audio": {}}
@@ -84,7 +85,7 @@ def checked_item(field: str, value: Any, default_type: str) -> Given:
 
 def checked_features(field: str, value: Any, vocab_size: int, context: int) -> GivenFeatures:
     item = checked_object(field, value, ("type", "features", "positions", "token_ids"))
-    features, positions, ids = _floats(f"{field}.features", item.get("features"), 2), None, None
+    features, positions, ids = float_array(f"{field}.features", item.get("features"), 2), None, None
     if "positions" in item:
         positions = _array(inner := f"{field}.positions", item["positions"])
         if positions.shape != (3, len(features)) or positions.dtype.kind == "f":
@@ -119,12 +120,7 @@ def _type(field: str, kind: Any) -> str:
 
 
 def _array(field: str, value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):  # torch, whose bfloat16 numpy lacks
-        value = (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
-    try:
-        array = np.asarray(value)
-    except ValueError:  # ragged
-        array = np.array(None)
+    array = as_array(value)
     if array.dtype.kind not in "fiu" or not array.ndim or not array.size:
         raise invalid(field, value, "an array of numbers")
     if array.size > MAX_TENSOR_VALUES:

@@ -44,6 +44,8 @@ def _thinking(request: Request, prompt_end: str, parser: str) -> Thinking | None
     prompt_end = prompt_end.rstrip()
     if request.continue_final_message and request.messages:
         begun = request.messages[-1]["content"]
+        if not isinstance(begun, str):  # it has media
+            begun = "".join(part.get("text", "") for part in begun)
         if begun.strip():
             return Thinking.OPEN if begun.rfind(THINK) > begun.rfind(END_THINK) else None
     if prompt_end.endswith(THINK):
