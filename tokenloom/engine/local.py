@@ -67,11 +67,7 @@ class LocalEngine:
 
     def ticket(self, request: Request, streamed: bool) -> Ticket:
         """On the caller's thread, which is also where a grammar is compiled or an adapter read."""
-        ticket = self.intake.ticket(request, streamed)
-        if ticket.preparation is not None:
-            ticket.job.sampling.preparation = self.deliver(ticket.preparation)
-            ticket = ticket.with_features(self.ask)
-        return ticket
+        return self.intake.ticket(request, streamed).delivered(self.deliver, self.ask)
 
     @contextmanager
     def admitting(self) -> Iterator[Frontend]:

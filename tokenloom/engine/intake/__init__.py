@@ -47,6 +47,15 @@ class Ticket:
     lease: Lease | None = None  # on its adapter
     media_features: list[dict[str, Any]] | None = None
 
+    def delivered(
+        self, deliver: Callable[[Preparation], int], ask: Callable[..., Future[Any]]
+    ) -> "Ticket":
+        """Waits until the workers have its preparation, if it has one."""
+        if self.preparation is None:
+            return self
+        self.job.sampling.preparation = deliver(self.preparation)
+        return self.with_features(ask)
+
     def with_features(self, ask: Callable[..., Future[Any]]) -> "Ticket":
         """Once its preparation is delivered. Only the first rank has them."""
         if "media_features" not in self.request.returns or self.preparation is None:
