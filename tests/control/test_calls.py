@@ -2,13 +2,13 @@
 
 import json
 import shutil
-import threading
 
 import numpy as np
 import pytest
 import torch
 
 from tests.support import checkpoints, ranks
+from tests.support.gates import Gate
 from tests.support.oracle import assert_greedy_matches, random_ids, reference
 from tests.support.thread_world import parallel_llm
 from tokenloom import LLM, Config, ConfigError, RequestError, State
@@ -85,28 +85,6 @@ def test_kv_that_comes_back_from_the_host_is_right(tiny, world, monkeypatch):
         assert llm.generate(prompts[0], max_tokens=1).aux.cached_tokens == 0
     for result in results:
         assert_greedy_matches(tiny("deep"), result)
-
-
-class Gate:
-    """A logits processor that stops the engine at its request's third token, until it is opened."""
-
-    def __init__(self):
-        self.reached, self.opened = threading.Event(), threading.Event()
-
-    def __call__(self, request_id, logits, token_ids, client_id):
-        if len(token_ids[0]) == 3:
-            self.reached.set()
-            self.opened.wait()
-
-    def during(self, llm, call):
-        """The call reaches the scheduler while the request is at the gate."""
-        self.reached.wait()
-        ask = llm._ask
-        llm._ask = lambda *query: (ask(*query), self.opened.set())[0]
-        try:
-            return call()
-        finally:
-            del llm._ask
 
 
 def test_a_paused_request_stands_still_and_then_goes_on_as_if_nothing_had_happened(small):

@@ -211,7 +211,7 @@ def test_references_deep_enough_to_overflow_the_compilers_stack_are_refused(kind
 
 
 def test_a_grammar_that_compiles_too_slowly_is_refused(monkeypatch):
-    monkeypatch.setattr("tokenloom.engine.text.grammar.MAX_COMPILE_SECONDS", 0.001)
+    monkeypatch.setattr("tokenloom.engine.text.grammar.MAX_COMPILE_SECONDS", 0)
     with pytest.raises(RequestError, match="to compile"):
         model().job(structured_outputs={"regex": "a?" * 2000})
 

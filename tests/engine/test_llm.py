@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import edit_json
+from tests.support.gates import submit_paused
 from tests.support.oracle import random_ids, reference, reference_logprobs
 from tokenloom import LLM, Request, RequestError, State
 from tokenloom.engine.worker.worker import Worker
@@ -245,6 +246,8 @@ def test_a_crash_ends_every_request_with_an_error_and_later_ones_are_refused(tin
 def test_closing_ends_what_is_left(tiny):
     with LLM(tiny("llama"), kv_cache_tokens=512) as llm:
         futures = [llm.submit("Hi", **LONG) for _ in range(50)]
+        futures.append(submit_paused(llm, "Hi"))
+    assert all(future.done() for future in futures)
     assert futures[-1].result().error.code == "engine_stopped"
     with pytest.raises(RequestError, match="closed"):
         llm.generate("Hi")

@@ -11,6 +11,7 @@ from openai.types import completion_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_params
 
+from tests.support.offline_gateway import until
 from tests.support.scripted import CLOCK, END, HI, TIMER, in_a_loop, model, serving
 from tokenloom.rayapp.http.wire import EVENTS
 
@@ -107,7 +108,7 @@ async def test_a_slow_request_is_prepared_while_another_streams(monkeypatch):
     def slow(request, *rest):
         if request.prompt != "quick":
             threads.append(threading.current_thread())
-            assert release.wait(5)
+            assert release.wait(60)
         return ticket(request, *rest)
 
     monkeypatch.setattr(tiny.intake, "ticket", slow)
@@ -177,12 +178,6 @@ async def test_nothing_runs_and_no_stream_opens_unless_all_is_valid(body, param,
     error = reply.json()["error"]
     assert (reply.status_code, error["param"], server.jobs) == (400, param, [])
     assert says in error["message"]
-
-
-async def until(condition):
-    async with asyncio.timeout(5):
-        while not condition():
-            await asyncio.sleep(0.001)
 
 
 @pytest.mark.parametrize("stream", [False, True])

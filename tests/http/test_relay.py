@@ -175,19 +175,22 @@ async def test_a_replica_that_dies_is_an_error_never_a_short_answer_and_never_a_
     async with offline_gateway("a") as gateway:
         replica = await gateway.add("a", stalls)
         whole = post(gateway, HI)
-        events = post(gateway, HI | {"stream": True})
-        packed = gateway.http.post(
-            "/generate", json=HI | {"stream": True}, headers={"accept": MSGPACK}
-        )
-        packed = asyncio.create_task(packed)
+
+        def opened(path, **headers):
+            asked = gateway.http.build_request(
+                "POST", path, json=HI | {"stream": True}, headers=headers
+            )
+            return gateway.http.send(asked, stream=True)
+
+        events, packed = await opened("/v1/completions"), await opened("/generate", accept=MSGPACK)
         await until(lambda: len(replica.jobs) == 3)
         other = await gateway.add("a", stalls)
         replica.die()
         assert await failure(whole) == (503, "engine_stopped") and not other.jobs
-        *_, last = (await events).text.strip().split("\n\n")
+        *_, last = (await events.aread()).decode().strip().split("\n\n")
         assert json.loads(last.removeprefix("data: "))["error"]["code"] == "engine_stopped"
         with pytest.raises(httpx2.RemoteProtocolError):
-            await packed
+            await packed.aread()
 
 
 @in_a_loop

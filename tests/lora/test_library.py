@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import adapters
 from tests.support.checkpoints import edit_json
+from tests.support.gates import Gate, submit_paused
 from tests.support.thread_world import parallel_llm
 from tokenloom import LLM, ConfigError, Request, RequestError
 from tokenloom.engine.adapters import library
@@ -35,8 +36,9 @@ def refusal(call, *arguments, **fields):
 
 def test_a_running_request_keeps_its_weights_when_the_name_changes_or_goes(engine, shelf, check):
     engine.load_lora("mine", shelf("llama") / "all")
-    first = engine.submit([5, 6], lora="mine", **GREEDY | {"max_tokens": 200})
-    assert engine.pause_request(first.request_id)
+    fields = GREEDY | {"max_tokens": 40, "logits_processor": (gate := Gate())}
+    first = engine.submit([5, 6], lora="mine", **fields)
+    assert gate.during(engine, lambda: engine.pause_request(first.request_id))
     engine.load_lora("mine", str(shelf("llama") / "rs"))
     assert engine.list_loras() == sorted([*adapters.KINDS, "mine"])
     for kind, name in ("rs", "mine"), ("usual", "usual"), ("patterns", "patterns"):
@@ -191,9 +193,7 @@ def test_the_host_cache_evicts_the_idle_and_refuses_when_none_is(tiny, settings,
         return {"id": id_, "weights": given["weights"] * id_, "config": given["config"]}
 
     def held(**fields):
-        future = llm.submit([5], **GREEDY | {"max_tokens": 250}, **fields)
-        assert llm.pause_request(future.request_id)
-        return future
+        return submit_paused(llm, [5], **GREEDY, **fields)
 
     more = {"loras": {"named": copy}, "lora_cache_bytes": 2 * size}
     with parallel_llm(tiny("llama"), 1, 1, **settings, **more) as llm:

@@ -49,12 +49,12 @@ class SlotRig(Rig):
 def test_a_parked_request_holds_up_nobody_and_can_be_cancelled_or_time_out():
     rig = SlotRig(1)
     rig.add(b"a", 40)
-    parked, cancelled, late = rig.add(b"b", 2), rig.add(b"c", 2), rig.add(b"d", 2, timeout=9)
+    parked, cancelled, late = rig.add(b"b", 2), rig.add(b"c", 2), rig.add(b"d", 2, timeout=9000)
     plain, resident = rig.add(None, 2), rig.add(b"a", 2)
     rig.turns(8)
     assert rig.endings.keys() == {plain.key, resident.key}
     rig.scheduler.cancel(cancelled.key)
-    late.arrival -= 10
+    late.arrival -= 9001
     rig.scheduler.roster._deadlines.watch(rig.scheduler.roster.sequences[late.key])
     rig.run()
     reasons = [rig.endings[one.key].finish_reason for one in (parked, cancelled, late)]

@@ -213,6 +213,7 @@ def test_a_preparation_can_be_delivered_again_and_leaves_nothing_behind(seeing):
     preparations.add(number, pickle.loads(pickle.dumps(ticket.preparation)))
     assert_alike(llm._run_tickets({0: ticket}, False)[0], llm.generate(request))
     del ticket
+    llm.stats()  # by its answer, the engine's thread has let go of the last request
     gc.collect()
     assert not preparations.preparers[0].__self__._live
 

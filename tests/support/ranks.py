@@ -46,8 +46,11 @@ def crowd(llm, hidden=96):
     adapter = {"id": 1, "weights": torch.arange(4.0 * hidden).sin().view(2, -1) / 4}
     adapter["config"] = [[1, 0, 1], [4, 4, 1]]
     requests.append(Request(prompts[2], temperature=0, lora=adapter, **common))
-    streams = [llm.stream(prompt, seed=1, **ENDLESS) for prompt in prompts[:4]]
-    futures = [llm.submit(request) for request in requests]
+    # The lock stops a local engine at its first token, so none ends before all have come.
+    with llm._engine.lock if isinstance(llm, LLM) else nullcontext():
+        streams = [llm.stream(prompt, seed=1, **ENDLESS) for prompt in prompts[:4]]
+        futures = [llm.submit(request) for request in requests[:-1]]
+    futures.append(llm.submit(requests[-1]))  # its adapter needs the engine
     for chunks, stream in enumerate(streams, 1):
         for _ in range(chunks):
             next(stream, None)
