@@ -7,10 +7,10 @@ import pickle
 import httpx2
 import pytest
 
-from tests.support.offline_gateway import listening, until
+from tests.support.offline_gateway import until
 from tests.support.scripted import Scheduler, in_a_loop, model
 from tokenloom import ConfigError
-from tokenloom.rayapp.http.access import API_KEY_VARIABLE, KEY_VARIABLE
+from tokenloom.rayapp.http.access import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.http.openapi import openapi_document
 from tokenloom.rayapp.http.routes import build_http_app
@@ -74,7 +74,7 @@ def test_a_door_holds_no_key_and_off_loopback_needs_one(monkeypatch):
         with pytest.raises(ConfigError, match=f"{API_KEY_VARIABLE}.*allow_no_key: all"):
             door.at(host)
     assert door.at(None).public_host is None
-    monkeypatch.setenv(API_KEY_VARIABLE, "api"), monkeypatch.setenv(KEY_VARIABLE, "other")
+    monkeypatch.setenv(API_KEY_VARIABLE, "api"), monkeypatch.setenv(ADMIN_KEY_VARIABLE, "other")
     assert door.at("0.0.0.0").admin_key == door.admin_key  # the API key is the replica's node's
 
 
@@ -139,11 +139,11 @@ async def test_a_client_that_stalls_is_dropped_but_not_one_that_waits_for_the_mo
     async def receive():
         return {"type": "http.request", "body": body}
 
-    async with listening(scheduler.app) as http:
-        patient = asyncio.create_task(http.post("/generate", content=body))
-        await until(lambda: scheduler.live)
-        await scheduler.app(dict(scope), never, never)  # it never sends its body
-        await scheduler.app(dict(scope), receive, never)  # it never reads
-        await until(lambda: len(scheduler.live) == 1)
-        assert len(scheduler.jobs) == 2 and not patient.done()
-        patient.cancel()
+    # Not over a socket, where a slow machine could stall this client's body too.
+    patient = asyncio.create_task(scheduler.http.post("/generate", content=body))
+    await until(lambda: scheduler.live)
+    await scheduler.app(dict(scope), never, never)  # it never sends its body
+    await scheduler.app(dict(scope), receive, never)  # it never reads
+    await until(lambda: len(scheduler.live) == 1)
+    assert len(scheduler.jobs) == 2 and not patient.done()
+    patient.cancel()

@@ -25,7 +25,7 @@ from tokenloom.cli.top import top
 from tokenloom.cli.top_view import Reading, frame
 from tokenloom.engine.controls import CALLS
 from tokenloom.engine.errors import RequestError
-from tokenloom.rayapp.http.access import KEY_VARIABLE, admin_digest
+from tokenloom.rayapp.http.access import ADMIN_KEY_VARIABLE, admin_digest
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.http.routes import build_http_app
 from tokenloom.rayapp.http.wire import JSON, MSGPACK, from_msgpack
@@ -92,7 +92,7 @@ def test_every_call_answers_as_the_openapi_document_says(http, own, tiny, tmp_pa
 
     for name in *CALLS, "cancel":
         own.start_profile()
-        own.generate("Hi", max_tokens=2)
+        own.generate("Hi", max_tokens=2, ignore_eos=True)  # which leaves no step in flight
         item = document["paths"][path := f"/admin/{name}"]
         takes = item["post"]["requestBody"]["content"][JSON]
         body = {"path": str(tiny("llama"))} if name == "update_weights" else takes["example"]
@@ -154,7 +154,7 @@ def test_captured_tensors_come_in_either_format(http, own):
 
 
 def test_the_key_comes_from_the_environment_and_a_bad_one_is_not_quoted(monkeypatch):
-    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    monkeypatch.setenv(ADMIN_KEY_VARIABLE, KEY)
     assert admin_digest(None) == admin_digest(KEY) != admin_digest("other")
     for bad in "", "open sesame", 1234:
         with pytest.raises(ConfigError, match=r"^admin_key must be text of[^\d']*no spaces$"):

@@ -13,7 +13,7 @@ import typer
 
 from tokenloom.cli.settings import ModelArgument, with_settings
 from tokenloom.cli.terminal import note, phase
-from tokenloom.rayapp.http.access import API_KEY_VARIABLE, KEY_VARIABLE
+from tokenloom.rayapp.http.access import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.plan import Plan
 
@@ -24,7 +24,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     admin_key: Annotated[
-        str | None, typer.Option(envvar=KEY_VARIABLE, help="A Bearer token that /admin asks for.")
+        str | None,
+        typer.Option(envvar=ADMIN_KEY_VARIABLE, help="A Bearer token that /admin asks for."),
     ] = None,
     api_key: Annotated[
         str | None,

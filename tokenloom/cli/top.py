@@ -17,7 +17,12 @@ from rich.live import Live
 
 from tokenloom.cli.top_view import Reading, frame
 from tokenloom.engine.errors import ConfigError, RequestError
-from tokenloom.rayapp.http.access import API_KEY_VARIABLE, KEY_VARIABLE, admin_digest, api_digest
+from tokenloom.rayapp.http.access import (
+    ADMIN_KEY_VARIABLE,
+    API_KEY_VARIABLE,
+    admin_digest,
+    api_digest,
+)
 
 _PATIENCE_SECONDS = 10
 
@@ -26,7 +31,8 @@ def top(
     url: Annotated[str, typer.Option(help="A running server.")] = "http://127.0.0.1:8000",
     interval: Annotated[float, typer.Option(help="Seconds between frames.")] = 1.0,
     admin_key: Annotated[
-        str | None, typer.Option(envvar=KEY_VARIABLE, help="To list the requests, if it has one.")
+        str | None,
+        typer.Option(envvar=ADMIN_KEY_VARIABLE, help="To list the requests, if it has one."),
     ] = None,
     api_key: Annotated[str | None, typer.Option(envvar=API_KEY_VARIABLE)] = None,
     model: Annotated[str | None, typer.Option(help="Which, if it serves several.")] = None,

@@ -8,12 +8,12 @@ import re
 
 from tokenloom.engine.errors import ConfigError
 
-KEY_VARIABLE, API_KEY_VARIABLE = "TOKENLOOM_ADMIN_KEY", "TOKENLOOM_API_KEY"
+ADMIN_KEY_VARIABLE, API_KEY_VARIABLE = "TOKENLOOM_ADMIN_KEY", "TOKENLOOM_API_KEY"
 
 
 def admin_digest(key: object) -> bytes | None:
     """Of the key, or else of the environment's."""
-    return _checked_digest("admin_key", KEY_VARIABLE, key)
+    return _checked_digest("admin_key", ADMIN_KEY_VARIABLE, key)
 
 
 def api_digest(key: object) -> bytes | None:

@@ -7,8 +7,8 @@ from typing import Any
 from tokenloom.engine.errors import ConfigError, RequestError
 from tokenloom.rayapp.arguments import Check, among, number, taken, whole
 from tokenloom.rayapp.http.access import (
+    ADMIN_KEY_VARIABLE,
     API_KEY_VARIABLE,
-    KEY_VARIABLE,
     admin_digest,
     api_digest,
     is_loopback,
@@ -30,7 +30,7 @@ _NO_API_KEY = (
 )
 _NO_ADMIN_KEY = (
     f"/admin is closed, since the server is not on loopback and has no admin_key: start it with "
-    f"{KEY_VARIABLE}, or with --allow-no-key all (in build_app, allow_no_key: all)"
+    f"{ADMIN_KEY_VARIABLE}, or with --allow-no-key all (in build_app, allow_no_key: all)"
 )
 
 
