@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import threading
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -221,3 +222,31 @@ def test_the_manual_says_of_each_field_what_a_transcription_does_with_it():
     section = (ROOT / "docs/media.md").read_text().partition("### A request's fields")[2]
     taken, refused = (set(re.findall(r"`(\w+)`", part)) for part in section.split("| Refused |"))
     assert refused & FIELDS == REFUSED.keys() and taken >= FIELDS - REFUSED.keys()
+
+
+@in_a_loop
+async def test_a_processor_and_a_pause_know_every_part_by_the_callers_id(whisper):
+    heard, gate = set(), threading.Event()
+
+    def hear(request_ids, logits, token_ids, client_ids):
+        heard.update(zip(request_ids, client_ids, strict=True))
+        gate.wait(60)
+
+    whisper.set_logits_processors(batched=hear)
+    fields = {"request_id": "mine", "client_id": "7", "batched_logits_processor": True}
+    fields |= {"max_tokens": 9, "ignore_eos": True, "return_token_ids": True}
+    async with bridged(whisper) as server:
+        create, post = server.openai.audio.transcriptions.create, server.http.post
+        call = asyncio.create_task(
+            create(model="tiny", file=LONG, language="en", extra_body=fields)
+        )
+        await until(lambda: heard)
+        pause = asyncio.create_task(post("/admin/pause_request", json={"request_id": "mine"}))
+        await until(lambda: not whisper._engine._inbox.empty())
+        gate.set()
+        assert (await pause).json() is True
+        rows = (await server.http.get("/admin/request_stats")).json()
+        assert [row["request_id"] for row in rows] == ["mine"] * 3
+        assert (await post("/admin/resume_request", json={"request_id": "mine"})).json() is True
+        assert len((await call).token_ids) == 3 * 9
+    assert heard == {("mine", "7")}
