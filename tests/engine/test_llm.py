@@ -253,6 +253,16 @@ def test_closing_ends_what_is_left(tiny):
         llm.generate("Hi")
 
 
+def test_a_cancel_just_before_the_close_still_counts(tiny, held):
+    with LLM(tiny("llama"), kv_cache_tokens=512) as llm:
+        future = llm.submit("Hi", **LONG)
+        held.reached.wait()
+        assert future.cancel()
+        llm._engine._inbox.put(None)  # as `close` does, before it waits
+        held.set()
+    assert future.result().outputs[0].finish_reason == "cancelled"
+
+
 def test_fresh_engines_differ_and_leave_the_callers_random_state_alone(tiny):
     folder, outputs = tiny("llama"), []
     before = random.getstate(), torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()

@@ -249,4 +249,5 @@ async def test_a_processor_and_a_pause_know_every_part_by_the_callers_id(whisper
         assert [row["request_id"] for row in rows] == ["mine"] * 3
         assert (await post("/admin/resume_request", json={"request_id": "mine"})).json() is True
         assert len((await call).token_ids) == 3 * 9
+    whisper.set_logits_processors(batched=None)
     assert heard == {("mine", "7")}
