@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.engine.errors import RequestError
-from tokenloom.engine.frames import WorkerInfo
+from tokenloom.engine.frames import WHOLE, WorkerInfo
 from tokenloom.engine.intake import Ticket
 from tokenloom.engine.prompt_outputs import PromptOutputs
 from tokenloom.engine.results import Aux, Output, Result, State
@@ -64,7 +64,7 @@ class Generation:
             early = early or "encoder_output" not in samples[0].extras
         outputs = [] if early and not done else [new for s in samples if (new := s.take())]
         if done:
-            whole = all(sample.finish_reason in ("stop", "length") for sample in samples)
+            whole = all(sample.finish_reason in WHOLE for sample in samples)
             state = State.FINISHED if whole else State.STOPPED
         prompt, fields = [], {}
         if outputs and not self._begun:

@@ -4,6 +4,7 @@ import json
 import logging
 import time
 
+from tokenloom.engine.frames import WHOLE
 from tokenloom.engine.generation import Generation
 from tokenloom.engine.results import State
 
@@ -17,7 +18,7 @@ def log_ending(generation: Generation) -> None:
         return
     samples = [sample for sample in generation.samples if sample.shown]
     reasons, first = [sample.finish_reason for sample in samples], samples[0].report
-    whole = all(reason in ("stop", "length") for reason in reasons)
+    whole = all(reason in WHOLE for reason in reasons)
     line = {
         "request_id": ticket.job.request_id,
         "client_id": ticket.request.client_id,

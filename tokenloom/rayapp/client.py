@@ -134,10 +134,7 @@ class SocketEngine(asyncio.Protocol):
         ticket = self.intake.ticket(request, streamed, arrival)
         if ticket.answer_bytes and check_size:
             check_size(ticket.answer_bytes)
-        if ticket.preparation is not None:
-            ticket.job.sampling.preparation = self._deliver(ticket.preparation)
-            ticket = ticket.with_features(self.controls._ask)
-        return ticket
+        return ticket.delivered(self._deliver, self.controls._ask)
 
     def _tickets(
         self, requests: Sequence[Request], streamed: bool, arrival: float, check_size: SizeCheck

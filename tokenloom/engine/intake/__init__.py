@@ -54,11 +54,7 @@ class Ticket:
         if self.preparation is None:
             return self
         self.job.sampling.preparation = deliver(self.preparation)
-        return self.with_features(ask)
-
-    def with_features(self, ask: Callable[..., Future[Any]]) -> "Ticket":
-        """Once its preparation is delivered. Only the first rank has them."""
-        if "media_features" not in self.request.returns or self.preparation is None:
+        if "media_features" not in self.request.returns:
             return self
         ranks = ask("on_workers", "media_features", self.job.sampling.preparation).result()
         return replace(self, media_features=returned_features(self.preparation.media, ranks[0]))
