@@ -2,7 +2,7 @@
 
     python benchmarks/cpu.py [MODEL]
 
-128 tokens in and 64 out, prefill included. The two take turns; the figure is the median of three.
+128 tokens in and 64 out, prefill included. The two take turns, and the figure is the median.
 """
 
 import json
@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 from tokenloom import LLM
 
 PROMPT, OUTPUT = 128, 64
+ROUNDS = {1: 15, 16: 3}  # by batch size
 
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
@@ -30,16 +31,19 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
                 torch.tensor(ids), max_new_tokens=OUTPUT, min_new_tokens=OUTPUT, do_sample=False
             ),
         }
-        for batch in 1, 16:
+        for batch, rounds in ROUNDS.items():
             speeds: dict[str, list[float]] = {engine: [] for engine in engines}
-            for _ in range(3):
+            for _ in range(rounds):
                 prompts = [random.choices(range(100, 30000), k=PROMPT) for _ in range(batch)]
                 for engine, generate in engines.items():
                     started = time.perf_counter()
                     generate(prompts)
                     speeds[engine].append(batch * OUTPUT / (time.perf_counter() - started))
             medians = {engine: round(statistics.median(runs), 1) for engine, runs in speeds.items()}
-            print(json.dumps({"batch": batch, **medians}), flush=True)
+            ratios = sorted(
+                round(ours / its, 2) for ours, its in zip(*speeds.values(), strict=True)
+            )
+            print(json.dumps({"batch": batch, **medians, "ratios": ratios}), flush=True)
 
 
 if __name__ == "__main__":
