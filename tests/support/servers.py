@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "tokenloom"]
+# Tests that run in the background, or under nohup, would pass on ignored signals.
+_AS_IN_A_TERMINAL = ["env", "--default-signal=INT,HUP"]
 ROOT = Path(__file__).parents[2]
 SLOW = {name: f"tests.support.servers:{name}" for name in ("slow", "gated")}  # logits_processors
 
@@ -41,7 +43,7 @@ def served(model, *flags, **variables):
     """Gives the process, once it is ready, with its `url` and what it has `printed`."""
     port = free_port()
     process = subprocess.Popen(
-        [*COMMAND, "serve", str(model), "--port", str(port), *flags],
+        [*_AS_IN_A_TERMINAL, *COMMAND, "serve", str(model), "--port", str(port), *flags],
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True,
         env=_users_environment() | variables,
     )  # fmt: skip
