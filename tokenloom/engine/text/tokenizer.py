@@ -15,6 +15,9 @@ from tokenloom.engine.models.vision import VisionSpec
 from tokenloom.engine.text.template import ChatTemplate
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
+# Every thread that encodes keeps its own. The library's 10,000 are no faster on prose, and with
+# ids or hashes in prompts they take megabytes a thread.
+_CACHED_WORDS = 2048
 _NOT_DESCRIBED = (
     "name_or_path",
     "is_local",
@@ -38,6 +41,8 @@ class Tokenizer:
         self._backend = self._wrapper.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        if resize := getattr(self._backend.model, "_resize_cache", None):
+            resize(_CACHED_WORDS)
         self.end_id: int | None = self._wrapper.eos_token_id
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[str, int] = {token.content: id_ for id_, token in added.items()}
