@@ -35,6 +35,7 @@ from tokenloom.kernels.data import (
     Norm,
     Scaled,
     Tokens,
+    Turn,
 )
 from tokenloom.kernels.gpu import TritonKernels, tiling
 
@@ -83,19 +84,21 @@ class Scene:
         if self.count > 1:
             yield "prefill", [tiling.AttentionTile(*tile) for tile in PREFILL_TILES]
             return
-        yield "decode", [tiling.AttentionTile(16, *tile) for tile in DECODE_TILES]
+        if self.rows == 1 and not self.fp8:
+            sizes = product((16, 32, 64), (2, 4, 8))
+            yield "lone", [None, *(tiling.AttentionTile(w, keys, 1, w) for keys, w in sizes)]
+        else:
+            yield "decode", [tiling.AttentionTile(16, *tile) for tile in DECODE_TILES]
         yield "attention_programs", [132, 198, 264, 396, 528, 792, 1056, 2112]
-        if len(self.lengths) == 1:
-            yield "SHORTEST_SPLIT", [32, 64, 128, 256, 1024]
 
     def tiling(self, chosen: dict[str, Any]) -> dict[str, Any]:
         """What to put in place of `tiling.py`'s functions."""
         by_shape = {self.linears[name]: chosen[name] for name in self.linears if name in chosen}
 
         def pick(function: str, kind: type) -> Callable[..., Any]:
-            def choose(hardware: Any, rows: int, *shape: int) -> Any:
-                if shape not in by_shape:
-                    return PICKED[function](hardware, rows, *shape)
+            def choose(hardware: Any, rows: int, *sizes: int) -> Any:
+                if (shape := sizes[:2]) not in by_shape:
+                    return PICKED[function](hardware, rows, *sizes)
                 return by_shape[shape] if isinstance(by_shape[shape], kind) else None
 
             return choose
@@ -128,7 +131,8 @@ class Scene:
             torch.as_tensor(part, dtype=torch.int32, device=DEVICE)
             for part in (places, slots.repeat(counts), [self.rows], table)
         )
-        tokens, rotary = Tokens(places, owners, places, total, places), pool(1)[: 128 << 15].float()
+        tokens = Tokens(places, owners, places, total, places)
+        turn = Turn(pool(1)[: 128 << 15].view(-1, 128).float())
         hidden = pool(1)[: self.rows * width].view(-1, width).clone()
         norm = Norm(torch.ones_like(hidden[0]), None, 1e-5)
         scales = torch.full((1 << 15,), 2e-4, device=DEVICE)
@@ -146,10 +150,8 @@ class Scene:
             kv = LayerCache(
                 *rotated(1, *[(int(used.sum()), heads.kv, BLOCK, heads.dim)] * 2), tables, 0
             )
-            query = ops.rope_and_store(
-                ops.linear(hidden, qkv, norm=norm), heads, tokens, kv, rotary, None
-            )
-            ops.linear(attend(query, kv, tokens, shape), out, residual=hidden)
+            mixed = attend(ops.linear(hidden, qkv, norm=norm), kv, tokens, shape, turn)
+            ops.linear(mixed, out, residual=hidden)
             inner = ops.linear(hidden, mlp_in, norm=norm, activation=Activation.SWIGLU)
             ops.linear(inner, mlp_out, residual=hidden)
 
@@ -175,7 +177,6 @@ SKINNY_TILES = [
     (64, 256, 3, 16), (64, 128, 6, 16), (128, 64, 4, 8), (32, 128, 5, 16), (32, 256, 4, 16),
     (16, 256, 4, 32), (16, 512, 3, 32),
 ]  # fmt: skip
-FP8_VECTOR_TILES = [(2, 2048, 4), (4, 2048, 4), (8, 2048, 4), (4, 4096, 8), (8, 4096, 8)]
 # (outputs, inputs, stages, warps)
 FP8_SKINNY_TILES = [(64, 256, 3, 4), (64, 256, 5, 4), (64, 128, 7, 4), (128, 128, 4, 8)]
 FP8_TILES = [
@@ -188,9 +189,9 @@ def linear_tiles(rows: int, outputs: int, inputs: int, gated: bool) -> list[Any]
     """None stands for cuBLAS."""
     if rows == 1:
         return [
-            tiling.VectorTile(tall, wide, warps)
-            for tall, wide, warps in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (4, 8))
-            if 16 <= tall * wide // (32 * warps) <= 64 and wide < 2 * inputs
+            tiling.VectorTile(tall, 256 * warps, warps, ahead)
+            for tall, warps, ahead in product((2, 4, 8), (1, 2, 4, 8), (2, 4))
+            if tall * ahead * (1 + gated) <= 16 and 256 * warps * (ahead - 1) < 2 * inputs
         ]
     tiles: list[Any] = [None]
     for (tall, wide, stages, prefetch), splits in product(SKINNY_TILES, (1, 2, 4, 8)):
@@ -204,9 +205,7 @@ def linear_tiles(rows: int, outputs: int, inputs: int, gated: bool) -> list[Any]
 
 
 def fp8_tiles(rows: int, outputs: int, inputs: int) -> list[Any]:
-    tiles: list[Any] = [None]
-    if rows == 1:
-        tiles += [tiling.VectorTile(*tile) for tile in FP8_VECTOR_TILES]
+    tiles: list[Any] = [None, *(linear_tiles(1, outputs, inputs, False) if rows == 1 else ())]
     tall = max(rows, 16)
     for (wide, deep, stages, warps), splits in product(FP8_SKINNY_TILES, (1, 2, 4)):
         programs = outputs // wide * splits

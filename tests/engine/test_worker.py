@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.oracle import random_ids
+from tests.support.oracle import assert_greedy_matches, random_ids
 from tokenloom import LLM
 from tokenloom.engine import features
 from tokenloom.engine.features.by_slot import BySlot
 from tokenloom.engine.frames import CODEC, Join, Sampling, Step
+from tokenloom.engine.models.decoder import Layer
 
 PROMPT = random_ids(12, 0)
 
@@ -44,6 +45,21 @@ def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
         assert llm.generate("Hi", seed=42, max_tokens=3).outputs[0].token_ids == [77] * 3
         assert llm.generate("Hi", seed=1, max_tokens=3).outputs[0].token_ids != [77] * 3
     assert feature.steps == 3
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma3"])
+def test_the_last_layer_finishes_only_the_tokens_that_a_draw_follows(tiny, monkeypatch, family):
+    rows, mlp = [], Layer.mlp
+    prompts = [random_ids(120, seed) for seed in range(40)]  # too many for a CUDA graph
+    sizes = {"max_num_tokens": 8192, "max_batch_size": 40, "kv_cache_tokens": 8192}
+    with LLM(tiny(family), dtype="float32", prefix_cache=False, **sizes) as llm:
+        monkeypatch.setattr(Layer, "mlp", lambda *a: (rows.append(len(a[1])), mlp(*a)))
+        results = llm.generate(prompts, max_tokens=1, temperature=0, logprobs=2)
+        assert rows[-2:] == [4800, 40]
+        llm.generate(prompts, max_tokens=1, prompt_logprobs=0)
+        assert rows[-2:] == [4800, 4800]
+    for result in results[::13]:
+        assert_greedy_matches(tiny(family), result)
 
 
 def test_frames_survive_being_cut_anywhere():

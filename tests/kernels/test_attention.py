@@ -7,7 +7,7 @@ import torch
 from tests.support.attention_scene import MIXED, Scene
 from tests.support.triton_kernels import DEVICE, HALF, assert_near, ints, randn, triton_kernels
 from tokenloom.kernels.cpu import TorchKernels
-from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens
+from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens, Turn
 from tokenloom.kernels.gpu.shared_prefixes import find_shared_prefixes
 
 
@@ -112,7 +112,7 @@ def test_rope_and_store_matches_its_reference_and_skips_padding(heads, rotate, n
         )
         norms = tuple(Norm(gain.to(dtype), None, 1e-6) for gain in gains) if normalize else None
         query = kernels.rope_and_store(
-            qkv[:rows].to(dtype, copy=True), heads, tokens, cache, rotary, norms
+            qkv[:rows].to(dtype, copy=True), heads, tokens, cache, Turn(rotary, norms)
         )
         return query[:5], store
 
@@ -120,6 +120,38 @@ def test_rope_and_store_matches_its_reference_and_skips_padding(heads, rotate, n
         run(triton_kernels(), 7, HALF), run(TorchKernels(), 5, torch.float64), strict=True
     ):
         assert_near(got, expected, HALF)
+
+
+@pytest.mark.parametrize(
+    ("length", "heads", "dtype", "window", "rotate", "normalize"),
+    [
+        (1, Heads(4, 2, 128), HALF, 0, 1, True),
+        (65, Heads(4, 2, 128), HALF, 0, 1, True),
+        (300, Heads(8, 2, 128), HALF, 0, 1, False),
+        (5000, Heads(20, 1, 32), HALF, 0, 0, False),
+        (700, Heads(3, 3, 80), torch.float32, 200, 0.75, True),
+        (90, Heads(2, 1, 256), HALF, 1, 0, True),
+    ],
+)
+def test_one_token_is_turned_cached_and_attended(length, heads, dtype, window, rotate, normalize):
+    scene = Scene([(length, 1)], heads, 64, dtype, window)
+    qkv = randn(1, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
+    norms = tuple(Norm(gain, None, 1e-6) for gain in randn(2, heads.dim, dtype=dtype))
+    turn = Turn(randn(9, int(heads.dim * rotate)) if rotate else None, norms if normalize else None)
+    tokens, cache = replace(scene.tokens, positions=ints([7])), scene.cache
+    ours = replace(cache, keys=cache.keys.clone(), values=cache.values.clone())
+    attention = triton_kernels().attention(scene.limits, dtype)
+    shape = attention.plan(scene.batch)
+
+    def stored(cache):
+        return torch.stack([cache.keys, cache.values]).nan_to_num(1.0).flatten(0, 3)
+
+    attention(qkv.clone(), ours, replace(tokens, count=ints([0])), shape, turn)
+    assert torch.equal(stored(ours), stored(cache))  # padding writes nothing
+    got = attention(qkv.clone(), ours, tokens, shape, turn)
+    scene.query = TorchKernels().rope_and_store(qkv, heads, tokens, cache, turn)
+    assert_near(stored(ours), stored(cache), dtype)
+    assert_near(got, scene.textbook(), dtype)
 
 
 @pytest.mark.parametrize(("max_sequences", "window"), [(2, 0), (8, 4096)])

@@ -39,11 +39,35 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """What becomes of queries and keys before attention: their norms, then rotary embedding."""
+
+    # float32 [positions, dimensions that turn]: cosines, then sines. Those are the first of a head.
+    rotary: Tensor | None = None
+    norms: tuple[Norm, Norm] | None = None
+
+    def pairs(self, heads: "Heads") -> int:
+        return (heads.dim if self.rotary is None else self.rotary.shape[1]) // 2
+
+    @property
+    def gains(self) -> tuple[Tensor | None, Tensor | None, float | None]:
+        """The queries', the keys', and the epsilon of both."""
+        if self.norms is None:
+            return None, None, None
+        return self.norms[0].weight, self.norms[1].weight, self.norms[0].eps
+
+
+@dataclass(frozen=True)
 class Scaled:
     """A matrix in FP8: a weight's rows are its output channels, and an input's are tokens."""
 
     values: Tensor
     scales: Tensor  # float32 [rows]: each multiplies its row
+
+
+def values_and_scales(matrix: Tensor | Scaled) -> tuple[Tensor, Tensor | None]:
+    """Its values as they are stored, and any scales."""
+    return (matrix.values, matrix.scales) if isinstance(matrix, Scaled) else (matrix, None)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from tokenloom.kernels.data import (
     Searches,
     Shape,
     Tokens,
+    Turn,
 )
 from tokenloom.kernels.experts import Mixture
 
@@ -33,8 +34,13 @@ class Attention(Protocol):
 
     def plan(self, batch: Batch) -> Shape: ...
 
-    def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
-        """[tokens, heads * dim] in and out. The step's own keys must be in the cache."""
+    def __call__(
+        self, x: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape, turn: Turn | None = None
+    ) -> Tensor:
+        """[tokens, heads * dim], for the queries in `x` and the keys in the cache.
+
+        With `turn`, `x` has the step's keys and values too, and first goes as in `rope_and_store`.
+        """
 
 
 class Kernels(Protocol):
@@ -81,19 +87,9 @@ class Kernels(Protocol):
         """
 
     def rope_and_store(
-        self,
-        qkv: Tensor,
-        heads: Heads,
-        tokens: Tokens,
-        cache: LayerCache,
-        rotary: Tensor | None,
-        qk_norms: tuple[Norm, Norm] | None,
+        self, qkv: Tensor, heads: Heads, tokens: Tokens, cache: LayerCache, turn: Turn
     ) -> Tensor:
-        """Normalise and rotate queries and keys, cache keys and values, and return the queries.
-
-        `rotary` is float32 [positions, dimensions that turn]: cosines, then sines. Those are the
-        first of a head. `qkv` may be overwritten.
-        """
+        """Turn queries and keys, cache keys and values, and give the queries. It spoils `qkv`."""
 
     def mix_experts(
         self, hidden: Tensor, norm: Norm, mixture: Mixture, count: Tensor, add: bool

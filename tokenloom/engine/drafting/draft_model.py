@@ -15,7 +15,7 @@ from tokenloom.engine.config import Config
 from tokenloom.engine.drafting.drafter import Bench, Drafter, Round
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.frames import Drafting, Ints, Step
-from tokenloom.engine.models.decoder import HEAD, Decoder
+from tokenloom.engine.models.decoder import Decoder
 from tokenloom.engine.models.loader import StoredWeights
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.models.vision import VisionSpec
@@ -165,7 +165,7 @@ class DraftModel(Drafter):
         if spec.max_positions < limits.max_model_len:
             raise ConfigError(f"its context is {spec.max_positions}: set max_model_len to that")
         stored = StoredWeights(checkpoint.weight_files(), spec.names)
-        spec = replace(spec, tied=spec.tied and stored.ties(f"{spec.names.embedding}.weight", HEAD))
+        spec = stored.settle_head(spec)
         weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears)
         layers = range(len(spec.windows))
         self._model = Decoder(

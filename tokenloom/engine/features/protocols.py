@@ -69,6 +69,27 @@ class SideModel(Protocol):
         """The weights have been replaced."""
 
 
+class Graphed(Protocol):
+    """A pass through a model, with CUDA graphs."""
+
+    def visit(self) -> None:
+        """Call each kernel that its graphs will."""
+
+    def capture(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Prelude(Graphed, Protocol):
+    name: str
+
+    def run(self, joins: list[Join]) -> Gathered:
+        """Before the model, for the sequences that join."""
+
+    def rehearse(self) -> None:
+        """Take the most memory that it ever will, before the KV cache is sized."""
+
+
 class PromptCollector(Feature, Protocol):
     name: str
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloom.engine.models.encoder_parts import BiasByDistance, Convolutions
 from tokenloom.engine.models.spec import ModelSpec, Rope
-from tokenloom.kernels.data import Activation, Heads, LayerCache, Norm, Tokens
+from tokenloom.kernels.data import Activation, Heads, LayerCache, Norm, Tokens, Turn
 from tokenloom.kernels.interface import Kernels
 from tokenloom.parallel.collectives import Group
 from tokenloom.parallel.experts import ExpertLayer
@@ -18,7 +18,7 @@ from tokenloom.parallel.layers import ColumnLinear, Outputs, RowLinear, Vocabula
 from tokenloom.parallel.shards import aligned_share, head_share
 
 HEAD = "lm_head.weight"
-Attend = Callable[[Tensor, LayerCache], Tensor]
+Attend = Callable[..., Tensor]  # `Attention`, with a step's tokens and shape
 Probe = Callable[[str, Tensor], None]  # gets the residual stream, and what has just added to it
 
 
@@ -54,14 +54,25 @@ class Stack:
         self._layers = {index: Layer(spec, index, kernels, weights, group) for index in layers}
         if names.final_norm and layers.stop == len(spec.windows):
             self._norm = _norm(spec, weights, names.final_norm, size)
+        # Warm-up compiles and measures a whole layer, so a stage's only one is never cut short.
+        self._cut_short = len(spec.windows) - 1 if len(layers) > 1 and not names.cross else None
         self.windows = [spec.windows[index] for index in layers]
         self.group_heads = [_heads(spec, rank, group.size) for rank in range(group.size)]
         self.heads = self.group_heads[group.rank]
 
     def forward(
-        self, hidden: Tensor, tokens: Tokens, caches: list[LayerCache], attend: Attend, probe: Probe
+        self,
+        hidden: Tensor,
+        tokens: Tokens,
+        caches: list[LayerCache],
+        attend: Attend,
+        probe: Probe,
+        wanted: Tensor | None = None,
     ) -> None:
-        """Take `hidden`, [tokens, hidden size], through the layers. The first stage fills it."""
+        """Take `hidden`, [tokens, hidden size], through the layers. The first stage fills it.
+
+        With `wanted`, the other rows need only leave their keys and values.
+        """
         if self._embedding is not None:
             self._embedding.embed(tokens.ids, hidden)
             if self._spec.embedding_scale != 1:
@@ -77,7 +88,11 @@ class Stack:
             caches = [replace(kv, bias=bias) for kv in caches]
         for (index, layer), kv in zip(self._layers.items(), caches, strict=True):
             rotary = self._window_rotary if kv.window else self._rotary
-            layer.attention(hidden, tokens, kv, rotary, attend)
+            mixed = layer.attend(hidden, kv, rotary, attend)
+            if wanted is not None and index == self._cut_short:
+                layer.finish_rows(hidden, mixed, tokens, wanted)
+                return
+            layer.add_attention(hidden, mixed)
             probe(f"layers.{index}.attention", hidden)
             if kv.cross is not None:
                 layer.cross_attention(hidden, kv.cross, attend)
@@ -183,28 +198,27 @@ class Layer:
             inner, spec.mlp_bias,
         )  # fmt: skip
 
-    def attention(
-        self,
-        hidden: Tensor,
-        tokens: Tokens,
-        cache: LayerCache,
-        rotary: Tensor | None,
-        attend: Attend,
-    ) -> None:
+    def attend(
+        self, hidden: Tensor, cache: LayerCache, rotary: Tensor | None, attend: Attend
+    ) -> Tensor:
         qkv = self._qkv(hidden, self._before(self._attention_norm))
-        query = self._kernels.rope_and_store(
-            qkv, self._heads, tokens, cache, rotary, self._qk_norms
-        )
-        mixed = attend(query, cache)
+        return attend(qkv, cache, turn=Turn(rotary, self._qk_norms))
+
+    def add_attention(self, hidden: Tensor, mixed: Tensor) -> None:
         self._add(
             hidden, self._attention_out, mixed, self._attention_norm, self._attention_out_norm
         )
 
+    def finish_rows(self, hidden: Tensor, mixed: Tensor, tokens: Tokens, rows: Tensor) -> None:
+        if len(rows):
+            few = hidden.index_select(0, rows)
+            self.add_attention(few, mixed.index_select(0, rows))
+            self.mlp(few, tokens)
+            hidden.index_copy_(0, rows.long(), few)
+
     def store_encoded(self, encoded: Tensor, tokens: Tokens, cache: LayerCache) -> None:
         heads = replace(self._heads, query=0)
-        self._kernels.rope_and_store(
-            self._cross_keys(encoded, None), heads, tokens, cache, None, None
-        )
+        self._kernels.rope_and_store(self._cross_keys(encoded, None), heads, tokens, cache, Turn())
 
     def cross_attention(self, hidden: Tensor, cache: LayerCache, attend: Attend) -> None:
         query = self._cross_query(hidden, self._before(self._cross_norm))

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models.decoder import HEAD
 from tokenloom.engine.models.scales import StoredScales
-from tokenloom.engine.models.spec import Names
+from tokenloom.engine.models.spec import ModelSpec, Names
 from tokenloom.engine.models.stacked_experts import unstack_experts
 from tokenloom.kernels.cpu.fp8 import quantize, widen
 from tokenloom.kernels.data import FP8, Scaled
@@ -42,7 +44,11 @@ class StoredWeights:
     def in_fp8(self) -> set[str]:
         return {name for name, one in self._stored.items() if one.get_dtype() == _STORED_FP8}
 
-    def ties(self, embedding: str, head: str) -> bool:
+    def settle_head(self, spec: ModelSpec) -> ModelSpec:
+        """A head that is stored apart is used, even where the model's configuration ties it."""
+        return replace(spec, tied=spec.tied and self._ties(f"{spec.names.embedding}.weight", HEAD))
+
+    def _ties(self, embedding: str, head: str) -> bool:
         """Whether just one of the two is stored. It then stands under the embedding's name."""
         if embedding not in self._stored and head in self._stored:
             self._stored[embedding] = self._stored.pop(head)
@@ -50,7 +56,7 @@ class StoredWeights:
 
     def tie(self, embedding: str, head: str, keep_head: bool) -> None:
         """Make it store the head apart, or not, as the running model does."""
-        if self.ties(embedding, head) and keep_head and embedding in self._stored:
+        if self._ties(embedding, head) and keep_head and embedding in self._stored:
             self._stored[head] = self._stored[embedding]
         if not keep_head:
             self._stored.pop(head, None)

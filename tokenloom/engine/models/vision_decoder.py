@@ -46,9 +46,15 @@ class VisionDecoder(Decoder):
         self._rotary[self.first_spare :].index_copy_(0, tokens, turns)
 
     def forward(
-        self, hidden: Tensor, tokens: Tokens, caches: list[LayerCache], attend: Attend, probe: Probe
+        self,
+        hidden: Tensor,
+        tokens: Tokens,
+        caches: list[LayerCache],
+        attend: Attend,
+        probe: Probe,
+        wanted: Tensor | None = None,
     ) -> None:
         if self._embedding is not None:
             ids = tokens.ids.masked_fill(tokens.positions >= self.first_spare, self._given)
             tokens = replace(tokens, ids=ids)
-        super().forward(hidden, tokens, caches, attend, probe)
+        super().forward(hidden, tokens, caches, attend, probe, wanted)

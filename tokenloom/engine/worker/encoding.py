@@ -22,7 +22,7 @@ from tokenloom.engine.worker.graphs import Graphs
 from tokenloom.engine.worker.kv_store import KVStore
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.engine.worker.stages import Stages
-from tokenloom.kernels.data import Batch, LayerCache, Shape, Tokens
+from tokenloom.kernels.data import Batch, LayerCache, Shape, Tokens, Turn
 from tokenloom.kernels.interface import Attention, Kernels
 from tokenloom.kernels.transfer import download, upload, upload_into
 
@@ -42,8 +42,10 @@ class SelfAndCross:
         across = replace(batch, lengths=lengths, table=table, settled=lengths - 1)
         return Shape(*map(max, self._self.plan(batch), self._cross.plan(across)))
 
-    def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
-        return (self._self if cache.lengths is None else self._cross)(query, cache, tokens, shape)
+    def __call__(
+        self, x: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape, turn: Turn | None = None
+    ) -> Tensor:
+        return (self._self if cache.lengths is None else self._cross)(x, cache, tokens, shape, turn)
 
 
 class Encoding:

@@ -12,6 +12,7 @@ from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.worker.graphs import Graphs
 from tokenloom.engine.worker.inputs import Inputs
 from tokenloom.engine.worker.limits import Limits
+from tokenloom.engine.worker.probes import Probes
 from tokenloom.kernels.data import AttentionLimits, Batch, LayerCache, Shape
 from tokenloom.kernels.interface import Kernels
 
@@ -50,10 +51,23 @@ class Forward:
         batch = self._inputs.plan(step, table)
         return batch, self.attention.plan(batch)
 
-    def run(self, shape: Shape, probe: Probe = lambda *_: None) -> None:
-        tokens = self._inputs.gather(shape.tokens)
+    def __call__(self, shape: Shape, probes: Probes, every_row: bool) -> None:
+        """Unless `every_row` is set, only the rows that draws follow need come out right."""
+        if probes.on:
+            probes.begin(self._inputs.token_count)
+            self.run(shape, probes)
+        elif every_row or self.graphs.variant or shape in self.graphs:  # adapters plan by token
+            self.graphs(shape)
+        else:
+            draws = len(self._inputs.draw_slots)
+            self.run(shape, wanted=self._inputs.draws(draws).rows if draws < shape.tokens else None)
+
+    def run(
+        self, shape: Shape, probe: Probe = lambda *_: None, wanted: torch.Tensor | None = None
+    ) -> None:
+        tokens, hidden = self._inputs.gather(shape.tokens), self.hidden[: shape.tokens]
         attend = partial(self.attention, tokens=tokens, shape=shape)
-        self._model.forward(self.hidden[: shape.tokens], tokens, self._caches(), attend, probe)
+        self._model.forward(hidden, tokens, self._caches(), attend, probe, wanted)
 
     def visit(self) -> None:
         for shape in self.attention.graph_shapes:
@@ -66,3 +80,6 @@ class Forward:
     def capture(self) -> None:
         self.clear()
         self.graphs.capture(sorted(self.attention.graph_shapes, reverse=True))
+
+    def close(self) -> None:
+        self.graphs.clear()

@@ -31,6 +31,9 @@ class Graphs(Generic[Size, Value]):
     def clear(self) -> None:
         self._graphs.clear()
 
+    def __contains__(self, size: Size) -> bool:
+        return (self.variant, size) in self._graphs
+
     def __call__(self, size: Size) -> Value:
         """A graph's value lasts until the next call."""
         if (found := self._graphs.get((self.variant, size))) is None:

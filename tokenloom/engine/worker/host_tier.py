@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.frames import Step
 from tokenloom.engine.worker.kv_store import KVStore
 from tokenloom.kernels.transfer import upload
 
@@ -47,7 +48,11 @@ class HostTier:
         for memory in self._host if like.is_cuda else ():
             self._pin(memory)
 
-    def store(self, moves: Moves) -> None:
+    def follow(self, step: Step) -> None:
+        self._store(step.stores)
+        self._load(step.loads)
+
+    def _store(self, moves: Moves) -> None:
         for group, blocks, places in self._batches(moves):
             self._outgoing.rotate()
             outgoing = self._outgoing[0]
@@ -64,7 +69,7 @@ class HostTier:
                 if outgoing.emptied:
                     outgoing.emptied.record()
 
-    def load(self, moves: Moves) -> None:
+    def _load(self, moves: Moves) -> None:
         for group, blocks, places in self._batches(moves):
             for outgoing in self._outgoing:
                 if outgoing.emptied and any((group, at) in outgoing.places for at in places):

@@ -1,11 +1,13 @@
 """The KV cache's memory and block tables. Layers that keep the same tokens form a group."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom.engine.frames import Step
 from tokenloom.engine.worker.limits import Limits
 from tokenloom.kernels.data import FP8, Heads, LayerCache
 from tokenloom.kernels.transfer import SlotSettings, upload
@@ -32,6 +34,7 @@ class KVStore:
         width = limits.max_encoder_len and limits.max_encoder_len // limits.block_size + 2
         self.cross_table = SlotSettings(limits.max_batch_size, width, np.int32, limits.device)
         self.cross_lengths = SlotSettings(limits.max_batch_size, 1, np.int32, limits.device)
+        self.tiers: list[Callable[[Step], None]] = []  # move a step's blocks out and in
         self.allocate(1)
 
     def scale(self, scales: Tensor | None) -> None:
@@ -63,7 +66,15 @@ class KVStore:
                 layer = replace(layer, cross=cross)
             self.layers.append(layer)
 
-    def assign(self, entries: list[int]) -> None:
+    def follow(self, step: Step) -> None:
+        if step.blocks:
+            self._assign(step.blocks)
+        for move in self.tiers:  # a copy may read what they bring, or overwrite what they save
+            move(step)
+        if step.copies:
+            self._copy(step.copies)
+
+    def _assign(self, entries: list[int]) -> None:
         *where, blocks = np.array(entries).reshape(-1, 4).T
         cells, host = np.ravel_multi_index(where, self.host_tables.shape), self.host_tables.ravel()
         host[cells] = blocks
@@ -71,6 +82,6 @@ class KVStore:
         changes = upload(np.stack([cells, host[cells]]), self._limits.device)
         self.tables.view(-1).index_copy_(0, changes[0], changes[1].int())
 
-    def copy(self, copies: list[int]) -> None:
+    def _copy(self, copies: list[int]) -> None:
         for group, source, target in np.array(copies).reshape(-1, 3).tolist():
             self.groups[group][:, :, target] = self.groups[group][:, :, source]

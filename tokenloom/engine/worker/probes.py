@@ -72,7 +72,8 @@ class Probes:
             self._captured_bytes += copy.nbytes
 
     def end(self) -> None:
-        self._switch(self._number + 1)
+        if self.on:
+            self._switch(self._number + 1)
 
     def _switch(self, number: int) -> None:
         self._number, self.on = number, self._profiling or number < self._capture_until

@@ -4,25 +4,36 @@ Drafts stand in the history after a sequence's last token, and a token is drawn 
 accepted while they equal those draws, so the output is what it would have been without them.
 """
 
+from collections import Counter
 from functools import partial
 
 from torch import Tensor
 
 from tokenloom.engine.drafting.drafter import Drafter, Round
-from tokenloom.engine.frames import Step
+from tokenloom.engine.features.protocols import Chooser
+from tokenloom.engine.frames import Ints, Step
 from tokenloom.engine.worker.inputs import Inputs
 from tokenloom.engine.worker.kv_store import KVStore
+from tokenloom.engine.worker.launched import Extras, Sieve
 from tokenloom.engine.worker.stages import Stages
+from tokenloom.kernels.codes import UNUSED_DRAW
 from tokenloom.kernels.data import Batch
 from tokenloom.kernels.interface import Kernels
 
 
 class Verifier:
     def __init__(
-        self, kernels: Kernels, inputs: Inputs, kv: KVStore, stages: Stages, drafter: Drafter
+        self,
+        kernels: Kernels,
+        inputs: Inputs,
+        kv: KVStore,
+        stages: Stages,
+        drafter: Drafter,
+        branchers: list[Chooser],
     ) -> None:
         self._kernels, self._inputs, self._history = kernels, inputs, inputs.history
         self._kv, self._stages, self._drafter = kv, stages, drafter
+        self._branchers, self._branching = branchers, False
         self._round: Round | None = None
         self._verdicts: list[Tensor] = []
 
@@ -42,26 +53,30 @@ class Verifier:
         self._drafter.spread(self._round)
 
     def after_model(self) -> None:
-        self._verdicts = []
+        self._verdicts, self._branching = [], any(one.users for one in self._branchers)
         if self._round and (verdicts := self._drafter.judge(self._round)) is not None:
             self._verdicts = [verdicts]
             if self._stages.is_last:
                 self._drafter.narrow(self._round, verdicts)
 
-    def settle(self, tokens: Tensor, sources: Tensor | None, branching: bool) -> None:
+    def settle(self, tokens: Tensor, sources: Tensor | None) -> None:
         """On the last stage. Draws that followed a wrong draft are marked as unused."""
         inputs = self._inputs
         if inputs.verifies or sources is not None:  # otherwise the draw has done all
             self._commit(inputs.sequences, tokens, inputs.draws(len(tokens)).slots, sources)
-        if branching and sources is None:
+        if self._branching and sources is None:
             sources = inputs.draws(len(tokens)).slots
         self._stages.share([tokens, *([] if sources is None else [sources]), *self._verdicts])
 
-    def expect(self, branching: bool) -> None:
+    def sieve(self) -> Sieve | None:
+        """Takes out what was collected for the draws that turn out unused."""
+        return partial(_of_used_draws, self._inputs.draw_slots) if self._inputs.verifies else None
+
+    def expect(self) -> None:
         """On the others, which settle a step just before one that goes on from it."""
         inputs, rows = self._inputs, len(self._inputs.draw_slots)
-        slots = inputs.draws(rows).slots.clone() if branching else None
-        size = rows * (1 + branching) + sum(map(len, self._verdicts))
+        slots = inputs.draws(rows).slots.clone() if self._branching else None
+        size = rows * (1 + self._branching) + sum(map(len, self._verdicts))
         round_ = self._round if self._verdicts else None
         arrive = partial(self._arrive, inputs.sequences.clone(), rows, slots, round_)
         self._stages.expect(inputs.draw_slots, self._history.lengths.new_empty(size), arrive)
@@ -81,3 +96,13 @@ class Verifier:
             for kv, table in zip(self._kv.groups, self._kv.tables, strict=True):
                 self._kernels.take_over(slots, sources, self._history, kv, table)
         self._kernels.accept(sequences, tokens, self._history)
+
+
+def _of_used_draws(slots: Ints, extras: Extras, tokens: Ints) -> Extras:
+    counts, seen = Counter(slots[tokens != UNUSED_DRAW].tolist()), Counter[tuple[int, str]]()
+    kept = []
+    for slot, name, value in extras:
+        seen[slot, name] += 1
+        if seen[slot, name] <= counts[slot]:
+            kept.append((slot, name, value))
+    return kept

@@ -18,8 +18,8 @@ def rehearse(runner: Runner, limits: Limits) -> float:
     """The largest step, whose seconds it gives, then each feature. All of it goes to block 0."""
     slots, started = limits.max_batch_size, time.monotonic()
     longest = min(limits.max_num_tokens, limits.max_model_len)
-    if runner.encoding:
-        runner.encoding.rehearse()
+    for prelude in runner.preludes:
+        prelude.rehearse()
     _run(runner, slots, min(limits.max_num_tokens // slots, longest), WARM_UP[0])
     seconds = time.monotonic() - started
     for sampling in WARM_UP[1:]:
@@ -43,17 +43,13 @@ def rehearse_drafts(runner: Runner, limits: Limits, speculation: Speculation) ->
 
 
 def visit_graph_shapes(runner: Runner) -> None:
-    runner.forward.visit()
-    runner.drafter.visit()
-    if runner.encoding:
-        runner.encoding.visit()
+    for part in runner.graphed:
+        part.visit()
 
 
 def capture_graphs(runner: Runner, limits: Limits) -> None:
-    runner.forward.capture()
-    runner.drafter.capture()
-    if runner.encoding:
-        runner.encoding.capture()
+    for part in runner.graphed:
+        part.capture()
     if runner.stages.is_last:
         runner.plain_draw.capture(range(min(_GRAPHED_DRAWS, limits.max_num_tokens), 0, -1))
 

@@ -17,7 +17,7 @@ from tokenloom.engine.checkpoint import Checkpoint
 from tokenloom.engine.drafting.costs import draft_costs
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.frames import Step, StepResult, WorkerInfo
-from tokenloom.engine.models.decoder import HEAD, Decoder
+from tokenloom.engine.models.decoder import Decoder
 from tokenloom.engine.models.loader import StoredWeights
 from tokenloom.engine.models.vision import VisionSpec
 from tokenloom.engine.models.vision_decoder import VisionDecoder
@@ -25,10 +25,11 @@ from tokenloom.engine.worker import fp8, warmup
 from tokenloom.engine.worker.adapter_graphs import AdapterGraphs
 from tokenloom.engine.worker.host_tier import HostTier
 from tokenloom.engine.worker.kv_port import KVPort
+from tokenloom.engine.worker.launched import Launched
 from tokenloom.engine.worker.limits import Limits, settle_limits
 from tokenloom.engine.worker.memory import Memory
 from tokenloom.engine.worker.reloading import Reloader
-from tokenloom.engine.worker.runner import Launched, Runner
+from tokenloom.engine.worker.runner import Runner
 from tokenloom.kernels import kernels_for
 from tokenloom.parallel.layers import Weights
 from tokenloom.parallel.meeting import Meeting, PeerError
@@ -106,11 +107,9 @@ class Worker:
     def close(self) -> None:
         """Needed only by a rank whose process lives on."""
         self._launched.put(None)
-        for graphs in self.runner.forward.graphs, self.runner.plain_draw:
-            graphs.clear()
-        self.runner.drafter.close()
-        if self.runner.encoding:
-            self.runner.encoding.close()
+        self.runner.plain_draw.clear()
+        for part in self.runner.graphed:
+            part.close()
         self._meeting.groups.close()
 
     def _load_weights(self, path: str) -> None:
@@ -138,7 +137,7 @@ class Worker:
             step_seconds = _CPU_STEP_SECONDS
             host_blocks = min(gather(memory.host_blocks(config, runner.kv.block_bytes)))
             if host_blocks:
-                runner.host_tier = HostTier(runner.kv, host_blocks)
+                runner.kv.tiers.append(HostTier(runner.kv, host_blocks).follow)
             if gpu:
                 gather(None)
                 torch.cuda.empty_cache()
@@ -197,7 +196,7 @@ class Worker:
 
     def _load(self, checkpoint: Checkpoint, stored: StoredWeights, limits: Limits) -> int:
         spec, groups, gather = checkpoint.spec, self._meeting.groups, self._meeting.gather
-        spec = replace(spec, tied=spec.tied and stored.ties(f"{spec.names.embedding}.weight", HEAD))
+        spec = stored.settle_head(spec)
         kernels = kernels_for(limits.device, spec.vocab_size)
         in_fp8 = fp8.chosen_weights(checkpoint, stored)
         weights = Weights(limits.device, limits.dtype, spec.names.transposed_linears, in_fp8)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.kernels.cpu.rope import cache_entries
-from tokenloom.kernels.data import Batch, Heads, LayerCache, Shape, Tokens
+from tokenloom.kernels.cpu.rope import RopeAndStore, cache_entries
+from tokenloom.kernels.data import Batch, Heads, LayerCache, Shape, Tokens, Turn
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class _Gather:
 class GatheredAttention:
     def __init__(self, heads: Heads) -> None:
         self.graph_shapes: list[Shape] = []
-        self._heads = heads
+        self._heads, self._rope_and_store = heads, RopeAndStore()
         self._rows: list[Tensor] = []
         self._gathers: dict[tuple[int, int], list[_Gather]] = {}  # by block table and window
 
@@ -38,7 +38,10 @@ class GatheredAttention:
         self._gathers = {}
         return Shape(int(batch.counts.sum()))
 
-    def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
+    def __call__(
+        self, x: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape, turn: Turn | None = None
+    ) -> Tensor:
+        query = x if turn is None else self._rope_and_store(x, self._heads, tokens, cache, turn)
         table = cache.table.data_ptr(), cache.window  # a draft model's windows share one table
         if table not in self._gathers:
             self._gathers[table] = [

@@ -9,11 +9,13 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tokenloom.kernels.data import AttentionLimits, Batch, LayerCache, Shape, Tokens
+from tokenloom.kernels.data import AttentionLimits, Batch, LayerCache, Shape, Tokens, Turn
 from tokenloom.kernels.gpu import tiling
 from tokenloom.kernels.gpu.attention_kernels import decode_attention, prefill_attention
+from tokenloom.kernels.gpu.attention_lone import lone_attention
 from tokenloom.kernels.gpu.attention_plan import ITEM_FIELDS, Plan, Planner
 from tokenloom.kernels.gpu.device import Gpu
+from tokenloom.kernels.gpu.rope import rope_and_store
 from tokenloom.kernels.gpu.shared_prefixes import FEWEST_MEMBERS, MOST_PREFIXES
 from tokenloom.kernels.transfer import upload_into
 
@@ -56,8 +58,11 @@ class PagedAttention:
             self._plan[start:] for start in self._starts[:-1]
         )
         partials = most.decode_items + most.shared_items * planner.tile_tokens
-        self._partials = gpu.scratch.new_empty(partials, heads.query, heads.dim)
-        self._partial_lses = gpu.scratch.new_empty(partials, heads.query)
+        self._merging = (  # what every kernel takes: partials, their log-sum-exps, and the scale
+            gpu.scratch.new_empty(partials, heads.query, heads.dim),
+            gpu.scratch.new_empty(partials, heads.query),
+            math.log2(math.e) * heads.scale,
+        )
         self._counters = gpu.counters.new_zeros(partials, heads.kv)
 
     def plan(self, batch: Batch) -> Shape:
@@ -68,17 +73,48 @@ class PagedAttention:
             self._shape, self._age = self._padded(int(batch.counts.sum()), plan), 0
         return self._shape
 
-    def __call__(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
+    def __call__(
+        self, x: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape, turn: Turn | None = None
+    ) -> Tensor:
+        if turn is not None:
+            plain = not self._limits.fp8 and cache.lengths is None and cache.bias is None
+            if plain and shape.tokens == 1 and (tile := tiling.lone(*self._sizes)):
+                return self._lone(x, cache, tokens, turn, tile)
+            x = rope_and_store(self._gpu, x, self._limits.heads, tokens, cache, turn)
+        return self._planned(x, cache, tokens, shape)
+
+    def _lone(
+        self, qkv: Tensor, cache: LayerCache, tokens: Tokens, turn: Turn, tile: tiling.AttentionTile
+    ) -> Tensor:
+        heads, parts = self._limits.heads, self._planner.items
+        out, group = qkv.new_empty(1, heads.query * heads.dim), next_power_of_2(heads.group)
+        self._gpu.chain(
+            lone_attention, (parts * heads.kv,),
+            qkv, cache.keys, cache.values, out, cache.table, tokens.slots, tokens.places,
+            tokens.positions, tokens.count, turn.rotary, *turn.gains, self._counters,
+            *self._merging, eager=True,
+            **self._constants(cache), PAIRS=turn.pairs(heads), PARTS=parts,
+            TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
+            num_warps=tile.warps,
+        )  # fmt: skip
+        return out
+
+    def _constants(self, cache: LayerCache) -> dict[str, Any]:
+        heads = self._limits.heads
+        return {
+            "KV_HEADS": heads.kv, "GROUP": heads.group, "DIM": heads.dim,
+            "TABLE": cache.table.stride(0), "BLOCK": self._limits.block_size,
+            "WINDOW": cache.window, "TILE_DIM": self._tile_dim,
+        }  # fmt: skip
+
+    def _planned(self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape) -> Tensor:
         heads, out = self._limits.heads, query.new_empty(query.shape)
         common = (out, cache.table, tokens.places, cache.lengths, cache.bias)
         blinds = tokens.blinds if cache.lengths is None else None
-        scratch = cache.scales, self._partials, self._partial_lses, math.log2(math.e) * heads.scale
-        constants: dict[str, Any] = {
-            "QUERY_STRIDE": query.stride(0), "KV_HEADS": heads.kv, "GROUP": heads.group,
-            "DIM": heads.dim, "TABLE": cache.table.stride(0), "BLOCK": self._limits.block_size,
-            "WINDOW": cache.window, "TILE_DIM": self._tile_dim,
-            "REACH": 0 if cache.bias is None else cache.bias.shape[1] // 2,
-        }  # fmt: skip
+        scratch = cache.scales, *self._merging
+        reach = 0 if cache.bias is None else cache.bias.shape[1] // 2
+        constants = self._constants(cache)
+        constants.update(QUERY_STRIDE=query.stride(0), REACH=reach)
         tile = self._prefill
         for count, items, members in (
             (shape.prefill_items, self._prefill_items, None),

@@ -14,7 +14,7 @@ from tokenloom.kernels.gpu.device import arrives_last, await_inputs, prefetch
 
 ITEM = tl.constexpr(8)  # int32 fields
 # Finite, so that a row that has seen no key yet gives weights of 0 and not NaN.
-_NO_SCORE = tl.constexpr(-1e30)
+NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -40,14 +40,14 @@ def _mix(weights, values, mixed, decay):
 
 
 @triton.jit
-def _accumulate(scores, values, peak, total, mixed, scale):
+def accumulate(scores, values, peak, total, mixed, scale):
     peak, weights, decay = _weigh(scores, peak, scale)
     mixed = _mix(weights, widened(values), mixed, decay)
     return peak, total * decay + tl.sum(weights, 1), mixed
 
 
 @triton.jit
-def _cache_row(blocks, start, kv_head, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr):
+def cache_row(blocks, start, kv_head, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr):
     return (tl.load(blocks + start // BLOCK) * KV_HEADS + kv_head) * BLOCK + start % BLOCK
 
 
@@ -103,11 +103,11 @@ def prefill_attention(
     else:
         parts = (queries.to(tl.float16),)
 
-    peak = tl.full((TILE_QUERIES,), _NO_SCORE, tl.float32)
+    peak = tl.full((TILE_QUERIES,), NO_SCORE, tl.float32)
     total = tl.zeros((TILE_QUERIES,), tl.float32)
     mixed = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
     # Each row is looked up a turn early, so that the loads of keys wait for no other load.
-    row = _cache_row(blocks, oldest, kv_head, KV_HEADS, BLOCK)
+    row = cache_row(blocks, oldest, kv_head, KV_HEADS, BLOCK)
     for start in range(oldest, unmasked, TILE_KEYS):
         scores = _scores(parts, keys.load([row, 0]))
         if bias is not None:
@@ -115,8 +115,8 @@ def prefill_attention(
         if WINDOW > 0:
             ages = (place + offset)[:, None] - (start + tl.arange(0, TILE_KEYS))[None, :]
             scores = tl.where(ages < WINDOW, scores, -float("inf"))
-        peak, total, mixed = _accumulate(scores, values.load([row, 0]), peak, total, mixed, scale)
-        row = _cache_row(blocks, start + TILE_KEYS, kv_head, KV_HEADS, BLOCK)
+        peak, total, mixed = accumulate(scores, values.load([row, 0]), peak, total, mixed, scale)
+        row = cache_row(blocks, start + TILE_KEYS, kv_head, KV_HEADS, BLOCK)
 
     inside = (lanes < count * GROUP)[:, None] & (dims < DIM)
     if members is not None:
@@ -128,7 +128,7 @@ def prefill_attention(
         tl.store(partial_lses + cell, peak + tl.log2(total), lanes < count * GROUP)
     else:
         for start in tl.range(unmasked, end, TILE_KEYS, num_stages=1):
-            row = _cache_row(blocks, start, kv_head, KV_HEADS, BLOCK)
+            row = cache_row(blocks, start, kv_head, KV_HEADS, BLOCK)
             key_places = start + tl.arange(0, TILE_KEYS)
             key_tile, value_tile = keys.load([row, 0]), values.load([row, 0])
             scores = _scores(parts, key_tile)
@@ -142,7 +142,7 @@ def prefill_attention(
             scores = tl.where(visible, scores, -float("inf"))
             # What lies past the sequence's end may be NaN, which a weight of 0 would not remove.
             value_tile = tl.where((key_places < end)[:, None], widened(value_tile), 0.0)
-            peak, total, mixed = _accumulate(scores, value_tile, peak, total, mixed, scale)
+            peak, total, mixed = accumulate(scores, value_tile, peak, total, mixed, scale)
         if kv_scales is not None:
             mixed *= tl.load(kv_scales + 1)
         target = out + ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + dims
@@ -150,30 +150,30 @@ def prefill_attention(
 
 
 @triton.jit
-def _merge(
+def merge(
     partials, partial_lses, target, first_cell, entries,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE_GROUP: tl.constexpr,
-    TILE_DIM: tl.constexpr,
+    TILE_DIM: tl.constexpr, AT_ONCE: tl.constexpr,
 ):  # fmt: skip
-    """Combine one token's partials for a group of heads."""
-    AT_ONCE: tl.constexpr = (16 + TILE_GROUP - 1) // TILE_GROUP
-    heads = tl.arange(0, TILE_GROUP)[None, :, None]
-    dims = tl.arange(0, TILE_DIM)[None, None, :]
-    peak = tl.full((1, TILE_GROUP, 1), _NO_SCORE, tl.float32)
-    total = tl.zeros((1, TILE_GROUP, 1), tl.float32)
-    mixed = tl.zeros((1, TILE_GROUP, TILE_DIM), tl.float32)
+    """Combine one token's partials for a group of heads. No thread needs another's."""
+    heads, dims = tl.arange(0, TILE_GROUP)[:, None], tl.arange(0, TILE_DIM)[None, :]
+    peak = tl.full((TILE_GROUP, 1), NO_SCORE, tl.float32)
+    total = tl.zeros((TILE_GROUP, 1), tl.float32)
+    mixed = tl.zeros((TILE_GROUP, TILE_DIM), tl.float32)
     for start in tl.range(0, entries, AT_ONCE, num_stages=1):
-        entry = start + tl.arange(0, AT_ONCE)[:, None, None]
-        cell, present = first_cell + entry * HEADS + heads, (entry < entries) & (heads < GROUP)
-        lse = tl.load(partial_lses + cell, present, -float("inf"), cache_modifier=".cg")
-        part = tl.load(
-            partials + cell * DIM + dims, present & (dims < DIM), 0.0, cache_modifier=".cg"
-        )
-        new_peak = tl.maximum(peak, tl.max(lse, 0, keep_dims=True))
-        weights, decay = tl.exp2(lse - new_peak), tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 0, keep_dims=True)
-        mixed = mixed * decay + tl.sum(weights * part, 0, keep_dims=True)
-        peak = new_peak
+        lses, parts, new_peak = (), (), peak
+        for entry in tl.static_range(AT_ONCE):
+            cell = first_cell + (start + entry) * HEADS + heads
+            present = heads < tl.where(start + entry < entries, GROUP, 0)
+            lses += (tl.load(partial_lses + cell, present, -float("inf"), cache_modifier=".cg"),)
+            part = partials + cell * DIM + dims
+            parts += (tl.load(part, present & (dims < DIM), 0.0, cache_modifier=".cg"),)
+            new_peak = tl.maximum(new_peak, lses[entry])
+        decay = tl.exp2(peak - new_peak)
+        peak, total, mixed = new_peak, total * decay, mixed * decay
+        for entry in tl.static_range(AT_ONCE):
+            weight = tl.exp2(lses[entry] - peak)
+            total, mixed = total + weight, mixed + weight * parts[entry]
     total = tl.where(heads < GROUP, total, 1.0)
     tl.store(target + heads * DIM + dims, mixed / total, (heads < GROUP) & (dims < DIM))
 
@@ -204,13 +204,13 @@ def decode_attention(
     share = tl.cdiv(tl.cdiv(length - oldest, TILE_KEYS), tl.maximum(parts, 1)) * TILE_KEYS
     begin = tl.minimum(oldest + part * share, length)
     end = tl.minimum(begin + share, length)
-    row = _cache_row(blocks, begin, kv_head, KV_HEADS, BLOCK)
+    row = cache_row(blocks, begin, kv_head, KV_HEADS, BLOCK)
     if CHAINED and PREFETCH > 0:
         if parts > 0:
             line: tl.constexpr = 128 if FP8 else 64
             lines = tl.arange(0, PREFETCH * TILE_KEYS * TILE_DIM // line) * line
             wanted_places = tl.minimum(begin + lines // DIM, end - 1)
-            wanted_rows = _cache_row(blocks, wanted_places, kv_head, KV_HEADS, BLOCK)
+            wanted_rows = cache_row(blocks, wanted_places, kv_head, KV_HEADS, BLOCK)
             prefetch(keys + wanted_rows.to(tl.int64) * DIM + lines % DIM)
             prefetch(values + wanted_rows.to(tl.int64) * DIM + lines % DIM)
     await_inputs(CHAINED)
@@ -222,7 +222,7 @@ def decode_attention(
     group_cells = lanes[:, None] * DIM + dims
     source = query + token.to(tl.int64) * QUERY_STRIDE + kv_head * (GROUP * DIM)
     queries = tl.load(source + group_cells, inside, 0.0)
-    peak = tl.full((TILE_QUERIES,), _NO_SCORE, tl.float32)
+    peak = tl.full((TILE_QUERIES,), NO_SCORE, tl.float32)
     total = tl.zeros((TILE_QUERIES,), tl.float32)
     mixed = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
     key_lanes = tl.arange(0, TILE_KEYS)
@@ -261,8 +261,8 @@ def decode_attention(
             odd = _mix(weights, widened_byte(value_tile, 1, CHAINED), odd, decay)
             total = total * decay + tl.sum(weights, 1)
         else:
-            peak, total, mixed = _accumulate(scores, value_tile, peak, total, mixed, scale)
-        row = _cache_row(blocks, start + TILE_KEYS, kv_head, KV_HEADS, BLOCK)
+            peak, total, mixed = accumulate(scores, value_tile, peak, total, mixed, scale)
+        row = cache_row(blocks, start + TILE_KEYS, kv_head, KV_HEADS, BLOCK)
     if FP8:
         mixed = tl.interleave(even, odd)
     if kv_scales is not None:
@@ -279,7 +279,7 @@ def decode_attention(
         tl.store(partials + cell * DIM + group_cells, mixed, inside)
         tl.store(partial_lses + cell + lanes, peak + tl.log2(total), lanes < GROUP)
         if arrives_last(counters + first_entry * KV_HEADS + kv_head, parts):
-            _merge(
+            merge(
                 partials, partial_lses, target, first_cell, parts + shared_entries,
-                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM,
+                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, (15 + TILE_GROUP) // TILE_GROUP,
             )  # fmt: skip

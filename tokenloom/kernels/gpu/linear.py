@@ -10,7 +10,8 @@ from tokenloom.kernels.gpu.device import Gpu
 from tokenloom.kernels.gpu.elementwise import activate, normalize, quantize
 from tokenloom.kernels.gpu.matmul_fp8 import fp8_matmul
 from tokenloom.kernels.gpu.matmul_gated import gated_matmul
-from tokenloom.kernels.gpu.matmul_skinny import skinny_matmul, vector_matmul
+from tokenloom.kernels.gpu.matmul_skinny import skinny_matmul
+from tokenloom.kernels.gpu.matmul_vector import vector_matmul
 
 
 def linear(
@@ -39,7 +40,7 @@ def linear(
         x, norm = normalize(gpu, x, norm), None
     problem = gpu.hardware, rows, outputs, inputs
     if rows == 1:
-        vector = tiling.vector(*problem)
+        vector = tiling.vector(*problem, activation.gated)
         return vector_matmul(gpu, x, weight, bias, norm, activation, add, target(), vector)
     if half and (skinny := tiling.skinny(*problem)):
         return skinny_matmul(gpu, x, weight, bias, activation, add, target(), skinny)

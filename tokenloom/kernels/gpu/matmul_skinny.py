@@ -1,18 +1,18 @@
-"""Matrix products of one or a few rows, with bias, activation and residual in the same pass.
+"""Matrix products of a few rows, with bias, activation and residual in the same pass.
 
 Weights are [outputs, inputs]. Reading them once bounds the speed, and they do not depend on the
-kernel before, so both kernels ask for their first weights before waiting for their input. Weights
-in FP8 come with `scales`. One row meets them as it is; several must be in FP8 too.
+kernel before, so a program asks for its first ones before it waits for its input. Weights in FP8
+come with `scales`, and their input must be in FP8 too.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.data import Activation, Norm, Scaled
+from tokenloom.kernels.data import Activation, Scaled, values_and_scales
 from tokenloom.kernels.gpu.device import Gpu, arrives_last, await_inputs, prefetch
 from tokenloom.kernels.gpu.elementwise import GEGLU, SWIGLU, curve
-from tokenloom.kernels.gpu.tiling import SkinnyTile, VectorTile
+from tokenloom.kernels.gpu.tiling import SkinnyTile
 
 
 @triton.jit
@@ -44,41 +44,6 @@ def _finish(
     if ADD:
         result += tl.load(out + row * width + column, inside)
     tl.store(out + row * width + column, result, inside)
-
-
-@triton.jit
-def _vector_matmul(
-    x, weight, scales, bias, gain, out, eps, width,
-    INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
-    TILE_OUT: tl.constexpr, TILE_IN: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
-    # Unrolled for FP8, whose bytes a loop would carry in a register each.
-    UNROLL: tl.constexpr = None if scales is None else (INPUTS + TILE_IN - 1) // TILE_IN
-    tile = tl.program_id(0)
-    weight_rows = _weight_rows(tile, width, TILE_OUT, ACTIVATION)
-    lanes = tl.arange(0, TILE_IN)[None, :]
-    weights = weight + weight_rows[:, None] * INPUTS + lanes
-    ahead = tl.load(weights, lanes < INPUTS, 0.0, eviction_policy="evict_first")
-    if scales is not None:
-        by_output = tl.load(scales + weight_rows)[None, :]
-    await_inputs(CHAINED)
-    sums = tl.zeros((TILE_OUT, TILE_IN), tl.float32)
-    squares = tl.zeros((1, TILE_IN), tl.float32)
-    for start in tl.range(0, INPUTS, TILE_IN, loop_unroll_factor=UNROLL):
-        current = ahead
-        following = lanes < INPUTS - start - TILE_IN
-        ahead = tl.load(weights + start + TILE_IN, following, 0.0, eviction_policy="evict_first")
-        inputs = tl.load(x + start + lanes, lanes < INPUTS - start, 0.0).to(tl.float32)
-        if gain is not None:
-            squares += inputs * inputs
-            inputs *= tl.load(gain + start + lanes, lanes < INPUTS - start, 0.0)
-        sums += current.to(tl.float32) * inputs
-    y = tl.sum(sums, 1)[None, :]
-    if scales is not None:
-        y *= by_output
-    if gain is not None:  # the norm's scale is one number, so it can follow the product
-        y *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-    _finish(y, tile, weight_rows, bias, out, 1, width, ACTIVATION, ADD)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -128,33 +93,6 @@ def _skinny_matmul(
             _finish(total, tile, weight_rows, bias, out, rows, width, ACTIVATION, ADD)
 
 
-def _parts(matrix: Tensor | Scaled) -> tuple[Tensor, Tensor | None]:
-    return (matrix.values, matrix.scales) if isinstance(matrix, Scaled) else (matrix, None)
-
-
-def vector_matmul(
-    gpu: Gpu,
-    x: Tensor,
-    weight: Tensor | Scaled,
-    bias: Tensor | None,
-    norm: Norm | None,
-    activation: Activation,
-    add: bool,
-    out: Tensor,
-    tile: VectorTile,
-) -> Tensor:
-    """One row; an RMS norm is applied on the way."""
-    gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-    weight, scales = _parts(weight)
-    gpu.chain(
-        _vector_matmul, (triton.cdiv(weight.shape[0], tile.outputs),),
-        x, weight, scales, bias, gain, out, eps, out.shape[1],
-        eager=True, INPUTS=weight.shape[1], ACTIVATION=activation.value, ADD=add,
-        TILE_OUT=tile.outputs, TILE_IN=tile.inputs, num_warps=tile.warps, num_stages=1,
-    )  # fmt: skip
-    return out
-
-
 def skinny_matmul(
     gpu: Gpu,
     x: Tensor | Scaled,
@@ -166,7 +104,7 @@ def skinny_matmul(
     tile: SkinnyTile,
 ) -> Tensor:
     """Up to `tile.rows` rows of a 16-bit type, or of FP8."""
-    (x, x_scales), (weight, scales) = _parts(x), _parts(weight)
+    (x, x_scales), (weight, scales) = values_and_scales(x), values_and_scales(weight)
     outputs, inputs = weight.shape
     share = triton.cdiv(inputs, tile.splits * tile.inputs) * tile.inputs
     tiles, splits = triton.cdiv(outputs, tile.outputs), triton.cdiv(inputs, share)

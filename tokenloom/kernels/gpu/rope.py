@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens, spread_span
+from tokenloom.kernels.data import Heads, LayerCache, Tokens, Turn, spread_span
 from tokenloom.kernels.gpu.device import Gpu, await_inputs
 
 _HEADS_A_PROGRAM = 16
@@ -92,25 +92,16 @@ def _rope_and_store(
 
 
 def rope_and_store(
-    gpu: Gpu,
-    qkv: Tensor,
-    heads: Heads,
-    tokens: Tokens,
-    cache: LayerCache,
-    rotary: Tensor | None,
-    qk_norms: tuple[Norm, Norm] | None,
+    gpu: Gpu, qkv: Tensor, heads: Heads, tokens: Tokens, cache: LayerCache, turn: Turn
 ) -> Tensor:
-    gains = (None, None) if qk_norms is None else (qk_norms[0].weight, qk_norms[1].weight)
     tiles = triton.cdiv(heads.query + 2 * heads.kv, _HEADS_A_PROGRAM)
     gpu.chain(
         _rope_and_store, (qkv.shape[0] * tiles,),
         qkv, tokens.slots, tokens.places, tokens.positions, tokens.count, cache.table, cache.keys,
-        cache.values, cache.scales, rotary, *gains,
-        0.0 if qk_norms is None else qk_norms[0].eps,
+        cache.values, cache.scales, turn.rotary, *turn.gains,
         eager=qkv.shape[0] > _FEW_TOKENS,
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
-        PAIRS=(heads.dim if rotary is None else rotary.shape[1]) // 2,
-        BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_A_PROGRAM,
+        PAIRS=turn.pairs(heads), BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_A_PROGRAM,
         TILE_HALF=triton.next_power_of_2(heads.dim // 2), SPAN=spread_span(heads, cache),
     )  # fmt: skip
     return qkv[:, : heads.query * heads.dim]

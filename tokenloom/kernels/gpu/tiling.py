@@ -15,6 +15,7 @@ class VectorTile(NamedTuple):
     outputs: int
     inputs: int
     warps: int
+    ahead: int = 2  # tiles of inputs whose weights a program holds before it needs them
 
 
 class SkinnyTile(NamedTuple):
@@ -67,10 +68,10 @@ _FP8_TIMES = {  # of one wave of tiles
 }
 
 
-def vector(hardware: Hardware, rows: int, outputs: int, inputs: int) -> VectorTile:
-    if outputs < 8 * hardware.multiprocessors:  # few programs: each asks for all it needs at once
-        return VectorTile(2, min(next_power_of_2(inputs), 4096), 8)
-    return VectorTile(4, min(next_power_of_2(inputs), 1024), 4)
+def vector(hardware: Hardware, rows: int, outputs: int, inputs: int, gated: bool) -> VectorTile:
+    if inputs <= 1024:  # latency counts: all weights are held, and few warps have to meet
+        return VectorTile(2, 256, 1, 4) if gated else VectorTile(4, 512, 2)
+    return VectorTile(4, 1024, 4, 3 if inputs <= 3072 else 2)
 
 
 def skinny(hardware: Hardware, rows: int, outputs: int, inputs: int) -> SkinnyTile | None:
@@ -101,7 +102,7 @@ def fp8(
 ) -> VectorTile | SkinnyTile | Fp8Tile | None:
     """For weights in FP8. None leaves it to cuBLAS."""
     if rows == 1:
-        return VectorTile(4, min(next_power_of_2(inputs), 2048), 4)
+        return VectorTile(4, 1024, 4, 4)
     if not hardware.hopper:
         return None
     if tile := skinny(hardware, rows, outputs, inputs):
@@ -133,6 +134,13 @@ def decode(
         return AttentionTile(16, min(block_size, 32 if head_bytes <= 512 else 16), 3, 2)
     stages, warps = (3, 2) if load <= 2.5 else (4, 4)
     return AttentionTile(16, min(block_size, 64), stages, warps, prefetch=2)
+
+
+def lone(head_bytes: int, block_size: int) -> AttentionTile | None:
+    """None where two tiles of keys and of values would not fit in registers."""
+    if head_bytes > 512:
+        return None
+    return AttentionTile(4, min(block_size, 64 if head_bytes <= 256 else 32), 1, 4)
 
 
 def experts(hardware: Hardware, load: float, itemsize: int) -> tuple[int, ExpertTile, ExpertTile]:

@@ -1,0 +1,117 @@
+"""A step of one token: its norms, rotary embedding, write to the cache and attention, in one pass.
+
+Bound by latency. All keys but the token's own are from earlier steps, so a program holds its first
+tile of them before the token's `qkv` is ready. It takes a part of one KV head's keys, and the first
+part starts from the token's own.
+"""
+
+import triton
+import triton.language as tl
+
+from tokenloom.kernels.gpu.attention_kernels import NO_SCORE, accumulate, cache_row, merge
+from tokenloom.kernels.gpu.device import arrives_last, await_inputs
+
+
+@triton.jit
+def _factors(turns, gain, dims, others, inside, PAIRS: tl.constexpr):
+    """What multiplies each dimension of a head, and what multiplies the one that it turns with."""
+    own, other = tl.full(inside.shape, 1.0, tl.float32), tl.zeros(inside.shape, tl.float32)
+    if turns is not None:
+        own = tl.load(turns + dims % PAIRS, inside & (dims < 2 * PAIRS), 1.0)
+        other = tl.load(turns + PAIRS + dims % PAIRS, inside & (dims < 2 * PAIRS), 0.0)
+        other = tl.where(dims < PAIRS, -other, other)
+    if gain is not None:
+        own *= tl.load(gain + dims, inside, 0.0)
+        other *= tl.load(gain + others, inside, 0.0)
+    return own, other
+
+
+@triton.jit
+def _turned(heads, dims, others, inside, factors, eps, DIM: tl.constexpr):
+    x = tl.load(heads + dims, inside, 0.0).to(tl.float32)
+    y = x * factors[0] + tl.load(heads + others, inside, 0.0).to(tl.float32) * factors[1]
+    if eps is not None:
+        y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
+    return y.to(heads.dtype.element_ty)
+
+
+@triton.jit
+def _tiles(keys, values, row, visible, dims, DIM: tl.constexpr):
+    cells = row.to(tl.int64) * DIM + (tl.arange(0, visible.shape[0])[:, None] * DIM + dims)
+    wanted = visible[:, None] & (dims < DIM)
+    return tl.load(keys + cells, wanted, 0.0), tl.load(values + cells, wanted, 0.0)
+
+
+@triton.jit
+def lone_attention(
+    qkv, keys, values, out, table, slots, places, positions, count, rotary, query_gain, key_gain,
+    eps, counters, partials, partial_lses, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
+    BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr, PAIRS: tl.constexpr,
+    PARTS: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
+    TILE_GROUP: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    kv_head, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    real = tl.load(count) > 0
+    place, blocks = tl.load(places, real, 0), table + tl.load(slots, real, 0) * TABLE
+    oldest = tl.maximum(place + 1 - WINDOW, 0) if WINDOW > 0 else 0
+    first = oldest // TILE_KEYS * TILE_KEYS
+    tiles = tl.maximum(tl.cdiv(place - first, TILE_KEYS), 1)
+    share = tl.cdiv(tiles, PARTS)
+    parts = tl.cdiv(tiles, share)
+    if part >= parts:  # the first part does the waiting for it
+        return
+    begin = first + part * share * TILE_KEYS
+    end = tl.minimum(begin + share * TILE_KEYS, place)
+
+    lanes, dims = tl.arange(0, TILE_QUERIES)[:, None], tl.arange(0, TILE_DIM)[None, :]
+    key_places = begin + tl.arange(0, TILE_KEYS)
+    row = cache_row(blocks, begin, kv_head, KV_HEADS, BLOCK)
+    ahead = _tiles(keys, values, row, (key_places >= oldest) & (key_places < end), dims, DIM)
+    row = cache_row(blocks, tl.minimum(begin + TILE_KEYS, place), kv_head, KV_HEADS, BLOCK)
+    own_cells = cache_row(blocks, place, kv_head, KV_HEADS, BLOCK).to(tl.int64) * DIM + dims
+    others = dims + tl.where(dims < PAIRS, PAIRS, tl.where(dims < 2 * PAIRS, -PAIRS, 0))
+    if rotary is not None:
+        rotary += tl.load(positions, real, 0) * 2 * PAIRS
+    inside = (lanes < GROUP) & (dims < DIM)
+    query_factors = _factors(rotary, query_gain, dims, others, inside, PAIRS)
+    key_factors = _factors(rotary, key_gain, dims, others, inside, PAIRS)
+    await_inputs(CHAINED)
+
+    # Each lane has its own copy of the token's key and value, which spares them a new layout.
+    own = qkv + (HEADS + kv_head) * DIM + lanes * 0
+    value = tl.load(own + KV_HEADS * DIM + dims, inside, 0.0)
+    key = _turned(own, dims, others, inside, key_factors, eps, DIM)
+    heads = qkv + (kv_head * GROUP + lanes) * DIM
+    queries = _turned(heads, dims, others, inside, query_factors, eps, DIM)
+    stores = inside & (lanes < tl.where(real, 1 - part, 0))
+    tl.store(keys + own_cells + lanes * 0, key, stores)
+    tl.store(values + own_cells + lanes * 0, value, stores)
+
+    peak = tl.where(part == 0, tl.sum(queries.to(tl.float32) * key, 1) * scale, NO_SCORE)
+    total = tl.zeros((TILE_QUERIES,), tl.float32) + tl.where(part == 0, 1.0, 0.0)
+    mixed = tl.where(part == 0, value.to(tl.float32), 0.0)
+    for start in tl.range(begin, end, TILE_KEYS, num_stages=1):
+        key_tile, value_tile = ahead
+        ahead = _tiles(keys, values, row, key_places + TILE_KEYS < end, dims, DIM)
+        row = cache_row(blocks, tl.minimum(start + 2 * TILE_KEYS, place), kv_head, KV_HEADS, BLOCK)
+        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
+        visible = (key_places >= oldest) & (key_places < end)
+        scores = tl.where(visible[None, :], scores, -float("inf"))
+        peak, total, mixed = accumulate(scores, value_tile, peak, total, mixed, scale)
+        key_places += TILE_KEYS
+
+    mixed /= total[:, None]
+    target, first_cell = out + kv_head * GROUP * DIM, kv_head * GROUP
+    if parts == 1:
+        tl.store(target + lanes * DIM + dims, mixed, inside)
+    else:
+        cell = first_cell + part * HEADS + lanes
+        tl.store(partials + cell * DIM + dims, mixed, inside)
+        tl.store(partial_lses + cell, (peak + tl.log2(total))[:, None], lanes < GROUP)
+        if arrives_last(counters + kv_head, parts):
+            merge(
+                partials, partial_lses, target, first_cell, parts,
+                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, 8 if TILE_GROUP <= 8 else 2,
+            )  # fmt: skip
