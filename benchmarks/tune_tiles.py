@@ -105,6 +105,8 @@ class Scene:
 
         kinds = {
             "vector": tiling.VectorTile,
+            "sliced": tiling.SlicedTile,
+            "wave": tiling.WaveTile,
             "skinny": tiling.SkinnyTile,
             "gated": tiling.GatedTile,
             "fp8": tuple,
@@ -177,6 +179,10 @@ SKINNY_TILES = [
     (64, 256, 3, 16), (64, 128, 6, 16), (128, 64, 4, 8), (32, 128, 5, 16), (32, 256, 4, 16),
     (16, 256, 4, 32), (16, 512, 3, 32),
 ]  # fmt: skip
+WAVE_TILES = [
+    (64, 16, 256, 4, 4, 32), (64, 32, 128, 4, 4, 8), (64, 32, 128, 8, 4, 8), (64, 64, 128, 3, 4, 8),
+    (64, 64, 128, 6, 4, 8), (128, 64, 128, 4, 8, 8), (128, 128, 64, 6, 8, 8),
+]  # fmt: skip
 # (outputs, inputs, stages, warps)
 FP8_SKINNY_TILES = [(64, 256, 3, 4), (64, 256, 5, 4), (64, 128, 7, 4), (128, 128, 4, 8)]
 FP8_TILES = [
@@ -198,6 +204,10 @@ def linear_tiles(rows: int, outputs: int, inputs: int, gated: bool) -> list[Any]
         programs = outputs // tall * splits
         if rows <= 128 and programs >= 60 and (splits == 1 or programs <= min(400, 32768 // tall)):
             tiles.append(tiling.SkinnyTile(max(rows, 16), tall, wide, splits, stages, prefetch))
+    if inputs <= 3072 and rows <= 32:
+        tiles += [tiling.SlicedTile(*tile, 256) for tile in product((8, 16), (16, 32))]
+    if 32 <= rows <= 512:
+        tiles += [tiling.WaveTile(*tile) for tile in WAVE_TILES]
     if gated and rows >= 128:
         sizes = (128, 128, 64, 4, 8), (128, 128, 64, 3, 8), (128, 64, 64, 5, 8), (128, 32, 64, 6, 4)
         tiles += [tiling.GatedTile(*size) for size in sizes]
@@ -217,7 +227,8 @@ def fp8_tiles(rows: int, outputs: int, inputs: int) -> list[Any]:
 def scenes(pattern: str) -> dict[str, Scene]:
     ragged = np.random.default_rng(0).integers(200, 1500, 256).tolist()
     batches = {
-        "1 x 256": ([256],), "32 x 650": ([650] * 32,), "4 x 16400": ([16400] * 4,),
+        "1 x 256": ([256],), "8 x 650": ([650] * 8,),
+        "32 x 650": ([650] * 32,), "4 x 16400": ([16400] * 4,),
         "64 ragged": (ragged[:64],), "128 ragged": (ragged[:128],), "256 ragged": (ragged,),
         "1024 x 192": ([192] * 1024,), "prefill 4 x 2048": ([2048] * 4, 2048),
         "prefill 8192 of 16384": ([16384], 8192), "prefill 32 x 128": ([128] * 32, 128),

@@ -12,6 +12,7 @@ from tokenloom.engine import features
 from tokenloom.engine.features.by_slot import BySlot
 from tokenloom.engine.frames import CODEC, Join, Sampling, Step
 from tokenloom.engine.models.decoder import Layer
+from tokenloom.engine.worker.worker import release_memory
 
 PROMPT = random_ids(12, 0)
 
@@ -74,6 +75,7 @@ def test_frames_survive_being_cut_anywhere():
 
 @pytest.mark.gpu
 def test_closing_gives_the_gpu_memory_back(tiny):
+    release_memory()  # or starting would free what earlier tests left
     before = torch.cuda.memory_reserved()
     with LLM(tiny("llama"), kv_cache_bytes=2 << 30) as llm:
         llm.generate("Hi", max_tokens=2)

@@ -4,6 +4,7 @@ import torch
 from tests.support.triton_kernels import HALF, assert_near, randn, triton_kernels
 from tokenloom.kernels.cpu.linear import linear
 from tokenloom.kernels.data import Activation, Norm
+from tokenloom.kernels.gpu import tiling
 
 USES = {
     "qkv": {"norm": "rms", "bias": True},
@@ -30,7 +31,33 @@ USES = {
     ],
 )
 def test_linear_matches_its_reference_in_float64(use, rows, dtype):
-    use, inputs = USES[use], 1064  # no multiple of a tile, and long enough to be split
+    check(USES[use], rows, dtype)
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    ("rows", "tiles"),
+    [
+        (3, {"sliced": None}),
+        (40, {"wave": None}),
+        (100, {"wave": None}),
+        (21, {"sliced": tiling.SlicedTile(16, 32, 256)}),
+        (70, {"wave": tiling.WaveTile(64, 16, 256, 4, 4, 32)}),
+    ],
+)
+def test_the_tiles_of_other_sizes_match_it_too(monkeypatch, use, rows, tiles):
+    for name, tile in tiles.items():
+        monkeypatch.setattr(tiling, name, lambda *_, tile=tile: tile)
+    check(USES[use], rows, HALF)
+
+
+@pytest.mark.parametrize("use", ["qkv", "biased residual", "biased swiglu"])
+@pytest.mark.parametrize("inputs", [40, 1024, 3000, 5000])
+def test_one_row_of_any_length_matches_it(use, inputs):
+    check(USES[use] | {"outputs": 38}, 1, HALF, inputs)
+
+
+def check(use, rows, dtype, inputs=1064):  # no multiple of a tile, and long enough to be split
     outputs = use.get("outputs", 176)
     x, gain, shift = randn(rows, inputs, dtype=dtype), *randn(2, inputs, dtype=dtype)
     weight = randn(outputs, inputs, dtype=dtype, scale=inputs**-0.5)

@@ -11,7 +11,7 @@ from tokenloom.engine.worker.limits import Limits
 from tokenloom.engine.worker.runner import Runner
 
 _GRAPHED_DRAWS = 16  # rows; with more, the GPU takes far longer for a step than the host
-_HEAD_ROWS = [1 << power for power in range(9)]  # one for each of its kernels
+_HEAD_ROWS = [1, 8, 16, 32, 64, 128, 192, 256]  # one for each of its kernels
 
 
 def rehearse(runner: Runner, limits: Limits) -> float:

@@ -10,8 +10,9 @@ from tokenloom.kernels.gpu.device import Gpu
 from tokenloom.kernels.gpu.elementwise import activate, normalize, quantize
 from tokenloom.kernels.gpu.matmul_fp8 import fp8_matmul
 from tokenloom.kernels.gpu.matmul_gated import gated_matmul
-from tokenloom.kernels.gpu.matmul_skinny import skinny_matmul
+from tokenloom.kernels.gpu.matmul_skinny import skinny_matmul, sliced_matmul
 from tokenloom.kernels.gpu.matmul_vector import vector_matmul
+from tokenloom.kernels.gpu.matmul_wave import wave_matmul
 
 
 def linear(
@@ -42,6 +43,10 @@ def linear(
     if rows == 1:
         vector = tiling.vector(*problem, activation.gated)
         return vector_matmul(gpu, x, weight, bias, norm, activation, add, target(), vector)
+    if half and (sliced := tiling.sliced(*problem)):
+        return sliced_matmul(gpu, x, weight, bias, activation, add, target(), sliced)
+    if half and inputs % 8 == 0 and (wave := tiling.wave(*problem)):
+        return wave_matmul(gpu, x, weight, bias, activation, add, target(), wave)
     if half and (skinny := tiling.skinny(*problem)):
         return skinny_matmul(gpu, x, weight, bias, activation, add, target(), skinny)
     aligned = inputs % 8 == 0 and outputs % 16 == 0  # TMA moves rows of whole 16 bytes

@@ -3,6 +3,9 @@
 Weights are [outputs, inputs]. Reading them once bounds the speed, and they do not depend on the
 kernel before, so a program asks for its first ones before it waits for its input. Weights in FP8
 come with `scales`, and their input must be in FP8 too.
+
+A small weight is *sliced*: all of it is in shared memory by then, and a program's warps each take a
+slice of the inputs, so that no program waits for another.
 """
 
 import triton
@@ -12,7 +15,7 @@ from torch import Tensor
 from tokenloom.kernels.data import Activation, Scaled, values_and_scales
 from tokenloom.kernels.gpu.device import Gpu, arrives_last, await_inputs, prefetch
 from tokenloom.kernels.gpu.elementwise import GEGLU, SWIGLU, curve
-from tokenloom.kernels.gpu.tiling import SkinnyTile
+from tokenloom.kernels.gpu.tiling import SkinnyTile, SlicedTile
 
 
 @triton.jit
@@ -93,6 +96,34 @@ def _skinny_matmul(
             _finish(total, tile, weight_rows, bias, out, rows, width, ACTIVATION, ADD)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _sliced_matmul(
+    x, weight, bias, out, rows,
+    WIDTH: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, SLICES: tl.constexpr, SLICE: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    STEP: tl.constexpr = SLICES * SLICE
+    first_row, tile = tl.program_id(0) * TILE_ROWS, tl.program_id(1)
+    lanes = tl.arange(0, SLICES)[:, None, None] * SLICE + tl.arange(0, SLICE)[None, None, :]
+    weight_rows = _weight_rows(tile, WIDTH, TILE_OUT, ACTIVATION)
+    weights = weight + weight_rows[None, :, None] * INPUTS + lanes
+    lefts, rights = (), ()
+    for start in tl.static_range(0, INPUTS, STEP):
+        wanted = lanes < INPUTS - start
+        lefts += (tl.load(weights + start, wanted, 0.0, eviction_policy="evict_first"),)
+    await_inputs(CHAINED)
+    row = first_row + tl.arange(0, TILE_ROWS)[None, :, None]
+    for start in tl.static_range(0, INPUTS, STEP):
+        wanted = (row < rows) & (lanes < INPUTS - start)
+        rights += (tl.load(x + row * INPUTS + lanes + start, wanted, 0.0),)
+    sums = tl.zeros((SLICES, TILE_OUT, TILE_ROWS), tl.float32)
+    for step in tl.static_range(len(lefts)):
+        sums = tl.dot(lefts[step], tl.permute(rights[step], (0, 2, 1)), sums)
+    y, out = tl.trans(tl.sum(sums, 0)), out + first_row * WIDTH
+    _finish(y, tile, weight_rows, bias, out, rows - first_row, WIDTH, ACTIVATION, ADD)
+
+
 def skinny_matmul(
     gpu: Gpu,
     x: Tensor | Scaled,
@@ -115,5 +146,25 @@ def skinny_matmul(
         x.shape[0], out.shape[1], inputs, share, splits,
         ACTIVATION=activation.value, ADD=add, TILE_ROWS=tile.rows, TILE_OUT=tile.outputs,
         TILE_IN=tile.inputs, PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+def sliced_matmul(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    add: bool,
+    out: Tensor,
+    tile: SlicedTile,
+) -> Tensor:
+    gpu.chain(
+        _sliced_matmul, (triton.cdiv(len(x), tile.rows), triton.cdiv(len(weight), tile.outputs)),
+        x, weight, bias, out, len(x),
+        eager=True, WIDTH=out.shape[1], INPUTS=x.shape[1], ACTIVATION=activation.value, ADD=add,
+        TILE_ROWS=tile.rows, TILE_OUT=tile.outputs, SLICES=tile.warps, SLICE=tile.inputs,
+        num_warps=tile.warps,
     )  # fmt: skip
     return out

@@ -28,6 +28,22 @@ class SkinnyTile(NamedTuple):
     warps: int = 4
 
 
+class SlicedTile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int  # that a warp takes at a time
+    warps: int = 4
+
+
+class WaveTile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    stages: int
+    warps: int
+    prefetch: int  # as a skinny tile's
+
+
 class GatedTile(NamedTuple):
     rows: int
     outputs: int
@@ -60,6 +76,12 @@ class AttentionTile(NamedTuple):
     registers: int | None = None  # a cap, where it lets one more program share a multiprocessor
 
 
+_WAVE_TILES = [  # the smallest first
+    WaveTile(64, 16, 256, 4, 4, 32),
+    WaveTile(64, 32, 128, 8, 4, 8),
+    WaveTile(64, 64, 128, 6, 4, 8),
+    WaveTile(128, 64, 128, 4, 8, 8),
+]
 _FP8_TIMES = {  # of one wave of tiles
     Fp8Tile(128, 256, 128, 3, 8): 1.0,
     Fp8Tile(128, 128, 128, 6, 8): 0.57,
@@ -71,7 +93,29 @@ _FP8_TIMES = {  # of one wave of tiles
 def vector(hardware: Hardware, rows: int, outputs: int, inputs: int, gated: bool) -> VectorTile:
     if inputs <= 1024:  # latency counts: all weights are held, and few warps have to meet
         return VectorTile(2, 256, 1, 4) if gated else VectorTile(4, 512, 2)
-    return VectorTile(4, 1024, 4, 3 if inputs <= 3072 else 2)
+    if 2048 < inputs <= 4096 and outputs < 8 * hardware.multiprocessors and not gated:
+        return VectorTile(4, 4096, 16)
+    return VectorTile(4, 1024, 4)
+
+
+def sliced(hardware: Hardware, rows: int, outputs: int, inputs: int) -> SlicedTile | None:
+    """Where all programs can hold their weights and their rows at once, with room to spare."""
+    if not hardware.hopper or rows > 32:
+        return None
+    tall, wide = 8 if rows <= 8 else 16, 16 if outputs <= 16 * hardware.multiprocessors else 32
+    tile = SlicedTile(tall, wide, min(max(next_power_of_2(inputs) // 4, 16), 256))
+    step = tile.warps * tile.inputs
+    held = 2 * (tall + wide) * cdiv(inputs, step) * step  # bytes
+    load = cdiv(rows, tall) * cdiv(outputs, wide) / hardware.multiprocessors
+    return tile if held <= 150 << 10 and held * load <= 200 << 10 else None
+
+
+def wave(hardware: Hardware, rows: int, outputs: int, inputs: int) -> WaveTile | None:
+    if hardware.hopper and 32 < rows <= 256 and inputs <= 3072:
+        for tile in _WAVE_TILES:
+            if cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs) <= hardware.multiprocessors:
+                return tile._replace(stages=min(tile.stages, 4) if inputs <= 1024 else tile.stages)
+    return None
 
 
 def skinny(hardware: Hardware, rows: int, outputs: int, inputs: int) -> SkinnyTile | None:
@@ -102,7 +146,7 @@ def fp8(
 ) -> VectorTile | SkinnyTile | Fp8Tile | None:
     """For weights in FP8. None leaves it to cuBLAS."""
     if rows == 1:
-        return VectorTile(4, 1024, 4, 4)
+        return VectorTile(4, 1024, 4) if inputs <= 8192 else VectorTile(2, 1024, 4, 4)
     if not hardware.hopper:
         return None
     if tile := skinny(hardware, rows, outputs, inputs):
