@@ -9,9 +9,11 @@ from tokenloom.engine.frames import DraftCosts, DraftUse
 USES = {"line": DraftUse(depth=4), "branches": DraftUse(depth=2, width=16)}
 
 
-def drafts_by_step(guesses_well, sequences=1, use="line", tokens=300, row=0.01, **speculation):
+def drafts_by_step(
+    guesses_well, sequences=1, use="line", tokens=300, row=0.01, lone=0, **speculation
+):
     rig = Rig(
-        speculation={"method": "ngram", **speculation}, draft_costs=DraftCosts(row, 0, 0.15),
+        speculation={"method": "ngram", **speculation}, draft_costs=DraftCosts(row, 0, 0.15, lone),
         max_model_len=512, max_batch_size=32, max_num_tokens=256, blocks=400, block_size=16,
     )  # fmt: skip
     rig.worker.guesses_well = guesses_well
@@ -45,6 +47,15 @@ def test_a_batch_that_fills_the_device_gets_none():
 
     assert sum(drafts_by_step(middling, 1, tokens=30, row=0.2))
     assert not sum(drafts_by_step(middling, 32, tokens=16, row=0.2))
+
+
+def test_drafts_must_also_make_up_for_the_speed_of_a_step_of_one_token():
+    def drafts(sequences, lone):
+        steps = drafts_by_step(lambda tokens: len(tokens) % 2, sequences, tokens=120, lone=lone)
+        return sum(map(bool, steps[20:])) / len(steps[20:])
+
+    assert drafts(1, lone=0.45) < 0.1 < 0.5 < drafts(1, lone=0)
+    assert drafts(2, lone=0.45) == drafts(2, lone=0)
 
 
 def test_a_batch_above_the_setting_gets_none():

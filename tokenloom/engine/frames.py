@@ -324,6 +324,7 @@ class DraftCosts:
     row: float = 0.0
     key: float = 0.0  # that a row attends to
     level: float = 0.0  # to make each sequence's drafts one longer
+    lone: float = 0.0  # that a step saves by having just one token, for which there are kernels
 
 
 @dataclass(slots=True)

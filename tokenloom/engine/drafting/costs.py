@@ -12,9 +12,10 @@ from tokenloom.engine.models.spec import ModelSpec
 class _Device(NamedTuple):
     layer: float  # to launch one, whatever its size
     rows: float  # of a step that takes twice as long as a step of one
+    lone: float = 0  # what a layer saves in a step of one token
 
 
-_GPU, _CPU = _Device(layer=30e6, rows=150), _Device(layer=1e6, rows=8)
+_GPU, _CPU = _Device(layer=30e6, rows=150, lone=20e6), _Device(layer=1e6, rows=8)
 
 
 def draft_costs(spec: ModelSpec, draft: ModelSpec | None, gpu: bool, tp: int) -> DraftCosts:
@@ -29,4 +30,5 @@ def draft_costs(spec: ModelSpec, draft: ModelSpec | None, gpu: bool, tp: int) ->
     if experts := spec.experts:  # in a small batch, another row reads other experts
         own = 3 * spec.hidden_size * experts.inner_size * experts.active * len(experts.layers)
         row += own * (1 - experts.active / experts.count) / tp / step(spec)
-    return DraftCosts(row, keys / step(spec), step(draft) / step(spec) if draft else 0)
+    level, lone = step(draft) if draft else 0, len(spec.windows) * device.lone
+    return DraftCosts(row, *(time / step(spec) for time in (keys, level, lone)))

@@ -41,13 +41,15 @@ class Thrift:
             return depths
         each = self._costs.row + self._costs.key * lengths  # of one more row
         plain = 1 + self._costs.row * (rows - len(each) - 1) + each.sum()
-        best = partial(self._best, depths, widths, each, plain)
+        lone = self._costs.lone if rows == 1 else 0  # which any draft gives up
+        best = partial(self._best, depths, widths, each, plain, lone)
         chosen = best(self._records[slots, 0] / self._records[slots, 1])
-        self._steps, self._savings = self._steps + 1, self._savings + _TRIAL_SHARE * plain
+        self._steps, self._savings = self._steps + 1, self._savings + _TRIAL_SHARE * (plain - lone)
         # Or a sequence that got no drafts could never show that they have become good.
         if not self._steps % _TRIAL_PERIOD:
             at = np.flatnonzero((chosen == 0) & (best(np.full(len(slots), _TRIAL_CHANCE)) > 0))
-            at = at[self._on_trial(slots[at], lengths[at], each[at] * np.maximum(widths[at], 1))]
+            prices = each[at] * np.maximum(widths[at], 1) + lone
+            at = at[self._on_trial(slots[at], lengths[at], prices)]
             chosen[at] = np.where(widths[at], depths[at], 1)
         self._drafted_at[slots[chosen > 0]] = lengths[chosen > 0]
         return chosen
@@ -67,7 +69,13 @@ class Thrift:
         return tried
 
     def _best(
-        self, depths: Ints, widths: Ints, each: np.ndarray, plain: float, chances: np.ndarray
+        self,
+        depths: Ints,
+        widths: Ints,
+        each: np.ndarray,
+        plain: float,
+        lone: float,
+        chances: np.ndarray,
     ) -> Ints:
         levels = np.arange(1, depths.max() + 1)
         # [sequences, levels]: the chance that a draft is accepted, and what it costs
@@ -82,6 +90,6 @@ class Thrift:
         tokens = len(each) + (gains * wanted).sum(0).cumsum()
         times = plain + (prices * wanted).sum(0).cumsum() + self._costs.level * levels
         rates = (tokens / times)[first:]
-        pays = rates.max() > _MARGIN * len(each) / plain
+        pays = rates.max() > _MARGIN * len(each) / (plain - lone)
         best: Ints = wanted[:, : (first + rates.argmax() + 1) * pays].sum(1, dtype=np.int32)
         return best
