@@ -23,7 +23,12 @@ _CURVES: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-    if norm.bias is None:
+    one_row = x.numel() == x.shape[-1] and x.dtype == torch.float32 and x.is_cpu
+    if norm.bias is None and one_row and norm.eps > 0:
+        # One row's scale can be a number, which spares half of the operations in `rms_norm`.
+        mean_square = float(torch.linalg.vector_norm(x)) ** 2 / x.numel()
+        y = torch.mul(x, norm.weight).mul_((mean_square + norm.eps) ** -0.5)
+    elif norm.bias is None:
         y = F.rms_norm(x.to(norm.weight.dtype), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
     else:
         y = F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
