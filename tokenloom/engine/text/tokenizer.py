@@ -15,9 +15,9 @@ from tokenloom.engine.models.vision import VisionSpec
 from tokenloom.engine.text.template import ChatTemplate
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
-# Every thread that encodes keeps its own. The library's 10,000 are no faster on prose, and with
-# ids or hashes in prompts they take megabytes a thread.
-_CACHED_WORDS = 2048
+# Every thread that encodes keeps its own, of up to 8 KiB a word, and never drops one. With the
+# library's 10,000, prompts that hold ids or hashes make a replica grow for hours.
+_CACHED_WORDS = 256
 _NOT_DESCRIBED = (
     "name_or_path",
     "is_local",
