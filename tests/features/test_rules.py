@@ -87,6 +87,8 @@ def test_banning_every_token_fails_only_that_request(engine):
         [{"prompt": [9], **fields}, {"prompt": [9]}], max_tokens=5, seed=0
     )
     assert (failed.state, failed.error.code) == (State.STOPPED, "all_tokens_banned")
+    assert failed.error.field == "allowed_token_ids"
+    assert "under allowed_token_ids and no_repeat_ngram_size;" in failed.error.message
     assert sorted(failed.outputs[0].token_ids) == [5, 6] and other.state is State.FINISHED
 
 

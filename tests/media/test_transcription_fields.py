@@ -192,6 +192,37 @@ async def test_a_grammar_logprobs_and_a_kept_cache_on_the_real_model(whisper):
 
 
 @in_a_loop
+async def test_a_grammar_may_ask_for_tokens_that_the_model_suppresses(whisper):
+    schema = {
+        "type": "object", "properties": {"said": {"type": "string", "maxLength": 20}},
+        "required": ["said"], "additionalProperties": False,
+    }  # fmt: skip
+    async with bridged(whisper) as server:
+        create = partial(server.openai.audio.transcriptions.create, model="tiny", language="en")
+        fields = {"structured_outputs": json.dumps({"json": schema})}
+        found = await create(file=CLIP, extra_body=fields)
+    assert json.loads(found.text).keys() == {"said"}
+
+
+@in_a_loop
+async def test_settings_that_leave_no_token_are_the_callers_fault(whisper):
+    quote, letter = ids(whisper, '"'), ids(whisper, "a")
+    async with bridged(whisper) as server:
+        create = partial(server.openai.audio.transcriptions.create, model="tiny", language="en")
+        for fields, cause in [
+            ({"allowed_token_ids": quote}, "the model's suppress_tokens"),
+            ({"allowed_token_ids": quote, "beam_width": 2}, "the model's suppress_tokens"),
+            ({"allowed_token_ids": letter, "response_format": "srt"}, "the timestamps"),
+            ({"structured_outputs": {"regex": "a"}, "min_tokens": 5}, "min_tokens;"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=f"and {cause}") as caught:
+                await create(file=SHORT, extra_body=fields)
+            error = caught.value
+            assert (error.code, error.param) == ("all_tokens_banned", next(iter(fields)))
+            assert "logits_processor" not in error.message
+
+
+@in_a_loop
 async def test_what_has_no_meaning_or_no_clear_one_is_refused_by_name(whisper):
     async with scripted(whisper) as server:
         for name in REFUSED:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.engine.errors import RequestError
+from tokenloom.engine.errors import ALL_BANNED, RequestError
 from tokenloom.engine.frames import WHOLE, WorkerInfo
 from tokenloom.engine.intake import Ticket
+from tokenloom.engine.intake.bans import no_token_left
 from tokenloom.engine.prompt_outputs import PromptOutputs
 from tokenloom.engine.results import Aux, Output, Result, State
 from tokenloom.engine.sample import Sample
@@ -52,7 +53,10 @@ class Generation:
             and sample.report.error
         ):
             code, message = sample.report.error
-            self.error = RequestError(code, _CULPRITS.get(code), message)
+            if code == ALL_BANNED[0]:
+                self.error = no_token_left(self.ticket)
+            else:
+                self.error = RequestError(code, _CULPRITS.get(code), message)
 
     def take(self) -> Result:
         """What is new since the last call. Called once, at the end, that is everything."""

@@ -45,6 +45,7 @@ class Ticket:
     start: int = 0  # of the caller's own prompt, after a system prefix
     answer_bytes: int = 0
     lease: Lease | None = None  # on its adapter
+    suppresses: bool = False  # the model's own bans apply
     media_features: list[dict[str, Any]] | None = None
 
     def delivered(
@@ -134,8 +135,9 @@ class Intake:
             encoder_input=prompt.encoder_input,
         )
         return Ticket(
-            request, request_id, job, prompt.layout, preparation, prompt.start, answer, lease
-        )
+            request, request_id, job, prompt.layout, preparation, prompt.start, answer, lease,
+            self._samplings.suppresses(request, prompt),
+        )  # fmt: skip
 
     def described(self) -> dict[str, Any]:
         return described(self._config, self._spec, self.info) | {

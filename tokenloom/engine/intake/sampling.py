@@ -12,6 +12,7 @@ from tokenloom.engine.frames import BeamSettings, Bias, Decay, Ints, Sampling, S
 from tokenloom.engine.intake.model_tokens import ModelTokens, follows_grammar
 from tokenloom.engine.intake.prompts import Prompt
 from tokenloom.engine.request import Request
+from tokenloom.engine.text.grammar import has_grammar
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.engine.validation import checked_fields, token_array
 
@@ -70,6 +71,10 @@ class Samplings:
             self._add_the_rest(sampling, request, prompt, stops)
         return sampling
 
+    def suppresses(self, request: Request, prompt: Prompt) -> bool:
+        """A grammar takes the place of the model's bans: Whisper's hold the quotes of JSON."""
+        return any(self._suppressed) and not has_grammar(request, prompt.layout)
+
     def force_end(
         self, sampling: Sampling, request: Request, max_length: int, stops: list[list[int]]
     ) -> None:
@@ -82,8 +87,8 @@ class Samplings:
         sampling.bias = self._bias(request.logit_bias)
         if request.allowed_token_ids is not None:
             sampling.allowed = self._tokens("allowed_token_ids", request.allowed_token_ids)
-        length = len(prompt.tokens)
-        sampling.bans = self._bans(request, length, max(sampling.forced or [length - 1]) + 1, stops)
+        first_free = max(sampling.forced or [len(prompt.tokens) - 1]) + 1
+        sampling.bans = self._bans(request, prompt, first_free, stops)
         if request.top_p_decay < 1:
             reset = [] if request.top_p_reset_id is None else [request.top_p_reset_id]
             reset = [*self._tokens("top_p_reset_id", reset).tolist(), -1]
@@ -113,9 +118,9 @@ class Samplings:
         return Bias(ids, np.array(values, np.float32)) if len(ids) else None
 
     def _bans(
-        self, request: Request, length: int, first_free: int, stops: list[list[int]]
+        self, request: Request, prompt: Prompt, first_free: int, stops: list[list[int]]
     ) -> list[tuple[int, list[int]]]:
-        always, at_first = self._suppressed
+        always, at_first = self._suppressed if self.suppresses(request, prompt) else ([], [])
         words = [[token] for token in always]
         for word in request.bad_words:
             if isinstance(word, str):
@@ -127,7 +132,8 @@ class Samplings:
         bans = [(_EVER, self._tokens("bad_words", word).tolist()) for word in words if word]
         bans += [(first_free + 1, [token]) for token in at_first]
         if request.min_tokens:
-            bans += [(length + request.min_tokens, stop) for stop in stops if len(stop) == 1]
+            until = len(prompt.tokens) + request.min_tokens
+            bans += [(until, stop) for stop in stops if len(stop) == 1]
         return bans
 
     def _beams(self, request: Request, stops: list[list[int]]) -> BeamSettings:

@@ -31,6 +31,11 @@ _BARE_CALL = r'\s*\{\s*"(name"|parameters"|arguments"|type"\s*:\s*"function")'
 _OPENS_OBJECT = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
 
+def has_grammar(request: Request, layout: Layout | None) -> bool:
+    tools = layout.tools if layout else None
+    return bool(request.structured_outputs or (tools and _constrains(request, tools)))
+
+
 class Grammars:
     """Any thread may call it. It loads llguidance when the first request needs a grammar."""
 
@@ -41,9 +46,9 @@ class Grammars:
         self._loaded: tuple[LLTokenizer, Callable[[str], str]] | None = None
 
     def for_request(self, request: Request, layout: Layout | None) -> str | None:
-        tools = layout.tools if layout else None
-        if not (request.structured_outputs or (tools and _constrains(request, tools))):
+        if not has_grammar(request, layout):
             return None
+        tools = layout.tools if layout else None
         field = "structured_outputs" if request.structured_outputs else "tools"
         self._check_conflicts(field, request, tools)
         _, problem_of = self._load(field)

@@ -26,9 +26,7 @@ _STATUS = {
     "body_too_large": 413,
     "unsupported_media_type": 415,
     "non_finite_logits": 500,
-    "all_tokens_banned": 500,
     "callback_failed": 500,
-    "grammar_failed": 500,
     "worker_crashed": 500,
     "overloaded": 429,
     "timeout": 408,
@@ -48,7 +46,7 @@ def error_response(error: RequestError, status: int | None = None) -> Response:
 
 
 def error_event(error: RequestError) -> bytes:
-    return event(_error_body(error, 500))
+    return event(_error_body(error, _STATUS.get(error.code, 400)))
 
 
 async def open_stream(send: Send, media_type: str = EVENTS) -> None:
@@ -107,7 +105,7 @@ class GenerationResponse(Response):
         has_logprobs = self._call.has_logprobs
         async for delta in deltas:
             if failure := failure_of(delta):
-                ending = error_event(failure)
+                ending = error_event(self._call.in_its_words(failure))
                 break
             if has_logprobs and _is_long(self._call, delta):
                 await write(send, await _events_off_the_loop(self._reply.chunks, delta))
@@ -147,7 +145,7 @@ class PromptListResponse(Response):
         counts: dict[int, Aux] = {}
         async for position, delta in deltas:
             if failure := failure_of(delta):
-                ending = error_event(failure)
+                ending = error_event(self._call.in_its_words(failure))
                 break
             counts[position] = delta.aux
             if self._call.has_logprobs and _is_long(self._call, delta):
