@@ -40,3 +40,24 @@ def test_under_no_evict_an_import_leaves_room_for_the_outputs_of_earlier_ones():
     run(rig, jobs)
     for one in jobs:
         assert rig.endings[one.key].remote_prefill and not rig.endings[one.key].paused_tokens
+
+
+def test_the_sum_before_a_rank_counts_each_once_and_looks_no_further_than_it_must():
+    roster = Rig().scheduler.roster
+    queue, seen = roster.queue, []
+    added = [roster.add(job(key, [1], 1, priority=key % 2))[0] for key in range(100)]
+    for sequence in added[2], added[4]:
+        queue.discard(sequence)
+    queue.push(added[4])
+
+    def size(sequence):
+        seen.append(sequence.key)
+        return 10
+
+    assert (queue.sum_before(added[8].rank, size, most=999), seen) == (30, [0, 4, 6])
+    seen.clear()
+    assert (queue.sum_before(added[99].rank, size, most=30), seen) == (40, [0, 4, 6, 8])
+    assert queue.any_before(added[1].rank) and not queue.any_before(added[0].rank)
+    for sequence in sorted({*added} - {added[2]}, key=lambda one: one.rank):
+        assert queue.first() is sequence
+        queue.discard(sequence)

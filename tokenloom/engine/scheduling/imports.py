@@ -105,7 +105,7 @@ class Imports:
         # Admission can make room, by taking it from pins, the paused and the less urgent.
         running = roster.table.running
         outranks = running and roster.table.least_urgent().job.priority > sequence.job.priority
-        follows = self._reserved or running or any(roster.queue.before(sequence.rank))
+        follows = self._reserved or running or roster.queue.any_before(sequence.rank)
         return False if follows and not outranks else None
 
     def _due(self, sequence: Sequence) -> int:
@@ -114,10 +114,8 @@ class Imports:
         arriving = (one for key in self._reserved for one in roster.unqueued.get(key, ()))
         due = promises.to_running()
         due += sum(promises.to_fork(one) for one in arriving if one.rank < sequence.rank)
-        for earlier in roster.queue.before(sequence.rank):
-            if (due := due + promises.to_queued(earlier)) > roster.kv.free_blocks:
-                break
-        return due
+        left = roster.kv.free_blocks - due
+        return due + roster.queue.sum_before(sequence.rank, promises.to_queued, most=left)
 
     def _install(self, sequence: Sequence, reserved: _Reserved, size: int, time_us: int) -> None:
         sequence.holding, sequence.kept = reserved.holding, len(sequence.job.prompt) - 1

@@ -1,7 +1,7 @@
 """The sequences that want a slot: waiting, paused, or parked behind a gate."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from tokenloom.engine.frames import Job
@@ -44,9 +44,20 @@ class WaitingQueue:
             self._on_parking(sequence, False)
             self._enqueue(self.parked.pop(sequence.key))
 
-    def before(self, rank: tuple[int, int]) -> Iterator[Sequence]:
-        """In any order, and without the parked."""
-        return (sequence for sequence in self._queued.values() if sequence.rank < rank)
+    def sum_before(self, rank: tuple[int, int], size: Callable[[Sequence], int], most: int) -> int:
+        """Without the parked. It looks at none from that rank on, nor once it is past `most`."""
+        total, counted = 0, set()
+        while total <= most and self._heap and self._heap[0] < rank:
+            earlier = heapq.heappop(self._heap)
+            if earlier not in counted and (sequence := self._queued.get(earlier[1])):
+                counted.add(earlier)
+                total += size(sequence)
+        for earlier in counted:
+            heapq.heappush(self._heap, earlier)
+        return total
+
+    def any_before(self, rank: tuple[int, int]) -> bool:
+        return self.sum_before(rank, lambda _: 1, most=0) > 0
 
     def first(self) -> Sequence | None:
         while self._heap:
