@@ -3,7 +3,7 @@
 The device makes and verifies them. Until a step ends, the slot table counts all as accepted.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,16 +19,10 @@ from tokenloom.kernels.codes import UNUSED_DRAW
 
 @dataclass(slots=True)
 class Guesses:
-    """An entry for each sequence."""
+    """By slot."""
 
     tokens: Ints  # that they add to the step
     depths: Ints  # how many of those can be accepted
-
-    def __getitem__(self, kept: np.ndarray) -> "Guesses":
-        return Guesses(self.tokens[kept], self.depths[kept])
-
-    def where(self, kept: np.ndarray) -> "Guesses":
-        return Guesses(self.tokens * kept, self.depths * kept)
 
 
 class Drafts:
@@ -37,7 +31,7 @@ class Drafts:
     def __init__(self, info: WorkerInfo, speculation: Speculation | None, roster: Roster) -> None:
         self._table, self._kv, self._ledger = roster.table, roster.kv, roster.ledger
         self._speculation = speculation
-        self._planned: Guesses | None = None  # by slot, for the step that is being decided
+        self._planned: Guesses | None = None  # for the step that is being decided
         self._given: dict[int, int] = {}  # by slot: the caller's, until they have been launched
         self._depths, self._widths = np.zeros((2, info.max_batch_size), np.int32)
         self._thrift = Thrift(info)
@@ -46,11 +40,20 @@ class Drafts:
         """Gives the tokens to set aside. A prompt whose drafts must wait owes one token less."""
         self._seat(joins)
         self._planned = None
-        if (guesses := self._wanted(owed, budget)) is None:
+        speculation, running = self._speculation, int(np.count_nonzero(owed))
+        drafting = speculation is not None and running <= speculation.max_batch_size
+        if not (drafting or self._given):
             return 0
-        self._planned = planned = Guesses(np.zeros_like(self._depths), np.zeros_like(self._depths))
-        slots = self._table.order
-        planned.tokens[slots], planned.depths[slots] = guesses.tokens, guesses.depths
+        guesses = Guesses(np.zeros_like(self._depths), np.zeros_like(self._depths))
+        spare = max(min(budget - running, MOST_DRAFTED), 0)
+        if self._given:
+            spare = self._add_given(guesses, owed, spare)
+        if drafting:
+            self._add_own(guesses, owed, spare)
+        if not guesses.depths.any():
+            return 0
+        self._fit_the_cache(guesses)
+        self._planned = guesses
         return int(guesses.tokens.sum())
 
     def added(self, slots: Slots, counts: Ints) -> Ints:
@@ -69,15 +72,16 @@ class Drafts:
         table, slots = self._table, flight.slots
         for slot in flight.drawing.tolist() if self._given else ():
             self._given.pop(slot, None)
-        if self._planned is None or not (guesses := self._planned[slots]).depths.any():
+        if self._planned is None or not (depths := self._planned.depths[slots]).any():
             return
-        if (own := guesses.tokens * (self._depths[slots] > 0)).any():
-            before = table.computed[slots] - (step.counts - guesses.tokens)
+        tokens = self._planned.tokens[slots]
+        if (own := tokens * (self._depths[slots] > 0)).any():
+            before = table.computed[slots] - (step.counts - tokens)
             step.drafting = Drafting(own, before, np.minimum(before, table.known[slots] - 1))
-        step.draws += guesses.depths
+        step.draws += depths
         flight.draws = step.draws[step.draws > 0]
-        table.computed[slots] += guesses.depths
-        table.drawn[slots] += guesses.depths
+        table.computed[slots] += depths
+        table.drawn[slots] += depths
 
     def land(self, flight: Flight, tokens: Ints, has_ended: Callable[[int], bool]) -> Ints:
         """Adds those that were accepted, up to a stop. Gives each sequence's last token."""
@@ -122,39 +126,22 @@ class Drafts:
             if use and use.given and len(join.tokens) == join.prompt_length:
                 self._given[join.slot] = use.given
 
-    def _wanted(self, owed: Ints, budget: int) -> Guesses | None:
-        """For each of `table.order`."""
-        speculation, running = self._speculation, np.count_nonzero(owed)
-        drafting = speculation is not None and running <= speculation.max_batch_size
-        if not (drafting or self._given):
-            return None
-        guesses = Guesses(np.zeros_like(owed), np.zeros_like(owed))
-        spare = max(min(budget - int(running), MOST_DRAFTED), 0)
-        if self._given:
-            spare = self._add_given(guesses, owed, spare)
-        if drafting:
-            self._add_own(guesses, owed, spare)
-        return self._within_the_cache(guesses) if guesses.depths.any() else None
-
     def _add_given(self, guesses: Guesses, owed: Ints, spare: int) -> int:
+        indices = {slot: index for index, slot in enumerate(self._table.running)}
+        self._given = {slot: count for slot, count in self._given.items() if slot in indices}
         first = True  # it takes what room there is, so that none waits for ever
-        for index, count in self._waiting():
-            if owed[index] and (first or count <= spare):
-                guesses.tokens[index] = guesses.depths[index] = count = min(count, spare)
+        for slot, count in self._given.items():
+            if owed[index := indices[slot]] and (first or count <= spare):
+                guesses.tokens[slot] = guesses.depths[slot] = count = min(count, spare)
                 first, spare = False, spare - count
             elif owed[index]:
                 owed[index] -= 1
         return spare
 
-    def _waiting(self) -> Iterator[tuple[int, int]]:
-        indices = {slot: index for index, slot in enumerate(self._table.running)}
-        self._given = {slot: count for slot, count in self._given.items() if slot in indices}
-        return ((indices[slot], count) for slot, count in self._given.items())
-
     def _add_own(self, guesses: Guesses, owed: Ints, spare: int) -> None:
         table = self._table
         decoding = (owed == 1) & (table.computed[table.order] >= table.context[table.order])
-        slots = table.order[at := np.flatnonzero(decoding)]
+        slots = table.order[decoding]
         # Nothing is written past the last token's KV, for which the policy may have reserved room.
         room, widths = table.limit[slots] - table.drawn[slots] - 1, self._widths[slots]
         depths = np.minimum(self._depths[slots], room) * (widths <= room)
@@ -163,15 +150,14 @@ class Drafts:
             depths = self._thrift.worth(slots, depths, widths, table.computed[slots], rows)
         tokens = np.where(widths, widths * (depths > 0), depths)
         fits = np.cumsum(tokens) <= spare
-        guesses.tokens[at] += tokens * fits
-        guesses.depths[at] += depths * fits
+        guesses.tokens[slots] += tokens * fits
+        guesses.depths[slots] += depths * fits
 
-    def _within_the_cache(self, guesses: Guesses) -> Guesses:
+    def _fit_the_cache(self, guesses: Guesses) -> None:
         """Nobody is paused for a guess: without free blocks, it gets the rest of the last one."""
-        kv, drawn = self._kv, self._table.drawn[slots := self._table.order]
-        short = kv.blocks_for(drawn + guesses.tokens - self._table.room[slots])
-        if np.maximum(short, 0).sum() <= kv.free_blocks:
-            return guesses
-        tokens = np.minimum(guesses.tokens, -drawn % kv.block_size)
-        shorter = Guesses(tokens, np.minimum(guesses.depths, tokens))
-        return shorter.where((self._widths[slots] == 0) | (tokens == guesses.tokens))
+        kv, table, slots = self._kv, self._table, self._table.order
+        drawn, wanted = table.drawn[slots], guesses.tokens[slots]
+        if np.maximum(kv.blocks_for(drawn + wanted - table.room[slots]), 0).sum() > kv.free_blocks:
+            tokens = np.minimum(wanted, -drawn % kv.block_size)
+            guesses.tokens[slots] = tokens * ((self._widths[slots] == 0) | (tokens == wanted))
+            np.minimum(guesses.depths, guesses.tokens, out=guesses.depths)
