@@ -244,6 +244,9 @@ async def test_what_has_no_meaning_or_no_clear_one_is_refused_by_name(whisper):
             ("unsupported", SHORT, {"lookahead": [2, 2, 2]}),
         ]:
             assert await refusal(server.create(file, **fields)) == (code, next(iter(fields)))
+        with pytest.raises(openai.BadRequestError) as caught:  # the caller knows of no parts
+            await server.create(LONG, logits_processor="unknown")
+        assert caught.value.body["message"].startswith("unknown logits processor")
         twice = {"seed": "1", "seed[]": "2"}
         reply = await server.http.post("/v1/audio/transcriptions", data=twice, files={"file": b"x"})
         assert reply.json()["error"]["code"] == "conflict" and not server.jobs

@@ -19,6 +19,7 @@ from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.engine.validation import checked_id
 from tokenloom.rayapp.controls import ReplicaControls
+from tokenloom.rayapp.http.engine import RefusalOfOne
 from tokenloom.rayapp.http.wakeups import Wakeups
 
 _INLINE_SIZE = 2048  # characters or ids: a longer prompt is prepared on a thread
@@ -144,8 +145,7 @@ class SocketEngine(asyncio.Protocol):
             try:
                 tickets.append(self.ticket(request, streamed, arrival))
             except RequestError as error:
-                message = f"prompt[{position}]: {error.message}"
-                raise RequestError(error.code, error.field, message) from None
+                raise RefusalOfOne.at(position, error) from None
         if check_size:
             check_size(sum(ticket.answer_bytes for ticket in tickets))
         return tickets

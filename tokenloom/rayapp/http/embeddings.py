@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from tokenloom.engine.results import Result
 from tokenloom.engine.text.json_value import checked_object
 from tokenloom.engine.validation import boolean, checked_fields, integer
 from tokenloom.rayapp.http.bulk import MAX_JSON_ARRAY_BYTES, json_in_slices
-from tokenloom.rayapp.http.engine import EngineClient
+from tokenloom.rayapp.http.engine import EngineClient, RefusalOfOne
 from tokenloom.rayapp.http.parsing import answering_model, check_model, check_unnamed, required
 from tokenloom.rayapp.http.responses import LargeResponse, whole_results
 from tokenloom.rayapp.http.wire import JSON, from_json
@@ -44,8 +43,9 @@ async def embed(engine: EngineClient, raw: bytes, client_id: str | None) -> Resp
         async with engine.run_all(call.requests, streamed=False) as results:
             whole = await whole_results(results)
     except RequestError as error:
-        field = "input" if error.field == "prompt" else error.field
-        message = re.sub(r"^prompt(\[\d+\]): (prompt )?", r"input\1: ", error.message)
+        field, message = "input" if error.field == "prompt" else error.field, error.message
+        if isinstance(error, RefusalOfOne):
+            message = f"input[{error.position}]: {message.removeprefix('prompt ')}"
         raise RequestError(error.code, field, message) from None
     model = answering_model(call.requests[0], engine.model_name)
     return LargeResponse(await asyncio.to_thread(_reply, call, whole, model), JSON)

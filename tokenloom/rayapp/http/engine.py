@@ -11,6 +11,18 @@ from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
 
 
+class RefusalOfOne(RequestError):
+    """Of several requests. Only the route knows what its caller calls them."""
+
+    position: int
+
+    @classmethod
+    def at(cls, position: int, error: RequestError) -> "RefusalOfOne":
+        refusal = cls(*error.args)
+        refusal.position = position
+        return refusal
+
+
 class EngineClient(Protocol):
     @property
     def model_name(self) -> str: ...
@@ -40,7 +52,10 @@ class EngineClient(Protocol):
         streamed: bool,
         check_size: Callable[[int], None] | None = None,
     ) -> AbstractAsyncContextManager[AsyncIterator[tuple[int, Result]]]:
-        """As `run`, for all of them or none. Each result comes with its request's position."""
+        """As `run`, for all of them or none. Each result comes with its request's position.
+
+        A request that is invalid raises a `RefusalOfOne`.
+        """
 
     async def stats(self) -> dict[str, Any]: ...
 

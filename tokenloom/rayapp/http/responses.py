@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.results import Aux, Result
 from tokenloom.rayapp.http.bulk import events_in_slices, json_in_slices
-from tokenloom.rayapp.http.engine import EngineClient
+from tokenloom.rayapp.http.engine import EngineClient, RefusalOfOne
 from tokenloom.rayapp.http.parsing import Call
 from tokenloom.rayapp.http.replies import PromptListReply, Reply
 from tokenloom.rayapp.http.wire import EVENTS, JSON, Json, event, to_json
@@ -137,6 +137,8 @@ class PromptListResponse(Response):
                 whole = await whole_results(results)
             response = await _off_the_loop(self._reply.whole, whole)
         except RequestError as error:
+            if isinstance(error, RefusalOfOne):
+                error = RequestError(error.code, error.field, f"prompt[{error.position}]: {error}")
             response = error_response(self._call.in_its_words(error))
         await response(scope, receive, send)
 

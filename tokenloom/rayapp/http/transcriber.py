@@ -1,6 +1,5 @@
 """Transcribes a recording of any length: it is cut at pauses, and the parts run side by side."""
 
-import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -185,12 +184,8 @@ class Transcriber:
         count = min(_AT_ONCE, most // self._call.request.beam_width or 1) if most else _AT_ONCE
         for first in range(0, len(parts), count):
             requests = [request_for(part) for part in parts[first : first + count]]
-            try:
-                async with self._engine.run_all(requests, streamed) as results:
-                    async for position, result in results:
-                        if failure := failure_of(result):
-                            raise failure
-                        yield first + position, result
-            except RequestError as error:
-                message = re.sub(r"^prompt\[\d+\]: ", "", error.message)
-                raise RequestError(error.code, error.field, message) from None
+            async with self._engine.run_all(requests, streamed) as results:
+                async for position, result in results:
+                    if failure := failure_of(result):
+                        raise failure
+                    yield first + position, result
