@@ -1,6 +1,7 @@
 """The routes that run on a model."""
 
 import asyncio
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 
@@ -41,25 +42,21 @@ def build_model_app(engine: EngineClient) -> FastAPI:
             engine, call, (ChatReply if chat else CompletionReply)(call, engine)
         )
 
-    @app.post("/v1/completions")
-    async def completions(http: Request) -> Response:
-        return await generate(http, chat=False)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(http: Request) -> Response:
-        return await generate(http, chat=True)
-
-    @app.post("/v1/embeddings")
     async def embeddings(http: Request) -> Response:
         return await embed(engine, await http.body(), http.headers.get("x-request-id") or None)
 
-    @app.post(transcriptions.ROUTE)
     async def transcribe(http: Request) -> Response:
         return await transcriptions.transcribe(engine, await http.body(), http.headers)
 
-    @app.post("/generate")
     async def native(http: Request) -> Response:
         return NativeResponse(engine, await http.body(), http.headers)
+
+    # Starlette's plain routes: FastAPI's own would look for parameters in each request.
+    app.add_route("/v1/completions", partial(generate, chat=False), ["POST"])
+    app.add_route("/v1/chat/completions", partial(generate, chat=True), ["POST"])
+    app.add_route("/v1/embeddings", embeddings, ["POST"])
+    app.add_route(transcriptions.ROUTE, transcribe, ["POST"])
+    app.add_route("/generate", native, ["POST"])
 
     @app.post("/tokenize")
     async def tokenize(http: Request) -> Response:
