@@ -1,7 +1,6 @@
 """A Serve replica of one model: it answers handle calls and HTTP, and keeps up with its fellows."""
 
 import asyncio
-import gc
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -24,7 +23,7 @@ from tokenloom.rayapp.exporter import Export, announce_to, export
 from tokenloom.rayapp.fast_logits import FastLogits
 from tokenloom.rayapp.fleet import OF_ALL, Fleet
 from tokenloom.rayapp.handle_calls import addressed, with_control_calls
-from tokenloom.rayapp.heap import keep_trimmed
+from tokenloom.rayapp.heap import collect_seldom, keep_trimmed
 from tokenloom.rayapp.http.directory import Directory
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.http.routes import build_http_app, build_model_app
@@ -65,7 +64,7 @@ class Replica:
         chores = RayMetrics(plan.name).follow(engine), keep_trimmed()
         self._tasks = [asyncio.create_task(chore) for chore in chores]
         show_requests()
-        gc.freeze()
+        collect_seldom()
 
     async def _join(self, plan: ModelPlan, elastic: bool) -> None:
         context, actor = serve.get_replica_context(), ray.get_runtime_context().get_actor_name()
