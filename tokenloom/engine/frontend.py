@@ -156,4 +156,4 @@ class Frontend:
             log_ending(generation)
             if generation.ticket.lease:
                 generation.ticket.lease.release()
-        generation.on_news(generation)
+        generation.tell_of_ending()

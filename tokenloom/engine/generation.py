@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +36,7 @@ class Generation:
         self.error: RequestError | None = None
         self._begun = False  # only the first result tells of the prompt
         self._told_tokens = 0
+        self._has_reader = True
 
     @property
     def done(self) -> bool:
@@ -57,6 +59,23 @@ class Generation:
                 self.error = no_token_left(self.ticket)
             else:
                 self.error = RequestError(code, _CULPRITS.get(code), message)
+
+    def tell_of_ending(self) -> None:
+        """After each sample's."""
+        self.on_news(self)
+        self._untie()
+
+    def leave(self) -> None:
+        """Nobody will take its last result."""
+        self._has_reader = False
+        self._untie()
+
+    def _untie(self) -> None:
+        """In a cycle, it would hold its preparation on the workers until a full collection."""
+        if self.done and not self._has_reader:
+            self.samples, self.on_news = [], lambda _: None
+            if self.ticket.preparation:  # Serve keeps a hang-up's traceback, and so this, in one
+                self.ticket = replace(self.ticket, preparation=None)
 
     def take(self) -> Result:
         """What is new since the last call. Called once, at the end, that is everything."""

@@ -86,7 +86,7 @@ class SocketEngine(asyncio.Protocol):
             yield _results(generation, news, streamed)
         finally:
             self.count_open(-1)
-            self._frontend.abandon(generation)
+            self._leave(generation)
 
     @asynccontextmanager
     async def run_all(
@@ -116,7 +116,11 @@ class SocketEngine(asyncio.Protocol):
         finally:
             self.count_open(-len(tickets))
             for generation in live:
-                self._frontend.abandon(generation)
+                self._leave(generation)
+
+    def _leave(self, generation: Generation) -> None:
+        self._frontend.abandon(generation)
+        generation.leave()
 
     async def _on_a_thread(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
         """Media has threads of its own, so that no text waits behind a download."""

@@ -62,6 +62,7 @@ class Guard:
                 raise
         finally:
             self._open.discard(exchange)
+            del exchange.deadline  # it holds the task, which once cancelled holds this frame
 
     def _admit(self, path: str, headers: Headers) -> None:
         if path != "/health":

@@ -90,8 +90,7 @@ class GenerationResponse(Response):
                     await self._stream(results, send)
                     return
                 result = await anext(results)
-            if failure := failure_of(result):
-                raise failure
+            raise_failure(result)
             if call.has_logprobs:  # naming every alternative takes long enough to stall streams
                 response: Response = await _off_the_loop(self._reply.whole, result)
             else:
@@ -165,8 +164,7 @@ async def whole_results(results: AsyncIterator[tuple[int, Result]]) -> dict[int,
     """By position. The first failure is raised."""
     whole = {}
     async for position, result in results:
-        if failure := failure_of(result):
-            raise failure
+        raise_failure(result)
         whole[position] = result
     return whole
 
@@ -194,6 +192,12 @@ def failure_of(result: Result) -> RequestError | None:
     ):
         return RequestError("cancelled", None, "the request was cancelled")
     return result.error
+
+
+def raise_failure(result: Result) -> None:
+    """Raises a copy: the result's own error, its traceback and the result would be a cycle."""
+    if failure := failure_of(result):
+        raise RequestError(*failure.args)
 
 
 def _error_body(error: RequestError, status: int) -> Json:

@@ -13,7 +13,7 @@ from tokenloom.engine.media.speech import Speech
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Output, Result
 from tokenloom.rayapp.http.engine import EngineClient
-from tokenloom.rayapp.http.responses import failure_of
+from tokenloom.rayapp.http.responses import raise_failure
 from tokenloom.rayapp.http.transcription_form import Transcription
 
 _AT_ONCE = 16  # parts, so that a long recording leaves room for others
@@ -186,6 +186,5 @@ class Transcriber:
             requests = [request_for(part) for part in parts[first : first + count]]
             async with self._engine.run_all(requests, streamed) as results:
                 async for position, result in results:
-                    if failure := failure_of(result):
-                        raise failure
+                    raise_failure(result)
                     yield first + position, result
