@@ -19,6 +19,7 @@ from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.engine.validation import checked_id
 from tokenloom.rayapp.controls import ReplicaControls
+from tokenloom.rayapp.http.engine import RefusalOfOne
 from tokenloom.rayapp.http.wakeups import Wakeups
 
 _INLINE_SIZE = 2048  # characters or ids: a longer prompt is prepared on a thread
@@ -85,7 +86,7 @@ class SocketEngine(asyncio.Protocol):
             yield _results(generation, news, streamed)
         finally:
             self.count_open(-1)
-            self._frontend.abandon(generation)
+            self._leave(generation)
 
     @asynccontextmanager
     async def run_all(
@@ -115,7 +116,11 @@ class SocketEngine(asyncio.Protocol):
         finally:
             self.count_open(-len(tickets))
             for generation in live:
-                self._frontend.abandon(generation)
+                self._leave(generation)
+
+    def _leave(self, generation: Generation) -> None:
+        self._frontend.abandon(generation)
+        generation.leave()
 
     async def _on_a_thread(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
         """Media has threads of its own, so that no text waits behind a download."""
@@ -144,8 +149,7 @@ class SocketEngine(asyncio.Protocol):
             try:
                 tickets.append(self.ticket(request, streamed, arrival))
             except RequestError as error:
-                message = f"prompt[{position}]: {error.message}"
-                raise RequestError(error.code, error.field, message) from None
+                raise RefusalOfOne.at(position, error) from None
         if check_size:
             check_size(sum(ticket.answer_bytes for ticket in tickets))
         return tickets

@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from tokenloom.engine.request import RequestLike
 from tokenloom.engine.results import Result
 from tokenloom.rayapp.handle_calls import addressed, with_control_calls
-from tokenloom.rayapp.heap import keep_trimmed
+from tokenloom.rayapp.heap import collect_seldom, keep_trimmed
 from tokenloom.rayapp.http.directory import Directory
 from tokenloom.rayapp.http.door import Door
 from tokenloom.rayapp.plan import ModelPlan
@@ -30,6 +30,7 @@ class Gateway:
         self._door = door.at(await state.http_host(), state.has_route)
         self.directory = Directory([Pool(plan, handle) for plan, handle in models])
         self._trimming = asyncio.create_task(keep_trimmed())
+        collect_seldom()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_gateway_app(self.directory, self._door)

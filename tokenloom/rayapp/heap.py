@@ -1,21 +1,34 @@
-"""Gives freed memory back to the system. glibc would keep each thread's peak for good."""
+"""A serving process's memory: when Python collects it, and when the system gets it back."""
 
 import asyncio
 import ctypes
+import gc
+import itertools
 
-_EVERY_SECONDS = 15
+_TRIM_SECONDS, _TRIMS_A_COLLECTION = 15, 4
+_SELDOM = 100  # young collections between full ones, where Python's own setting is 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGE_BYTES = 1 << 20  # above what asyncio takes for each read from a socket
 
 
+def collect_seldom() -> None:
+    """A full collection walks every open request while all streams wait, and frees next to none."""
+    gc.freeze()
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, _SELDOM))
+
+
 async def keep_trimmed() -> None:
+    """glibc would keep each thread's peak for good."""
     libc = ctypes.CDLL(None)
-    if not hasattr(libc, "malloc_trim"):
-        return
-    # Left alone, both grow with the largest block ever freed. A thread's heap then keeps up to
-    # 64 MiB at its top, where `malloc_trim` does not reach.
-    libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
-    libc.mallopt(_M_TRIM_THRESHOLD, _LARGE_BYTES)
-    while True:
-        await asyncio.sleep(_EVERY_SECONDS)
-        await asyncio.to_thread(libc.malloc_trim, 0)
+    if trim := getattr(libc, "malloc_trim", None):
+        # Left alone, both grow with the largest block ever freed. A thread's heap then keeps up to
+        # 64 MiB at its top, where a trim does not reach.
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, _LARGE_BYTES)
+    for turn in itertools.count(1):
+        await asyncio.sleep(_TRIM_SECONDS)
+        if turn % _TRIMS_A_COLLECTION == 0:
+            gc.collect()  # Serve keeps the body of a request that hung up in a cycle
+        if trim:
+            await asyncio.to_thread(trim, 0)

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.results import Aux, Result
 from tokenloom.rayapp.http.bulk import events_in_slices, json_in_slices
-from tokenloom.rayapp.http.engine import EngineClient
+from tokenloom.rayapp.http.engine import EngineClient, RefusalOfOne
 from tokenloom.rayapp.http.parsing import Call
 from tokenloom.rayapp.http.replies import PromptListReply, Reply
 from tokenloom.rayapp.http.wire import EVENTS, JSON, Json, event, to_json
@@ -26,9 +26,7 @@ _STATUS = {
     "body_too_large": 413,
     "unsupported_media_type": 415,
     "non_finite_logits": 500,
-    "all_tokens_banned": 500,
     "callback_failed": 500,
-    "grammar_failed": 500,
     "worker_crashed": 500,
     "overloaded": 429,
     "timeout": 408,
@@ -48,7 +46,7 @@ def error_response(error: RequestError, status: int | None = None) -> Response:
 
 
 def error_event(error: RequestError) -> bytes:
-    return event(_error_body(error, 500))
+    return event(_error_body(error, _STATUS.get(error.code, 400)))
 
 
 async def open_stream(send: Send, media_type: str = EVENTS) -> None:
@@ -92,8 +90,7 @@ class GenerationResponse(Response):
                     await self._stream(results, send)
                     return
                 result = await anext(results)
-            if failure := failure_of(result):
-                raise failure
+            raise_failure(result)
             if call.has_logprobs:  # naming every alternative takes long enough to stall streams
                 response: Response = await _off_the_loop(self._reply.whole, result)
             else:
@@ -107,7 +104,7 @@ class GenerationResponse(Response):
         has_logprobs = self._call.has_logprobs
         async for delta in deltas:
             if failure := failure_of(delta):
-                ending = error_event(failure)
+                ending = error_event(self._call.in_its_words(failure))
                 break
             if has_logprobs and _is_long(self._call, delta):
                 await write(send, await _events_off_the_loop(self._reply.chunks, delta))
@@ -139,6 +136,8 @@ class PromptListResponse(Response):
                 whole = await whole_results(results)
             response = await _off_the_loop(self._reply.whole, whole)
         except RequestError as error:
+            if isinstance(error, RefusalOfOne):
+                error = RequestError(error.code, error.field, f"prompt[{error.position}]: {error}")
             response = error_response(self._call.in_its_words(error))
         await response(scope, receive, send)
 
@@ -147,7 +146,7 @@ class PromptListResponse(Response):
         counts: dict[int, Aux] = {}
         async for position, delta in deltas:
             if failure := failure_of(delta):
-                ending = error_event(failure)
+                ending = error_event(self._call.in_its_words(failure))
                 break
             counts[position] = delta.aux
             if self._call.has_logprobs and _is_long(self._call, delta):
@@ -165,8 +164,7 @@ async def whole_results(results: AsyncIterator[tuple[int, Result]]) -> dict[int,
     """By position. The first failure is raised."""
     whole = {}
     async for position, result in results:
-        if failure := failure_of(result):
-            raise failure
+        raise_failure(result)
         whole[position] = result
     return whole
 
@@ -194,6 +192,12 @@ def failure_of(result: Result) -> RequestError | None:
     ):
         return RequestError("cancelled", None, "the request was cancelled")
     return result.error
+
+
+def raise_failure(result: Result) -> None:
+    """Raises a copy: the result's own error, its traceback and the result would be a cycle."""
+    if failure := failure_of(result):
+        raise RequestError(*failure.args)
 
 
 def _error_body(error: RequestError, status: int) -> Json:

@@ -1,6 +1,5 @@
 """Transcribes a recording of any length: it is cut at pauses, and the parts run side by side."""
 
-import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from tokenloom.engine.media.speech import Speech
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Output, Result
 from tokenloom.rayapp.http.engine import EngineClient
-from tokenloom.rayapp.http.responses import failure_of
+from tokenloom.rayapp.http.responses import raise_failure
 from tokenloom.rayapp.http.transcription_form import Transcription
 
 _AT_ONCE = 16  # parts, so that a long recording leaves room for others
@@ -185,12 +184,7 @@ class Transcriber:
         count = min(_AT_ONCE, most // self._call.request.beam_width or 1) if most else _AT_ONCE
         for first in range(0, len(parts), count):
             requests = [request_for(part) for part in parts[first : first + count]]
-            try:
-                async with self._engine.run_all(requests, streamed) as results:
-                    async for position, result in results:
-                        if failure := failure_of(result):
-                            raise failure
-                        yield first + position, result
-            except RequestError as error:
-                message = re.sub(r"^prompt\[\d+\]: ", "", error.message)
-                raise RequestError(error.code, error.field, message) from None
+            async with self._engine.run_all(requests, streamed) as results:
+                async for position, result in results:
+                    raise_failure(result)
+                    yield first + position, result
