@@ -36,12 +36,12 @@ def test_a_feature_runs_only_while_a_sequence_uses_it(tiny, monkeypatch):
             logits.values[:, 77] = 1e4
 
     feature = Favourite()
-    monkeypatch.setattr(
-        "tokenloom.engine.worker.runner.build_features",
-        lambda *given: replace(
-            features.build_features(*given), providers=[feature], stages=[feature]
-        ),
-    )
+
+    def with_it(*given):
+        built = features.build_features(*given)  # a GPU's warm-up needs the other stages
+        return replace(built, providers=[feature], stages=[*built.stages, feature])
+
+    monkeypatch.setattr("tokenloom.engine.worker.runner.build_features", with_it)
     with LLM(tiny("llama"), kv_cache_tokens=64) as llm:
         assert llm.generate("Hi", seed=42, max_tokens=3).outputs[0].token_ids == [77] * 3
         assert llm.generate("Hi", seed=1, max_tokens=3).outputs[0].token_ids != [77] * 3
