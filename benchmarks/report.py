@@ -1,6 +1,6 @@
 """Makes the tables and the chart of docs/performance.md from the lines that `measure` printed.
 
-    python benchmarks/report.py RESULTS.jsonl CHART.png
+    python benchmarks/report.py RESULTS.jsonl [MORE.jsonl ...] CHART.png
 
 An offline figure is the best of its runs, for both engines.
 """
@@ -81,9 +81,10 @@ def draw(rows: Rows, path: str) -> None:
 
 
 if __name__ == "__main__":
-    lines = map(json.loads, Path(sys.argv[1]).read_text().splitlines())
+    *results, chart = sys.argv[1:]
+    lines = [json.loads(line) for path in results for line in Path(path).read_text().splitlines()]
     found = {(r["shape"], r.get("workload") or r.get("clients"), r["engine"]): r for r in lines}
     print_throughput(found)
     print()
     print_latency(found)
-    draw(found, sys.argv[2])
+    draw(found, chart)
