@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from tokenloom import LLM
 
 PROMPT, OUTPUT = 128, 64
-ROUNDS = {1: 15, 16: 3}  # by batch size
+ROUNDS = {1: 15, 16: 7}  # by batch size
 
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:

@@ -57,6 +57,16 @@ def test_one_row_of_any_length_matches_it(use, inputs):
     check(USES[use] | {"outputs": 38}, 1, HALF, inputs)
 
 
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("rows", [1, 4, 5, 24, 25, 100])
+def test_each_of_a_cpus_products_matches_float64(rows, biased):
+    x, weight = torch.randn(rows, 2, 500)[:, 1], torch.randn(303, 500) / 500**0.5
+    bias = torch.randn(303) if biased else None
+    found, exact = linear(x, weight, bias), x.double() @ weight.double().T + (bias if biased else 0)
+    assert found.is_contiguous()
+    torch.testing.assert_close(found, exact.float(), atol=1e-5, rtol=1e-5)
+
+
 def check(use, rows, dtype, inputs=1064):  # no multiple of a tile, and long enough to be split
     outputs = use.get("outputs", 176)
     x, gain, shift = randn(rows, inputs, dtype=dtype), *randn(2, inputs, dtype=dtype)

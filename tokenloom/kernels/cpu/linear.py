@@ -13,6 +13,7 @@ from tokenloom.kernels.data import Activation, Norm, Scaled
 
 _FEW_ROWS = 64
 _ONEDNN_ROWS, _ONEDNN_WEIGHTS = 5, 1 << 17  # the least that pay for its set-up
+_ONEDNN_SWAPPED_ROWS = 24
 _CURVES: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
     Activation.SWIGLU: F.silu,
@@ -42,11 +43,21 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     return _CURVES[activation](x)
 
 
+def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """On AMD's cores it is up to twice as fast as the BLAS that torch would choose."""
+    product = torch.ops.mkldnn._linear_pointwise  # the compiler's, which takes plain tensors
+    if len(x) > _ONEDNN_SWAPPED_ROWS:
+        y: Tensor = product(x, weight, bias, "none", [], "")
+        return y
+    # It repacks its second matrix at every call, so that had better be the small one.
+    y = product(weight, x.contiguous(), None, "none", [], "").T.contiguous()
+    return y if bias is None else y.add_(bias)
+
+
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     large = len(x) >= _ONEDNN_ROWS and weight.numel() >= _ONEDNN_WEIGHTS
     if large and x.dtype == torch.float32 and x.is_cpu and torch.backends.mkldnn.is_available():
-        # On AMD's cores it is twice as fast as the BLAS that torch would choose.
-        return F.linear(x.contiguous().to_mkldnn(), weight, bias).to_dense()
+        return _onednn_product(x, weight, bias)
     if len(x) > _FEW_ROWS:
         return F.linear(x, weight, bias)
     # With few rows, BLAS is nearly twice as fast with the weight on the left, where it is not
