@@ -45,10 +45,10 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
 
 def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """On AMD's cores it is up to twice as fast as the BLAS that torch would choose."""
-    product = torch.ops.mkldnn._linear_pointwise  # the compiler's, which takes plain tensors
+    # The operator that torch's compiler uses, which takes plain tensors.
+    product: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise
     if len(x) > _ONEDNN_SWAPPED_ROWS:
-        y: Tensor = product(x, weight, bias, "none", [], "")
-        return y
+        return product(x, weight, bias, "none", [], "")
     # It repacks its second matrix at every call, so that had better be the small one.
     y = product(weight, x.contiguous(), None, "none", [], "").T.contiguous()
     return y if bias is None else y.add_(bias)
