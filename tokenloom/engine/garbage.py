@@ -11,7 +11,7 @@ _deferring = threading.Lock()
 
 @contextmanager
 def deferred_full_collections() -> Iterator[None]:
-    """Each would walk all of a long list's requests and results, and find none to free."""
+    """For work that makes many lasting objects: each collection would walk them, and free none."""
     if not _deferring.acquire(blocking=False):  # another call has, and will undo it
         yield
         return
@@ -22,3 +22,15 @@ def deferred_full_collections() -> Iterator[None]:
     finally:
         gc.set_threshold(*thresholds)
         _deferring.release()
+
+
+@contextmanager
+def starting_an_engine() -> Iterator[None]:
+    """Enter it before torch is imported, while a full collection is still quick."""
+    # An `LLM` that was dropped without being closed gives its memory back here at the latest.
+    gc.unfreeze()
+    gc.collect()
+    with deferred_full_collections():
+        yield
+        # A full collection of all that torch and transformers imported stalls the GPU for 0.3 s.
+        gc.freeze()

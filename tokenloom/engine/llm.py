@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 from tokenloom.engine.config import Config, checked_config
 from tokenloom.engine.controls import Controls
 from tokenloom.engine.errors import ConfigError, RequestError
-from tokenloom.engine.garbage import deferred_full_collections
+from tokenloom.engine.garbage import deferred_full_collections, starting_an_engine
 from tokenloom.engine.preparation import Preparation
 from tokenloom.engine.request import Request, RequestLike, as_request
 from tokenloom.engine.results import Aux, Result, State
@@ -54,7 +54,8 @@ class LLM(Controls):
 
     def __init__(self, model: str | os.PathLike[str] | Config, **settings: Any) -> None:
         self.config = checked_config(model, **settings)
-        self._engine = _start(self.config)
+        with starting_an_engine():
+            self._engine = _start(self.config)
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._intake = self._engine.intake
         try:

@@ -29,9 +29,6 @@ class LocalEngine:
     _preparations: Preparations  # this process's worker's
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        # An `LLM` that was dropped without being closed gives its memory back here at the latest.
-        gc.unfreeze()
-        gc.collect()
         checkpoint.weight_files()  # a download runs on this thread, where Ctrl-C can stop it
         self.lock = threading.RLock()  # guards the front end and its generations
         self._inbox: SimpleQueue[Any] = SimpleQueue()  # lists of commands; None to close
@@ -62,8 +59,6 @@ class LocalEngine:
         except BaseException:
             self.close(failing=True)
             raise
-        # A full collection of all that torch and transformers imported stalls the GPU for 0.3 s.
-        gc.freeze()
 
     def ticket(self, request: Request, streamed: bool) -> Ticket:
         """On the caller's thread, which is also where a grammar is compiled or an adapter read."""
