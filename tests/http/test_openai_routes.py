@@ -213,3 +213,32 @@ async def test_each_of_openais_fields_is_known_and_those_that_change_nothing_pas
             for name in params.CompletionCreateParamsBase.__annotations__:
                 reply = await server.http.post(route, json=base | {name: [[[]]]})
                 assert reply.status_code < 500 and "unknown_field" not in reply.text, name
+
+
+@pytest.mark.parametrize("step", [1, 3])
+@pytest.mark.parametrize("fields", [{}, {"stop": "end"}, {"n": 2}, {"max_tokens": 9}])
+@pytest.mark.parametrize(
+    ("route", "given"), [("completions", {"prompt": "Hi"}), ("chat/completions", {"messages": HI})]
+)
+@in_a_loop
+async def test_a_stream_of_text_alone_has_the_chunks_of_any_other(route, given, fields, step):
+    """Those between its first and its last are written in a quicker way."""
+
+    async def chunks(**more):
+        body = {"max_tokens": 99, "stream": True, "stream_options": {"include_usage": True}}
+        reply = await server.http.post(f"/v1/{route}", json=body | given | fields | more)
+        *events, done = reply.content.decode("ascii").removesuffix("\n\n").split("\n\n")
+        assert done == "data: [DONE]"
+        found = [json.loads(event.removeprefix("data: ")) for event in events]
+        assert len({(chunk.pop("id"), chunk.pop("created")) for chunk in found}) == 1
+        for chunk in found:
+            chunk.pop("prompt_token_ids", None)
+            for choice in chunk["choices"]:
+                choice.pop("token_ids", None)
+        return found
+
+    tiny = model()
+    async with serving(tiny, tiny.says('a "text"\n\\ é 🙂\u2028 en the end.'), step) as server:
+        plain = await chunks()
+        assert plain == await chunks(return_token_ids=True)
+        assert len(plain) > 3

@@ -109,6 +109,17 @@ class Generation:
             **fields,
         )
 
+    def take_text(self) -> str | None:
+        """A cheaper `take`, for a reader that needs only the new text of one plain sample.
+
+        None where that would not do, as at the first and the last result.
+        """
+        if not self._begun or self.done or len(self.samples) > 1 or self.ticket.layout is not None:
+            return None
+        (sample,) = self.samples
+        self._told_tokens = len(sample.tokens)
+        return sample.take_text()
+
     def _of_the_prompt(self) -> dict[str, Any]:
         fields = self.prompt_outputs.fields() if self.ticket.job.sampling.scoring else {}
         if self.ticket.media_features is not None:

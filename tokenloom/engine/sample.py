@@ -98,6 +98,11 @@ class Sample:
             output = self._parsed(output)
         return self._echoed(output) if request.echo and not start else output
 
+    def take_text(self) -> str | None:
+        """None if no token is new."""
+        start, self._taken = self._taken, len(self.tokens)
+        return self._text.take() if start < self._taken else None
+
     def _gathered(self, count: int) -> dict[str, Any]:
         request, fields = self._request, dict[str, Any]()
         # A beam's token is not the one that its parent's row drew, so it has its own figures.

@@ -19,7 +19,7 @@ from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.engine.validation import checked_id
 from tokenloom.rayapp.controls import ReplicaControls
-from tokenloom.rayapp.http.engine import RefusalOfOne
+from tokenloom.rayapp.http.engine import RefusalOfOne, TextReader
 from tokenloom.rayapp.http.wakeups import Wakeups
 
 _INLINE_SIZE = 2048  # characters or ids: a longer prompt is prepared on a thread
@@ -66,7 +66,11 @@ class SocketEngine(asyncio.Protocol):
 
     @asynccontextmanager
     async def run(
-        self, request: Request, streamed: bool, check_size: SizeCheck = None
+        self,
+        request: Request,
+        streamed: bool,
+        check_size: SizeCheck = None,
+        on_text: TextReader | None = None,
     ) -> AsyncIterator[AsyncIterator[Result]]:
         arguments = request, streamed, time.monotonic() - WAITED.get(), check_size
         if _is_short(request):
@@ -83,7 +87,7 @@ class SocketEngine(asyncio.Protocol):
         (generation,) = self.route([ticket], hear)
         self.count_open(1)
         try:
-            yield _results(generation, news, streamed)
+            yield _results(generation, news, streamed, on_text)
         finally:
             self.count_open(-1)
             self._leave(generation)
@@ -205,7 +209,7 @@ class SocketEngine(asyncio.Protocol):
 
 
 async def _results(
-    generation: Generation, news: asyncio.Event, streamed: bool
+    generation: Generation, news: asyncio.Event, streamed: bool, on_text: TextReader | None
 ) -> AsyncIterator[Result]:
     """Tokens that come while the reader is busy merge into its next result."""
     done = False
@@ -213,7 +217,9 @@ async def _results(
         await news.wait()
         news.clear()
         done = generation.done
-        if done or streamed:
+        if on_text and (text := generation.take_text()) is not None:
+            await on_text(text)
+        elif done or streamed:
             result = generation.take()
             if result.outputs:
                 yield result

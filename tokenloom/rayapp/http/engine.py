@@ -1,6 +1,6 @@
 """All that the HTTP app needs of an engine."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -9,6 +9,8 @@ from tokenloom.engine.intake import Intake
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
 from tokenloom.engine.text.tokenizer import Tokenizer
+
+TextReader = Callable[[str], Awaitable[None]]
 
 
 class RefusalOfOne(RequestError):
@@ -38,12 +40,17 @@ class EngineClient(Protocol):
     def intake(self) -> Intake: ...
 
     def run(
-        self, request: Request, streamed: bool, check_size: Callable[[int], None] | None = None
+        self,
+        request: Request,
+        streamed: bool,
+        check_size: Callable[[int], None] | None = None,
+        on_text: TextReader | None = None,
     ) -> AbstractAsyncContextManager[AsyncIterator[Result]]:
         """Entering admits the request or raises, and leaving ends it.
 
         The results are deltas if streamed, and otherwise one whole result. `check_size` may
-        refuse it by the bytes that its answer's arrays could take.
+        refuse it by the bytes that its answer's arrays could take. A stream's reader that needs
+        nothing but text may give `on_text`: see `Generation.take_text`.
         """
 
     def run_all(

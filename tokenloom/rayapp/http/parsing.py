@@ -47,6 +47,13 @@ class Call:
     def has_logprobs(self) -> bool:
         return self.request.logprobs is not None or self.request.prompt_logprobs is not None
 
+    @property
+    def streams_only_text(self) -> bool:
+        """Between its first chunk and its last."""
+        request = self.request
+        more = self.has_logprobs or self.return_token_ids or request.keep_cache or request.tools
+        return self.stream and not more
+
     def check_size(self, answer_bytes: int) -> None:
         """Each choice of a completion repeats what was asked of its prompt."""
         check_json_size(answer_bytes * (1 if self.request.messages else int(self.request.n)))

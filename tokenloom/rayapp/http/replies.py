@@ -5,12 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from tokenloom.engine.results import Aux, Output, Result, ToolCall
 from tokenloom.rayapp.http.engine import EngineClient
 from tokenloom.rayapp.http.parsing import Call, answering_model
-from tokenloom.rayapp.http.wire import Json
+from tokenloom.rayapp.http.wire import Json, event, to_json
 
 
 class Reply(ABC):
@@ -35,6 +36,15 @@ class Reply(ABC):
         """A choice a chunk, as clients expect."""
         return [self._body(delta, [output]) for output in delta.outputs]
 
+    def text_event(self, text: str) -> bytes:
+        """A chunk after the first, if the call `streams_only_text`."""
+        return to_json(text).encode().join(self._around_text)
+
+    @cached_property
+    def _around_text(self) -> list[bytes]:
+        chunk = {**self.head, "choices": [self._bare_choice(Output(0, "text", []))]}
+        return event(chunk).rsplit(b'"text"', 1)
+
     def usage_chunk(self, aux: Aux) -> Json:
         return {**self.head, "choices": [], "usage": _usage(aux)}
 
@@ -44,13 +54,14 @@ class Reply(ABC):
             body["prompt_token_ids"] = result.prompt_token_ids
         return body
 
+    def _bare_choice(self, output: Output) -> Json:
+        content, reason = self._content(output), output.finish_reason
+        return {"index": output.index, **content, "logprobs": None, "finish_reason": reason}
+
     def choice(self, output: Output, result: Result) -> Json:
-        choice = {
-            "index": output.index,
-            **self._content(output),
-            "logprobs": None if output.logprobs is None else self._logprobs(output, result),
-            "finish_reason": output.finish_reason,
-        }
+        choice = self._bare_choice(output)
+        if output.logprobs is not None:
+            choice["logprobs"] = self._logprobs(output, result)
         if output.stop_reason is not None:
             choice["stop_reason"] = output.stop_reason
         if self._call.return_token_ids:

@@ -1,14 +1,14 @@
 """Writes OpenAI's replies, event streams and errors to the connection."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError
-from tokenloom.engine.results import Aux, Result
+from tokenloom.engine.results import Aux, Result, State
 from tokenloom.rayapp.http.bulk import events_in_slices, json_in_slices
 from tokenloom.rayapp.http.engine import EngineClient, RefusalOfOne
 from tokenloom.rayapp.http.parsing import Call
@@ -83,9 +83,16 @@ class GenerationResponse(Response):
         self._engine, self._call, self._reply = engine, call, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def send_text(text: str) -> Awaitable[None]:
+            body = self._reply.text_event(text)
+            return send({"type": "http.response.body", "body": body, "more_body": True})
+
         call = self._call
+        on_text = send_text if call.streams_only_text else None
         try:
-            async with self._engine.run(call.request, call.stream, call.check_size) as results:
+            async with self._engine.run(
+                call.request, call.stream, call.check_size, on_text
+            ) as results:
                 if self._call.stream:
                     await self._stream(results, send)
                     return
@@ -101,20 +108,17 @@ class GenerationResponse(Response):
 
     async def _stream(self, deltas: AsyncIterator[Result], send: Send) -> None:
         await open_stream(send)
-        has_logprobs = self._call.has_logprobs
+        call, reply = self._call, self._reply
         async for delta in deltas:
             if failure := failure_of(delta):
-                ending = error_event(self._call.in_its_words(failure))
-                break
-            if has_logprobs and _is_long(self._call, delta):
-                await write(send, await _events_off_the_loop(self._reply.chunks, delta))
-                continue
-            body = b"".join(map(event, self._reply.chunks(delta)))
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-        else:
-            usage = event(self._reply.usage_chunk(delta.aux)) if self._call.include_usage else b""
-            ending = usage + DONE
-        await write(send, ending, more=False)
+                return await write(send, error_event(call.in_its_words(failure)), more=False)
+            if call.has_logprobs and _is_long(call, delta):
+                body = await _events_off_the_loop(reply.chunks, delta)
+            else:
+                body = b"".join(map(event, reply.chunks(delta)))
+            if not (more := delta.state is State.RUNNING):
+                body += (event(reply.usage_chunk(delta.aux)) if call.include_usage else b"") + DONE
+            await write(send, body, more)
 
 
 class PromptListResponse(Response):
