@@ -7,7 +7,7 @@ clients wait. A stream loses nothing by waiting here: its tokens merge into its 
 import asyncio
 from collections import OrderedDict
 
-PER_ITERATION = 48  # fewer bring first tokens sooner, and lengthen the longest gaps
+PER_ITERATION = 16  # fewer bring first tokens sooner, and lengthen the longest gaps
 
 
 class Wakeups:
