@@ -5,6 +5,8 @@ process groups are left alone, and one process can run one model after another.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -72,9 +74,26 @@ class Group:
 
     def close(self) -> None:
         """After the graphs that hold its collectives are gone. It waits for no other rank."""
-        if self._backend is not None:
-            self._backend.abort()
-            self._backend = None
+        backend, self._backend = self._backend, None
+        if backend is not None:
+            backend.abort()
+
+
+@contextmanager
+def outliving_peers() -> Iterator[None]:
+    """For connecting in a caller's process, whose groups must be closed when a peer is lost.
+
+    Left to itself, torch would then wait 75 s for a debugging dump, and abort the process.
+    """
+    ours = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1"}
+    theirs = {name: os.environ[name] for name in ours if name in os.environ}
+    os.environ.update(ours)
+    try:
+        yield
+    finally:
+        for name in ours:
+            del os.environ[name]
+        os.environ.update(theirs)
 
 
 def _in_line(options: Any) -> Any:

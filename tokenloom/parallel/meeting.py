@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import socket
+import threading
 import time
 from dataclasses import dataclass
 from datetime import timedelta
@@ -36,9 +37,18 @@ class Groups:
     def alone(cls) -> "Groups":
         return cls(Group(), Group(), Group())
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
+        """All at once: closing one waits for the device, which may be stuck in another."""
+        closers = []
         for group in self.tensor, self.downstream, self.upstream:
-            group.close()
+            closer = threading.Thread(target=group.close, daemon=True)
+            try:
+                closer.start()
+                closers.append(closer)
+            except RuntimeError:  # Python 3.12 starts none once it is exiting
+                group.close()
+        for closer in closers:
+            closer.join(timeout)
 
 
 class Meeting:

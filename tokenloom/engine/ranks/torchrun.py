@@ -39,6 +39,7 @@ from tokenloom.engine.ranks.service import serve_steps
 from tokenloom.engine.scheduling.scheduler import Scheduler
 from tokenloom.engine.worker.worker import Worker, release_memory
 from tokenloom.parallel.channel import Channel
+from tokenloom.parallel.collectives import outliving_peers
 from tokenloom.parallel.meeting import Meeting
 from tokenloom.parallel.sockets import Address, Listener
 from tokenloom.parallel.world import WorldConfig
@@ -66,6 +67,8 @@ class _Rank:
 
     def join(self, failed: bool) -> None:
         self._thread.join(_PARTING_SECONDS if failed else None)
+        if self._thread.is_alive():
+            self._meeting.groups.close(timeout=0)  # which frees one that waits for its GPU
 
     def _run(self, checkpoint: Checkpoint) -> None:
         try:
@@ -80,8 +83,9 @@ class _Rank:
 
     def _serve(self, checkpoint: Checkpoint) -> None:
         world = WorldConfig(checkpoint.config.tp, checkpoint.config.pp, int(os.environ["RANK"]))
-        meeting = Meeting.under_torchrun(world)
-        worker = Worker(checkpoint, meeting=meeting, gpu=_local_gpu())
+        meeting = self._meeting = Meeting.under_torchrun(world)
+        with outliving_peers():
+            worker = Worker(checkpoint, meeting=meeting, gpu=_local_gpu())
         self.preparations = worker.preparations
         listener = Listener.at_host(meeting.host)
         addresses = [Address(*given) for given in meeting.gather(astuple(listener.address))]
