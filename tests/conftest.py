@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,6 +17,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("ray") and "TOKENLOOM_TESTS_ISOLATED" not in os.environ:
             item.add_marker(pytest.mark.skip(reason="starts Ray: use tests/run, which isolates it"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_collection_at_each_start():
+    """In a process as full as this one, it takes longer than a tiny model's start."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available():
+            patch.setattr("tokenloom.engine.llm.starting_an_engine", nullcontext)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from tests.support.checkpoints import edit_json
 from tests.support.gates import submit_paused
 from tests.support.oracle import random_ids, reference, reference_logprobs
 from tokenloom import LLM, Request, RequestError, State
+from tokenloom.engine.garbage import starting_an_engine
 from tokenloom.engine.worker.worker import Worker
 
 LONG = {"max_tokens": 500, "ignore_eos": True}
@@ -307,7 +308,9 @@ def test_nothing_is_compiled_while_serving(tiny, monkeypatch):
     assert compiled == []
 
 
-def test_a_dropped_engine_ends_without_being_closed(tiny):
+def test_a_dropped_engine_ends_without_being_closed(tiny, monkeypatch):
+    monkeypatch.setattr("tokenloom.engine.llm.starting_an_engine", starting_an_engine)
+
     def engines():
         return sum(thread.name == "tokenloom-engine" for thread in threading.enumerate())
 

@@ -1,7 +1,9 @@
-"""Gives Triton's interpreter two things that the FP8 kernels have from the GPU.
+"""Gives Triton's interpreter two things that the FP8 kernels have from the GPU, and more speed.
 
 Its own FP8 neither rounds to even nor saturates, and it cannot add through a tensor descriptor.
 """
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -28,6 +30,28 @@ def _add(builder, kind, descriptor, value, offsets):
     interpreter._interpreter.store(pointers.data, old + value.data, mask.data)
 
 
+def _spare_idle_work():
+    """It took half of the time: an overflow check whose result only a debug mode reads, and
+    setting up the whole language again for each call of a helper.
+    """
+    builder, kind = interpreter.interpreter_builder, interpreter.InterpretedFunction
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    launch, call, set_up = kind.run, kind.__call__, set()
+
+    def launch_anew(kernel, *arguments, **constants):
+        set_up.clear()
+        return launch(kernel, *arguments, **constants)
+
+    def call_directly(helper, *arguments, **constants):
+        if helper.fn.__module__ in set_up:
+            return helper.rewrite()(*arguments, **constants)
+        set_up.add(helper.fn.__module__)
+        return call(helper, *arguments, **constants)
+
+    kind.run, kind.__call__ = launch_anew, call_directly
+
+
 def complete():
+    _spare_idle_work()
     interpreter._convert_float = _convert
     interpreter.InterpreterBuilder.create_descriptor_reduce = _add
