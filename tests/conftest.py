@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import nullcontext
 
@@ -10,11 +11,15 @@ if not torch.cuda.is_available():
 from tests.support import checkpoints
 from tokenloom import LLM
 
+gc.set_threshold(20_000)  # torch and transformers leave the collector a million objects to walk
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("ray"):
+            assert item.path.parent.name == "serve", "tests/run looks for Ray's tests only there"
         if item.get_closest_marker("ray") and "TOKENLOOM_TESTS_ISOLATED" not in os.environ:
             item.add_marker(pytest.mark.skip(reason="starts Ray: use tests/run, which isolates it"))
 

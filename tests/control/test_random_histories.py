@@ -180,7 +180,9 @@ def check(seed):
     assert not (roster.kv._coming or roster.resting or roster.queue.tokens)
 
 
-@pytest.mark.parametrize("first", range(0, 1200, 300))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (300, 600, 900))]
+)
 def test_every_request_ends_with_its_own_tokens_and_nothing_is_left(first):
     for seed in range(first, first + 300):
         try:
