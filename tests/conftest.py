@@ -20,8 +20,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("ray"):
             assert item.path.parent.name == "serve", "tests/run looks for Ray's tests only there"
-        if item.get_closest_marker("ray") and "TOKENLOOM_TESTS_ISOLATED" not in os.environ:
-            item.add_marker(pytest.mark.skip(reason="starts Ray: use tests/run, which isolates it"))
+            if "TOKENLOOM_TESTS_ISOLATED" not in os.environ:
+                item.add_marker(pytest.mark.skip(reason="starts Ray: tests/run isolates it"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-# The scheduler notices a stalled step long before this. It only ends a start that a rank has left.
+# The scheduler notices a stalled step long before this. It only ends a start that a rank has left,
+# and not under `outliving_peers`.
 _TIMEOUT = timedelta(minutes=30)
 
 

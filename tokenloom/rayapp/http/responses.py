@@ -84,8 +84,7 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         def send_text(text: str) -> Awaitable[None]:
-            body = self._reply.text_event(text)
-            return send({"type": "http.response.body", "body": body, "more_body": True})
+            return write(send, self._reply.text_event(text))
 
         call = self._call
         on_text = send_text if call.streams_only_text else None
