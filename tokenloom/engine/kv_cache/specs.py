@@ -30,6 +30,22 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
+class StateSpec:
+    """The recurrent state of one Gated DeltaNet or Mamba-2 layer, whose size is fixed.
+
+    A model's recurrent layers all have the same heads.
+    """
+
+    layer: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    delta_rule: bool  # Gated DeltaNet's update; otherwise Mamba-2's
+
+
+@dataclass(frozen=True)
 class CacheGroups:
     """The cache group of every layer. It is the same on all ranks, whatever `tp` and `pp` are.
 
