@@ -207,6 +207,7 @@ class Tokens:
     # [tokens, (nearest, farthest + 1)]: the range of distances back at which keys are masked out.
     # It applies only to sequences with draft tokens, and never with a sliding window.
     tree_mask: Tensor | None = None
+    may_have_media: bool = False  # Whether a token may stand for a row of an image or a video.
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ class InputProcessor:
         self._sampling_params.force_end(sampling, request, max_length, stops)
         if request.returns or sampling.returns or sampling.scoring or request.echo:
             outputs = samples * (max_length - len(prompt.tokens))
-            features = "media_features" in request.returns
+            features = self.media.feature_size if "media_features" in request.returns else 0
             answer = _answer_bytes(prompt, sampling, outputs, info, features)
             check_answer(answer + (echo := _echo_bytes(request, prompt)))
         drafts = self._drafts.of(request, sampling, max_length - len(prompt.tokens))
@@ -364,7 +364,7 @@ def max_total_length(
 
 
 def _answer_bytes(
-    prompt: Prompt, sampling: SamplingParams, outputs: int, info: WorkerInfo, media_features: bool
+    prompt: Prompt, sampling: SamplingParams, outputs: int, info: WorkerInfo, feature_size: int
 ) -> int:
     """Return the most bytes of an answer's arrays and prompt logprobs, for `outputs` tokens."""
     widths = {"logits": info.vocab_size, "all_probs": info.vocab_size}
@@ -372,8 +372,7 @@ def _answer_bytes(
     size = 4 * outputs * sum(widths.get(name, 0) for name in sampling.returns)
     if prompt.encoder_input and prompt.encoder_input.returned:
         size += 4 * prompt.encoder_input.length * info.hidden_size
-    if media_features:
-        size += 4 * info.hidden_size * sum(len(item.indices) for item in prompt.media)
+    size += 4 * feature_size * sum(len(item.indices) for item in prompt.media)
     if scoring := sampling.scoring:
         entries = 0 if scoring.alternatives is None else max(scoring.alternatives, 1)
         each = 4 * info.vocab_size * scoring.logits + ALTERNATIVE_BYTES * entries

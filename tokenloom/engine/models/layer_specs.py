@@ -289,15 +289,35 @@ class TiledTowerSpec:
 
 
 @dataclass(frozen=True)
+class MergerSpec:
+    """A norm and an MLP that make one row of each square of neighbouring patches."""
+
+    norm: NormSpec  # over one patch or over the whole square, as its size says
+    mlp_in: LinearSpec
+    mlp_out: LinearSpec
+
+
+@dataclass(frozen=True)
+class PositionGridSpec:
+    """Learned positions of a square of patches, which are interpolated to each frame's size."""
+
+    name: str
+    side: int
+
+
+@dataclass(frozen=True)
 class NativeTowerSpec:
     """A vision tower for images of any size, with rotary positions on two axes."""
 
     patch_embedding: str
     blocks: tuple[VisionBlockSpec, ...]
-    norm: NormSpec
-    merger: tuple[LinearSpec, LinearSpec]  # an MLP on a square of neighbouring patches
+    merger: MergerSpec
     rope_theta: float
     window: int = 0  # the side of an attention window, in merged patches; 0 for none
+    patch_bias: bool = False
+    position_grid: PositionGridSpec | None = None
+    # DeepStack: entry N is a block, and what merges its output to be added after decoder layer N.
+    deepstack: tuple[tuple[int, MergerSpec], ...] = ()
 
 
 def check_head_dim(head_dim: int) -> int:

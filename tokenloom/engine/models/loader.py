@@ -350,18 +350,24 @@ class StoredWeights:
         """Present experts that are stacked in two tensors as if each had its own three.
 
         transformers holds them stacked, and saves them so without `save_original_format`.
+        Qwen3-VL-MoE is published with each matrix, and its scales, transposed.
         """
         stacks = {"gate_up_proj": (spec.gate_name, spec.up_name), "down_proj": (spec.down_name,)}
+        # One of the two may be square, but never both.
+        hidden, inner = spec.hidden_size, spec.inner_size
+        found = (self._stored.get(f"{spec.name}.{kind}") for kind in stacks)
+        shapes = [stack.get_shape()[1:] for stack in found if stack is not None]
+        transposed = shapes == [[hidden, 2 * inner], [inner, hidden]]
         for (kind, names), suffix in product(stacks.items(), ("", "_scale_inv")):
             stack = self._stored.get(f"{spec.name}.{kind}{suffix}")
             if stack is None or len(shape := stack.get_shape()) != 3:
                 continue
             del self._stored[f"{spec.name}.{kind}{suffix}"]
             for index, name in enumerate(names):
-                rows = even_share(shape[1], index, len(names))
+                rows = even_share(shape[2 if transposed else 1], index, len(names))
                 for n in range(shape[0]):
                     own = f"{spec.name}.{n}.{name}.weight{suffix}"
-                    self._stored[own] = _ExpertRows(stack, n, rows)
+                    self._stored[own] = _ExpertRows(stack, n, rows, transposed)
 
 
 @dataclass(frozen=True)
@@ -371,9 +377,10 @@ class _ExpertRows:
     stack: Any
     expert: int
     rows: range
+    transposed: bool  # whether the stack is [experts, inputs, outputs]
 
     def get_shape(self) -> list[int]:
-        return [len(self.rows), self.stack.get_shape()[2]]
+        return [len(self.rows), self.stack.get_shape()[1 if self.transposed else 2]]
 
     def get_dtype(self) -> str:
         return str(self.stack.get_dtype())
@@ -382,8 +389,9 @@ class _ExpertRows:
         if isinstance(index, EllipsisType):
             index = slice(None), slice(None)
         rows = self.rows[index[0]]
-        part: Tensor = self.stack[self.expert, rows.start : rows.stop, index[1]]
-        return part
+        own = slice(rows.start, rows.stop), index[1]
+        part: Tensor = self.stack[(self.expert, *(own[::-1] if self.transposed else own))]
+        return part.T if self.transposed else part
 
 
 class _MethodChooser:

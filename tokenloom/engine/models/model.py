@@ -139,11 +139,15 @@ class _Stack:
         if self._bias is not None:
             bias = self._bias()
             caches = [replace(kv, bias=bias) for kv in caches]
-        for layer, kv in zip(self._layers, caches, strict=True):
+        for index, (layer, kv) in enumerate(zip(self._layers, caches, strict=True)):
             if wanted is not None and layer is self._skipping_layer:
                 layer.forward_rows(hidden, tokens, kv, attend, wanted)
             else:
                 layer.forward(hidden, tokens, kv, attend, probe)
+            self._after_layer(index, hidden, tokens)
+
+    def _after_layer(self, index: int, hidden: Tensor, tokens: Tokens) -> None:
+        """Let a subclass change the output of this stage's layer with that index."""
 
     def normalize(self, hidden: Tensor) -> Tensor:
         """Apply the final norm, if there is one."""
@@ -223,6 +227,8 @@ class VisionLanguageModel(Transformer):
     The rotary table has a spare row for each token of a step, after those of the real positions.
     A token of media has a spare row as its position. It is rotated as that row says, which may be
     on three axes, and keeps what the residual stream holds in place of an embedding.
+
+    A pass whose tokens cannot have media skips all of this, and costs no more than the decoder.
     """
 
     def __init__(
@@ -234,14 +240,20 @@ class VisionLanguageModel(Transformer):
         # Only the first rank has the tower. The others add zeros to its embeddings.
         first = layers.start == 0 and context.group.rank == 0
         self.tower = build_tower(vision, context.weights) if first else None
-        (self._rotary,) = context.rotary_tables.values()
-        pairs = torch.tensor(vision.sections or [self._rotary.shape[1] // 2])
-        self._axis_by_column = torch.repeat_interleave(pairs).repeat(2).to(context.weights.device)
+        # [layers, tokens of a step, hidden size]. A pass adds it to its layers, then zeroes it.
+        self.deepstack: Tensor | None = None
+        if self._embedding is not None and vision.deepstack_layers:
+            shape = vision.deepstack_layers, context.spare_positions, spec.hidden_size
+            self.deepstack = self._embedding.weight.new_zeros(shape)
+        self._rotary_tables = [*context.rotary_tables.values()]  # none on a stage without attention
+        axes = vision.rope_axes or [0] * (self._rotary_tables[0].shape[1] // 2)
+        self._axis_by_column = torch.tensor(axes, device=context.weights.device).repeat(2)
 
     def set_media_positions(self, tokens: Tensor, positions: Tensor) -> None:
         """Fill the spare rotary rows of these tokens of a step. `positions` is [tokens, 3]."""
-        rows = self._rotary.gather(0, positions.index_select(1, self._axis_by_column))
-        self._rotary[self.first_spare :].index_copy_(0, tokens, rows)
+        for table in self._rotary_tables:
+            rows = table.gather(0, positions.index_select(1, self._axis_by_column))
+            table[self.first_spare :].index_copy_(0, tokens, rows)
 
     def forward(
         self,
@@ -252,7 +264,14 @@ class VisionLanguageModel(Transformer):
         probe: Probe,
         wanted: Tensor | None = None,
     ) -> None:
-        if self._embedding is not None:  # it leaves the row of an id past the vocabulary alone
+        if tokens.may_have_media and self._embedding is not None:
+            # The embedding leaves the row of an id past the vocabulary alone.
             ids = tokens.ids.masked_fill(tokens.positions >= self.first_spare, self._vocab_size)
             tokens = replace(tokens, ids=ids)
         super().forward(hidden, tokens, caches, attend, probe, wanted)
+        if tokens.may_have_media and self.deepstack is not None:
+            self.deepstack[:, : len(hidden)].zero_()
+
+    def _after_layer(self, index: int, hidden: Tensor, tokens: Tokens) -> None:
+        if tokens.may_have_media and self.deepstack is not None and index < len(self.deepstack):
+            hidden += self.deepstack[index, : len(hidden)]

@@ -13,6 +13,7 @@ from tokenloom.engine.models.families import (
     phi3,
     qwen,
     qwen2_vl,
+    qwen3_vl,
     t5,
     whisper,
 )
@@ -42,6 +43,8 @@ FAMILIES: dict[str, Family] = {
     "Idefics3ForConditionalGeneration": idefics3.idefics3,
     "Qwen2VLForConditionalGeneration": qwen2_vl.qwen2_vl,
     "Qwen2_5_VLForConditionalGeneration": qwen2_vl.qwen2_5_vl,
+    "Qwen3VLForConditionalGeneration": qwen3_vl.qwen3_vl,
+    "Qwen3VLMoeForConditionalGeneration": qwen3_vl.qwen3_vl_moe,
 }
 # Where `architectures` and `model_type` disagree, transformers follows `model_type`. That matters
 # only between families with the same weights, since elsewhere the weights reveal the mistake.

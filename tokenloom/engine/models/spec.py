@@ -119,7 +119,10 @@ class VisionSpec:
     tile: int = 0  # the side of a tile in pixels, if the tower takes only squares of one size
     frames: int = 1  # video frames in a patch
     tokens_per_second: float = 0  # positions per second of video; 0 for one per patch
-    sections: tuple[int, ...] = ()  # M-RoPE: the pairs that rotate with time, height and width
+    # M-RoPE: the axis that each pair of dimensions rotates with; 0 to 2 are time, height and width.
+    rope_axes: tuple[int, ...] = ()
+    # The tokens around each frame of a video, if the prompt gives each frame's time as text.
+    frame_delimiters: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if self.tile % self.span:
@@ -129,6 +132,11 @@ class VisionSpec:
     def span(self) -> int:
         """The side, in pixels, of the square of an image that becomes one token."""
         return self.patch * self.merge
+
+    @property
+    def deepstack_layers(self) -> int:
+        """The number of the decoder's first layers after which the tower's features are added."""
+        return len(self.tower.deepstack) if isinstance(self.tower, NativeTowerSpec) else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +154,12 @@ class ModelSpec(StackSpec):
     overflows_float16: bool = False  # whether its activations are too large for float16
 
     def __post_init__(self) -> None:
-        if self.vision and max(self.vision.placeholders.values()) >= self.vocab_size:
+        if (vision := self.vision) is None:
+            return
+        if (
+            max([*vision.placeholders.values(), *(vision.frame_delimiters or ())])
+            >= self.vocab_size
+        ):
             raise ConfigError(
                 "config.json: the token of an image or a video is past the vocabulary"
             )
@@ -167,7 +180,18 @@ class ModelSpec(StackSpec):
         """Divide the layers among pipeline stages, leaving the last one room for the head."""
         # All experts count: a batch reads nearly all of them, and a stage must hold them all.
         head_cost = self.vocab_size * self.hidden_size / self._mean_parameters(active=False)
-        return stage_layers(self.num_layers, stages, head_cost)
+        layers = stage_layers(self.num_layers, stages, head_cost)
+        if self.vision and len(layers[0]) < (needed := self.vision.deepstack_layers):
+            raise ConfigError(
+                f"pp {stages} leaves the first stage {len(layers[0])} layers, but it needs the "
+                f"{needed} that take the vision tower's features; lower pp"
+            )
+        return layers
+
+    @property
+    def media_feature_size(self) -> int:
+        """The values in a row of the tower's output: an embedding, then DeepStack's features."""
+        return self.hidden_size * (1 + self.vision.deepstack_layers) if self.vision else 0
 
     @property
     def layer_parameters(self) -> int:

@@ -5,8 +5,9 @@ worker normalizes them on the device.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,6 +21,7 @@ from tokenloom.engine.models.hf_config import HFConfig
 from tokenloom.engine.models.spec import MAX_FRAME_ROWS, VisionSpec
 from tokenloom.engine.multimodal.images import LazyImage, Size
 from tokenloom.engine.multimodal.inputs import (
+    MAX_FRAMES,
     MediaInput,
     Pixels,
     Preprocess,
@@ -27,13 +29,23 @@ from tokenloom.engine.multimodal.inputs import (
     media_error,
     read_processor_config,
 )
-from tokenloom.engine.multimodal.video import open_video, sample_frames
+from tokenloom.engine.multimodal.video import (
+    DEFAULT_MAX_FRAMES,
+    open_video,
+    sample_frames,
+    sample_frames_to_end,
+)
 from tokenloom.engine.text.tokenizer import Tokenizer
 
 _CLIP_MEAN_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 _VIDEO_FRAME_TOKENS = 768  # Qwen's advised maximum, for a checkpoint with no video processor
+# As Qwen3-VL is published. A video's bounds are for all of its frames together.
+_QWEN3_DEFAULTS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_QWEN3_IMAGE_SIZE = {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}
+_QWEN3_VIDEO_SIZE = {"shortest_edge": 1 << 12, "longest_edge": 24 << 20}
 _MAX_TILED_EDGE = 4096
 _MAX_ASPECT_RATIO = 200
+_NO_CAP = 1 << 62
 
 CheckRoom = Callable[[int], None]  # raises if the context has no room for that many more tokens
 
@@ -55,6 +67,8 @@ def load_image_processor(folder: Path, vision: VisionSpec, tokenizer: Tokenizer)
     image_config, video_config = read_configs(folder, vision)
     if vision.tile:
         return Idefics3ImageProcessor(vision, image_config, tokenizer)
+    if vision.frame_delimiters:
+        return Qwen3VLImageProcessor(vision, image_config, video_config, tokenizer)
     return Qwen2VLImageProcessor(vision, image_config, video_config)
 
 
@@ -67,8 +81,10 @@ class ImageProcessorConfig:
     resample: int  # one of Pillow's filters
     longest_edge: int  # Idefics3 only
     do_image_splitting: bool  # Idefics3 only
-    min_pixels: int  # Qwen2-VL only
-    max_pixels: int  # Qwen2-VL only
+    min_pixels: int  # Qwen only
+    max_pixels: int  # Qwen only
+    frame_tokens: int  # Qwen3-VL only: the most for a frame of video, or 0 for no such limit
+    sampling: Preprocess  # Qwen3-VL only: the defaults for `fps`, `min_frames` and `max_frames`
 
 
 def read_configs(
@@ -78,18 +94,26 @@ def read_configs(
     images = read_processor_config(folder, "image_processor", "preprocessor_config.json")
     videos = read_processor_config(folder, "video_processor", "video_preprocessor_config.json")
     try:
-        video_cap = 1 << 62 if videos else _VIDEO_FRAME_TOKENS * vision.span**2
-        return _parse(images, vision, 1 << 62), _parse(videos or images, vision, video_cap)
+        if vision.frame_delimiters:
+            return (
+                _parse(_QWEN3_DEFAULTS | {"size": _QWEN3_IMAGE_SIZE} | images, vision),
+                _parse(_QWEN3_DEFAULTS | {"size": _QWEN3_VIDEO_SIZE} | (videos or images), vision),
+            )
+        video_cap = _NO_CAP if videos else _VIDEO_FRAME_TOKENS * vision.span**2
+        return _parse(images, vision), _parse(videos or images, vision, video_cap)
     except ConfigError as error:
         reason = str(error).removeprefix("config.json: ")
         raise ConfigError(f"the processor's settings in {folder}: {reason}") from None
 
 
-def _parse(entries: dict[str, Any], vision: VisionSpec, pixel_cap: int) -> ImageProcessorConfig:
+def _parse(
+    entries: dict[str, Any], vision: VisionSpec, pixel_cap: int = _NO_CAP
+) -> ImageProcessorConfig:
     config = HFConfig(entries)
     config.require("do_resize", True)
     config.require("resample", *range(6))
-    config.require("max_image_size", {"longest_edge": vision.tile})
+    if vision.tile:
+        config.require("max_image_size", {"longest_edge": vision.tile})
     config.require("patch_size", vision.patch)
     config.require("merge_size", vision.merge)
     config.require("temporal_patch_size", vision.frames)
@@ -105,6 +129,7 @@ def _parse(entries: dict[str, Any], vision: VisionSpec, pixel_cap: int) -> Image
     size, token_area = HFConfig(config.get("size", dict, {})), vision.span**2
     longest = size.get("longest_edge", int, 4 * vision.tile or 1280 * token_area)
     default_filter = Image.Resampling.LANCZOS if vision.tile else Image.Resampling.BICUBIC
+    caps_frames = config.get("cap_pixels_per_frame", bool, False)
     return ImageProcessorConfig(
         mean=tuple(value / scale for value in mean),
         std=tuple(value / scale for value in std),
@@ -113,6 +138,12 @@ def _parse(entries: dict[str, Any], vision: VisionSpec, pixel_cap: int) -> Image
         do_image_splitting=config.get("do_image_splitting", bool, True),
         min_pixels=config.get("min_pixels", int, size.get("shortest_edge", int, 4 * token_area)),
         max_pixels=min(config.get("max_pixels", int, longest), pixel_cap),
+        frame_tokens=config.get("max_video_tokens", int, _VIDEO_FRAME_TOKENS) * caps_frames,
+        sampling=Preprocess(
+            fps=config.get("fps", float, 0.0),
+            min_frames=min(config.get("min_frames", int, 0), MAX_FRAMES),
+            max_frames=min(config.get("max_frames", int, DEFAULT_MAX_FRAMES), MAX_FRAMES),
+        ),
     )
 
 
@@ -208,56 +239,140 @@ class Qwen2VLImageProcessor:
     def process(
         self, media: MediaInput, source: Any, check_room: CheckRoom, video_tokens: int
     ) -> ProcessedMedia:
-        vision, config = self._vision, self._configs[media.type]
-        max_pixels = min(config.max_pixels, MAX_FRAME_ROWS * vision.span**2)
-        grid_t, time_stride = 1, np.float32(1)  # temporal patches, and the positions between two
         if media.type == "video":
-            video = open_video(media, source)
-            indices = sample_frames(video, media.preprocess, vision.frames)
-            stored_size, images = video.size, video.frames(indices)
-            grid_t = math.ceil(len(indices) / vision.frames)
-            max_pixels = min(max_pixels, max(video_tokens // grid_t, 1) * vision.span**2)
-            if vision.tokens_per_second:
-                seconds = vision.frames / (len(indices) / video.count * video.fps)
-                time_stride = np.float32(vision.tokens_per_second) * np.float32(seconds)
-        else:
-            lazy = LazyImage(media.field, source)
-            stored_size, images = lazy.size, (image.decode() for image in [lazy])
-        check_room(grid_t * math.prod(self._size(media, stored_size, max_pixels)) // vision.span**2)
-        frames, size = [], None
-        for image in images:
-            size = size or self._size(media, image.size, max_pixels)
-            frames.append(np.asarray(image.resize(size, config.resample)))
-        grid_h, grid_w = (pixels // vision.span for pixels in frames[0].shape[:2])
-        positions = np.indices((grid_t, grid_h, grid_w), np.int32).reshape(3, -1)
-        positions[0] = (positions[0].astype(np.float32) * time_stride).clip(max=1 << 30)
-        ids = np.full(positions.shape[1], vision.placeholders[media.type], np.int32)
-        return _processed(media.type, np.stack(frames), config, ids, positions)
+            return self._process_video(media, source, check_room, video_tokens)
+        lazy, config = LazyImage(media.field, source), self._configs["image"]
+        fit = partial(self._size, media, max_pixels=config.max_pixels)
+        check_room(self._rows(fit(lazy.size)))
+        frames = _resized([lazy.decode()], fit, config.resample)
+        positions = self._positions(frames)
+        ids = np.full(positions.shape[1], self._vision.placeholders["image"], np.int32)
+        return _processed("image", frames, config, ids, positions)
 
-    def _size(self, media: MediaInput, size: Size, max_pixels: int) -> Size:
+    def _process_video(
+        self, media: MediaInput, source: Any, check_room: CheckRoom, video_tokens: int
+    ) -> ProcessedMedia:
+        vision, config, video = self._vision, self._configs["video"], open_video(media, source)
+        indices = sample_frames(video, media.preprocess, vision.frames)
+        grid_t = math.ceil(len(indices) / vision.frames)  # temporal patches
+        max_pixels = min(config.max_pixels, max(video_tokens // grid_t, 1) * vision.span**2)
+        fit = partial(self._size, media, max_pixels=max_pixels)
+        check_room(grid_t * self._rows(fit(video.size)))
+        frames = _resized(video.frames(indices), fit, config.resample)
+        positions = self._positions(frames)
+        if vision.tokens_per_second:
+            seconds = vision.frames / (len(indices) / video.count * video.fps)
+            stride = np.float32(vision.tokens_per_second) * np.float32(seconds)
+            positions[0] = (positions[0].astype(np.float32) * stride).clip(max=1 << 30)
+        ids = np.full(positions.shape[1], vision.placeholders["video"], np.int32)
+        return _processed("video", frames, config, ids, positions)
+
+    def _rows(self, size: Size) -> int:
+        return math.prod(size) // self._vision.span**2
+
+    def _positions(self, frames: np.ndarray) -> Ints:
+        """Return each row's temporal patch, and its place down and across that, as [3, rows]."""
+        (count, height, width, _), span = frames.shape, self._vision.span
+        grid = math.ceil(count / self._vision.frames), height // span, width // span
+        return np.indices(grid, np.int32).reshape(3, -1)
+
+    def _size(self, media: MediaInput, size: Size, max_pixels: int, frames: int = 1) -> Size:
         """Return the size to resize a frame to, as Qwen's `smart_resize` does.
 
-        Each side is a multiple of the pixels that one token covers.
+        Each side is a multiple of the pixels that one token covers. `max_pixels` and the
+        checkpoint's minimum are for that many `frames` together, but a request's are for one.
         """
         options, span = media.preprocess, self._vision.span
         if not options.width and max(size) > _MAX_ASPECT_RATIO * min(size):
             problem = f"is more than {_MAX_ASPECT_RATIO} times as long as it is wide"
             raise media_error(media.field, problem)
-        max_pixels = options.max_pixels or max(max_pixels, options.min_pixels)
-        min_pixels = options.min_pixels or min(self._configs[media.type].min_pixels, max_pixels)
+        max_pixels = min(max_pixels, frames * MAX_FRAME_ROWS * span**2)
+        max_pixels = frames * options.max_pixels or max(max_pixels, frames * options.min_pixels)
+        least = self._configs[media.type].min_pixels
+        min_pixels = frames * options.min_pixels or min(least, max_pixels)
         width, height = (round(edge / span) for edge in size)
         if options.width:
             width, height = round(options.width / span), round(options.height / span)
-        elif width * height * span**2 > max_pixels:
-            factor = math.sqrt(math.prod(size) / max_pixels)
+        elif frames * width * height * span**2 > max_pixels:
+            factor = math.sqrt(frames * math.prod(size) / max_pixels)
             width, height = (math.floor(edge / factor / span) for edge in size)
-        elif width * height * span**2 < min_pixels:
-            factor = math.sqrt(min_pixels / math.prod(size))
+        elif frames * width * height * span**2 < min_pixels:
+            factor = math.sqrt(min_pixels / (frames * math.prod(size)))
             width, height = (math.ceil(edge * factor / span) for edge in size)
         if width * height > MAX_FRAME_ROWS:
             field = f"{media.field}.preprocess"
             raise media_error(field, f"may ask for at most {MAX_FRAME_ROWS * span**2} pixels")
         return max(width, 1) * span, max(height, 1) * span
+
+
+class Qwen3VLImageProcessor(Qwen2VLImageProcessor):
+    """Takes images as Qwen2-VL does, and a video as a series of images with a timestamp each."""
+
+    def __init__(
+        self,
+        vision: VisionSpec,
+        image_config: ImageProcessorConfig,
+        video_config: ImageProcessorConfig,
+        tokenizer: Tokenizer,
+    ) -> None:
+        super().__init__(vision, image_config, video_config)
+        self._tokenizer = tokenizer
+
+    def _process_video(
+        self, media: MediaInput, source: Any, check_room: CheckRoom, video_tokens: int
+    ) -> ProcessedMedia:
+        vision, config, given = self._vision, self._configs["video"], media.preprocess
+        options = replace(
+            given,
+            fps=given.fps or config.sampling.fps,
+            min_frames=given.min_frames or config.sampling.min_frames,
+            max_frames=given.max_frames or max(config.sampling.max_frames, given.min_frames),
+        )
+        video = open_video(replace(media, preprocess=options), source)
+        indices = sample_frames_to_end(video, options)
+        stamps = self._timestamps(indices / video.fps)
+        text_tokens = sum(len(stamp) + 2 for stamp in stamps)
+        fit = partial(self._frame_size, media, len(indices), video_tokens - text_tokens)
+        check_room(text_tokens + len(stamps) * self._rows(fit(video.size)))
+        frames = _resized(video.frames(indices), fit, config.resample)
+        positions = self._positions(frames)
+        positions[0] = 0  # the timestamps alone tell the time
+        assert vision.frame_delimiters is not None
+        start, end = vision.frame_delimiters
+        rows = np.full(positions.shape[1] // len(stamps), vision.placeholders["video"])
+        pieces = [piece for stamp in stamps for piece in (stamp, [start], rows, [end])]
+        return _processed("video", frames, config, np.hstack(pieces, dtype=np.int32), positions)
+
+    def _timestamps(self, seconds: np.ndarray) -> list[list[int]]:
+        """Return the tokens that give the middle of each temporal patch, from its frames' times."""
+        frames = self._vision.frames
+        patches = np.pad(seconds, (0, -len(seconds) % frames), "edge").reshape(-1, frames)
+        middles = (patches[:, 0] + patches[:, -1]) / 2
+        return [self._tokenizer.encode([f"<{middle:.1f} seconds>"], False) for middle in middles]
+
+    def _frame_size(self, media: MediaInput, count: int, rows: int, size: Size) -> Size:
+        """Return the size for `count` frames, which share the checkpoint's pixels and `rows`."""
+        config, span, per_patch = self._configs["video"], self._vision.span, self._vision.frames
+        max_pixels, grid_t = config.max_pixels, math.ceil(count / per_patch)
+        if config.frame_tokens:
+            each = min(config.frame_tokens * span**2, max_pixels // count)
+            max_pixels = count * max(each, int(config.min_pixels * 1.05))
+        frames = grid_t * per_patch
+        max_pixels = min(max_pixels, frames * max(rows // grid_t, 1) * span**2)
+        if (scale := span / min(size)) > 1:
+            size = int(size[0] * scale), int(size[1] * scale)
+        return self._size(media, size, max_pixels, frames)
+
+
+def _resized(
+    images: Iterable[Image.Image], fit: Callable[[Size], Size], resample: int
+) -> np.ndarray:
+    """Resize all frames to the size that `fit` gives for the first, and stack them."""
+    frames, size = [], None
+    for image in images:
+        size = size or fit(image.size)
+        frames.append(np.asarray(image.resize(size, resample)))
+    return np.stack(frames)
 
 
 def _processed(

@@ -93,9 +93,9 @@ class ProcessedMedia:
     """One preprocessed image or video, which replaces one placeholder in any prompt."""
 
     type: str
-    data: Pixels | Floats  # the vision encoder's input, or its output as [rows, hidden size]
+    data: Pixels | Floats  # the vision encoder's input, or the rows that it made
     token_ids: Ints  # a placeholder for each embedding, and any tokens that the model adds
-    positions: Ints | None  # [3, rows], from 0, if the model has M-RoPE
+    positions: Ints | None  # [3, rows], from 0 in each run of placeholders, with M-RoPE
     digest: bytes  # of `data`
 
     @property

@@ -15,6 +15,7 @@ from hashlib import sha256
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.engine.errors import ConfigError, RequestError, invalid
 from tokenloom.engine.messages import Floats, Ints, WorkerInfo
@@ -57,7 +58,7 @@ class MultimodalProcessor:
         self, checkpoint: Checkpoint, tokenizer: Tokenizer, info: WorkerInfo, prompts: PromptBuilder
     ) -> None:
         spec, self._info, self._prompts = checkpoint.spec, info, prompts
-        self._vision = spec.vision
+        self._vision, self.feature_size = spec.vision, spec.media_feature_size
         self._placeholders = self._vision.placeholders if self._vision else {}
         self._tokenizer = tokenizer
         self.loader = MediaLoader(checkpoint, tokenizer)
@@ -140,11 +141,14 @@ class MultimodalProcessor:
         counts = [len(self._find_placeholders(content.token_ids)) for content in contents]
         if not is_expanded:
             self._check_types(tokens[found], inputs, [1] * len(inputs))
-            first, *rest = np.split(tokens, found)
-            pieces = [first]
-            for content, from_placeholder in zip(contents, rest, strict=True):
-                pieces += [content.token_ids, from_placeholder[1:]]
-            tokens = np.concatenate(pieces)
+            pieces, done = [], 0
+            for content, at in zip(contents, found.tolist(), strict=True):
+                margin = at > max(prompt.start, done) and self._replaces_delimiters(
+                    content, tokens, at
+                )
+                pieces += [tokens[done : at - margin], content.token_ids]
+                done = at + 1 + margin
+            tokens = np.concatenate([*pieces, tokens[done:]])
             found = self._find_placeholders(tokens, prompt.start)
         elif len(found) == sum(counts):
             self._check_types(tokens[found], inputs, counts)
@@ -154,24 +158,37 @@ class MultimodalProcessor:
         indices = np.split(found, np.cumsum(counts)[:-1])
         return self._place(request, replace(prompt, tokens=tokens), contents, indices)
 
+    def _replaces_delimiters(self, content: ProcessedMedia, tokens: Ints, at: int) -> bool:
+        """Return whether an item's own delimiters replace those around its placeholder.
+
+        Qwen3-VL's template writes one pair around a video, but the model has one around each frame.
+        """
+        delimiters = self._vision and self._vision.frame_delimiters
+        if not delimiters or content.token_ids[-1] != delimiters[1]:
+            return False
+        return tuple(tokens[at - 1 : at + 2 : 2].tolist()) == delimiters
+
     def _place(
         self, request: Request, prompt: Prompt, contents: list[ProcessedMedia], indices: list[Ints]
     ) -> Prompt:
         """Attach each item to its token indices in the expanded prompt, and assign positions."""
-        items, shifts = [], np.zeros(len(prompt.tokens), np.int32)
+        items, shifts = [], np.zeros(len(prompt.tokens), np.int64)
         for content, own in zip(contents, indices, strict=True):
             positions = np.tile(own, (3, 1))
             if content.positions is not None:
-                positions = content.positions + (own[0] + shifts[own[0]])
-                # With M-RoPE, the text after an item continues from the item's largest position.
-                shifts[own[0] :] = positions.max() - own[-1]
-                if own[-1] - own[0] >= len(own):
-                    raise media_error(prompt.field, "must have an item's placeholders side by side")
+                starts = _run_starts(own)
+                expected = _run_starts(self._find_placeholders(content.token_ids))
+                if not np.array_equal(starts, expected):
+                    whose = "an item's" if len(expected) == 1 else "each video frame's"
+                    raise media_error(prompt.field, f"must have {whose} placeholders side by side")
+                positions = _assign_mrope(content.positions, own, starts, shifts)
             key = None if request.warmup else (content.digest, request.cache_salt)
             items.append(MediaItem(content, own, positions, key))
         if (end := len(shifts) + int(shifts[-1])) > self._info.max_model_len:
             raise self._too_long(prompt.field, end, "positions")
-        return replace(prompt, media=items, shifts=shifts if shifts.any() else None)
+        return replace(
+            prompt, media=items, shifts=shifts.astype(np.int32) if shifts.any() else None
+        )
 
     def _load(self, request: Request, inputs: Inputs, length: int) -> list[ProcessedMedia]:
         """Load the media in order, and refuse the first item that overflows the context.
@@ -195,16 +212,18 @@ class MultimodalProcessor:
     def _from_features(self, media: FeaturesInput) -> ProcessedMedia:
         """Check precomputed embeddings against the model, and wrap them as a processed item."""
         field, (rows, width), ids = media.field, media.features.shape, media.token_ids
-        if width != self._info.hidden_size:
-            shape = f"of shape [rows, {self._info.hidden_size}]"
+        if width != self.feature_size:
+            shape = f"of shape [rows, {self.feature_size}]"
             raise invalid(f"{field}.features", media.features.shape, shape)
         placeholders = np.full(rows, self._placeholders[media.type], np.int32)
         if ids is not None and not np.array_equal(ids[self._find_placeholders(ids)], placeholders):
             problem = f"must hold {rows} placeholders, one for each row"
             raise media_error(f"{field}.token_ids", problem)
-        if (media.positions is None) == bool(self._vision and self._vision.sections):
+        if (media.positions is None) == bool(self._vision and self._vision.rope_axes):
             needs = "needs positions" if media.positions is None else "cannot have positions"
             raise media_error(field, f"{needs} for this model")
+        if ids is None and media.type == "video" and self._vision and self._vision.frame_delimiters:
+            raise media_error(field, "needs token_ids for this model, as they hold the timestamps")
         digest = b"f" + sha256(media.features.data).digest()  # Digests of pixels start with "p".
         ids = placeholders if ids is None else ids
         return ProcessedMedia(media.type, media.features, ids, media.positions, digest)
@@ -239,6 +258,27 @@ class MultimodalProcessor:
             f"media{rows}; the counts must agree"
         )
         return RequestError("invalid_value", field, message)
+
+
+def _run_starts(indices: Ints) -> NDArray[np.intp]:
+    """Return where each run of consecutive indices starts."""
+    return np.flatnonzero(np.diff(indices, prepend=-2) > 1)
+
+
+def _assign_mrope(
+    positions: Ints, indices: Ints, starts: NDArray[np.intp], shifts: NDArray[np.int64]
+) -> Ints:
+    """Return an item's M-RoPE positions in the prompt, and shift those of all that follows.
+
+    Each run of its placeholders counts from the position that text would have in its place, and the
+    text after a run continues from the run's largest position.
+    """
+    sizes, firsts = np.diff(starts, append=len(indices)), indices[starts]
+    gains = np.maximum.reduceat(positions.max(0), starts) + 1 - sizes
+    after = shifts[firsts[0]] + gains.cumsum()
+    shifts[firsts[0] :] = after.repeat(np.diff(firsts, append=len(shifts)))
+    placed: Ints = (positions + (firsts + after - gains).repeat(sizes)).astype(np.int32)
+    return placed
 
 
 def _without_messages(request: Request) -> dict[str, Any]:

@@ -42,11 +42,20 @@ def sample_frames(video: Video, options: Preprocess, multiple: int) -> Ints:
 
     Their count is rounded down to a multiple of `multiple`, unless that would leave none.
     """
-    max_frames = options.max_frames or max(DEFAULT_MAX_FRAMES, options.min_frames)
-    wanted = video.count / video.fps * (options.fps or DEFAULT_FPS) + 1e-9
-    wanted = min(max(wanted, options.min_frames or DEFAULT_MIN_FRAMES), max_frames, video.count)
-    count = int(wanted // multiple) * multiple or int(wanted)
+    wanted = _frames_wanted(video, options)
+    count = wanted // multiple * multiple or wanted
     return (np.arange(count) * (video.count / count)).astype(np.float32).astype(np.int32)
+
+
+def sample_frames_to_end(video: Video, options: Preprocess) -> Ints:
+    """Return evenly spaced frame indices from the first frame to the last, as Qwen3-VL takes."""
+    return np.linspace(0, video.count - 1, _frames_wanted(video, options)).round().astype(np.int32)
+
+
+def _frames_wanted(video: Video, options: Preprocess) -> int:
+    max_frames = options.max_frames or max(DEFAULT_MAX_FRAMES, options.min_frames)
+    wanted = int(video.count / video.fps * (options.fps or DEFAULT_FPS) + 1e-9)
+    return min(max(wanted, options.min_frames or DEFAULT_MIN_FRAMES), max_frames, video.count)
 
 
 class _VideoArray:

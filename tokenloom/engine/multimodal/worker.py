@@ -131,6 +131,7 @@ class MediaEmbeddings(SlotFeature[list[MediaItem]]):
     def __init__(self, context: WorkerContext, model: VisionLanguageModel) -> None:
         super().__init__()
         self._model, self._hidden, self._shifts = model, context.hidden, context.shifts
+        self._inputs, self._group = context.inputs, context.group
         self.encoder = MediaEncoder(context, model) if model.tower else None
         self._payloads = (
             context.payloads.prepare_with(MediaPayload, self.encoder.prepare)
@@ -160,11 +161,25 @@ class MediaEmbeddings(SlotFeature[list[MediaItem]]):
         table = upload(np.hstack(tables, dtype=np.int64), hidden.device)
         self._shifts.index_copy_(0, table[0], table[1].int())
         self._model.set_media_positions(table[0], table[2:].T)
+        self._inputs.has_media = True
+        self._write_rows(table[0], rows)
+
+    def _write_rows(self, tokens: Tensor, rows: list[Tensor]) -> None:
+        """Write the tower's rows, which only the first rank has, for these tokens of the step."""
+        hidden, deepstack, features = self._hidden, self._model.deepstack, None
+        width = hidden.shape[1]
         if rows:
-            shape = table.shape[1], hidden.shape[1]
+            shape = len(tokens), rows[0].shape[1]
             staged = torch.empty(shape, dtype=hidden.dtype, pin_memory=hidden.is_cuda)
-            torch.cat(rows, out=staged)
-            hidden.index_copy_(0, table[0], staged.to(hidden.device, non_blocking=True))
+            features = torch.cat(rows, out=staged).to(hidden.device, non_blocking=True)
+            hidden.index_copy_(0, tokens, features[:, :width])  # the embedding sums over the ranks
+        if deepstack is not None:
+            added = hidden.new_empty(len(tokens), len(deepstack), width)
+            if features is not None:
+                added.flatten(1).copy_(features[:, width:])
+            if self._group.size > 1:
+                self._group.broadcast(added, 0).wait()
+            deepstack.index_copy_(1, tokens, added.transpose(0, 1))
 
     def features(self, step: int, payload: int) -> list[Floats]:
         """Return the embeddings of a payload's items, for a result's `media_features`."""

@@ -79,7 +79,7 @@ class ForwardPass:
         max_sequences: int,
     ) -> None:
         self._model, self._inputs, self._caches = model, inputs, caches
-        self.graphs = CudaGraphs(self.run_eagerly)
+        self.graphs = CudaGraphs(self._run_for_graph)
         self.attention_limits = AttentionLimits(
             heads=model.heads,
             block_size=limits.block_size,
@@ -113,8 +113,10 @@ class ForwardPass:
         if profiler.active:
             profiler.begin_step(self._inputs.token_count)
             self.run_eagerly(shape, profiler.record)
-        elif every_row or self.graphs.variant or shape in self.graphs:  # variants plan by token
+        elif shape in self.graphs and (shape.prefill_items or not self._inputs.has_media):
             self.graphs(shape)
+        elif every_row or self.graphs.variant:  # variants plan by token
+            self.run_eagerly(shape)
         else:
             count = len(self._inputs.sample_slots)
             wanted = self._inputs.sample_rows(count).rows if count < shape.tokens else None
@@ -128,10 +130,15 @@ class ForwardPass:
         attend = partial(self.attention, tokens=tokens, shape=shape)
         self._model.forward(hidden, tokens, self._caches(), attend, probe, wanted)
 
+    def _run_for_graph(self, shape: Shape) -> None:
+        """Launch what a graph holds. Only those for prompts take media, which spares decoding."""
+        self._inputs.has_media = shape.prefill_items > 0
+        self.run_eagerly(shape)
+
     def compile_kernels(self) -> None:
         """Call every kernel that the CUDA graphs use, so that it is compiled."""
         for shape in self.attention.graph_shapes:
-            self.run_eagerly(shape)
+            self._run_for_graph(shape)
 
     def capture_graphs(self) -> None:
         """Capture a graph of the current variant for each shape that steps are padded to."""

@@ -39,6 +39,7 @@ class InputBatch:
         self.sample_slots: Ints = np.zeros(0, np.int32)  # the slot of each row of logits
         self.token_count = self._sequence_count = 0
         self.has_drafts = False  # in the planned step
+        self.has_media = False  # set after `plan`, by the feature that writes media into the step
         self._lengths = np.zeros(slots, np.int32)  # the host's upper bound on the device's
         self._planned = b""
 
@@ -63,7 +64,7 @@ class InputBatch:
     def plan(self, step: SchedulerOutput, table: Ints) -> Batch:
         """Upload which tokens a step runs, unless that is the same as in the previous step."""
         slots, counts, sample_rows = step.slots, step.counts, step.sample_rows
-        drafting = step.drafting
+        drafting, self.has_media = step.drafting, False
         planned = slots.tobytes() + counts.tobytes() + sample_rows.tobytes()
         if drafting:
             planned += b"+" + drafting.counts.tobytes()
@@ -99,7 +100,9 @@ class InputBatch:
     def gather(self, count: int) -> Tokens:
         """Gather the planned step's tokens from the history, padded to `count`."""
         ids, slots, cache_positions, positions = self._tokens[:, :count]
-        tokens = Tokens(ids, slots, cache_positions, self._plan[:1], positions, self.tree_mask)
+        tokens = Tokens(
+            ids, slots, cache_positions, self._plan[:1], positions, self.tree_mask, self.has_media
+        )
         sequences = self._sequences[:count]
         self._kernels.gather_tokens(sequences, self.shifts, self.history, tokens, self._sample_rows)
         return tokens

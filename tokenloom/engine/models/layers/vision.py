@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tokenloom.engine.models.layer_specs import (
     LinearSpec,
+    MergerSpec,
     NativeTowerSpec,
     NormSpec,
     TiledTowerSpec,
@@ -38,7 +39,7 @@ class Tower(Protocol):
     """A vision encoder, with its projection to the decoder's hidden size."""
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """Encode normalized [frames, height, width, 3] as [rows, hidden size]."""
+        """Encode normalized [frames, height, width, 3] as [rows, `media_feature_size`]."""
 
 
 def build_tower(vision: VisionSpec, weights: Weights) -> Tower:
@@ -87,11 +88,18 @@ class _NativeTower:
 
     def __init__(self, vision: VisionSpec, spec: NativeTowerSpec, weights: Weights) -> None:
         self._vision, self._spec = vision, spec
-        shape = spec.norm.size, 3, vision.frames, vision.patch, vision.patch
+        self._width = width = spec.blocks[0].attention_norm.size
+        shape = width, 3, vision.frames, vision.patch, vision.patch
         self._kernel = weights.whole(f"{spec.patch_embedding}.weight", *shape)
+        self._bias = self._positions = None
+        if spec.patch_bias:
+            self._bias = weights.whole(f"{spec.patch_embedding}.bias", width)
+        if grid := spec.position_grid:
+            table = weights.whole(f"{grid.name}.weight", grid.side**2, width)
+            self._positions = table.view(1, grid.side, grid.side, width).permute(0, 3, 1, 2)
         self._blocks = [_Block(block, weights) for block in spec.blocks]
-        self._norm = _norm(weights, spec.norm)
-        self._merge_in, self._merge_out = (_linear(weights, linear) for linear in spec.merger)
+        self._merger = _merger(weights, spec.merger)
+        self._deepstack = {block: _merger(weights, merger) for block, merger in spec.deepstack}
 
     def __call__(self, pixels: Tensor) -> Tensor:
         vision, (_, height, width, _) = self._vision, pixels.shape
@@ -99,17 +107,30 @@ class _NativeTower:
         order, of_rows = _order_by_window(*grid, self._spec.window or max(grid))
         windows = [(count, size * vision.merge**2) for count, size in of_rows]
         rotary, rows = self._rotary(order, grid[1], pixels.device), upload(order, pixels.device)
-        x = F.linear(patchify(pixels, vision), self._kernel.flatten(1))
-        x = x[:, rows].flatten(1, 2)
-        for block, spec in zip(self._blocks, self._spec.blocks, strict=True):
+        x, features = self._embed(pixels, grid)[:, rows].flatten(1, 2), []
+        for index, (block, spec) in enumerate(zip(self._blocks, self._spec.blocks, strict=True)):
             x = block(x, windows if spec.windowed else [(1, x.shape[1])], rotary)
-        x = self._norm(x).view(len(x), len(order), -1)
-        return self._merge_out(F.gelu(self._merge_in(x)))[:, rows.argsort()].flatten(0, 1)
+            if merger := self._deepstack.get(index):
+                features.append(merger(x))
+        return torch.cat([self._merger(x), *features], 2)[:, rows.argsort()].flatten(0, 1)
+
+    def _embed(self, pixels: Tensor, grid: tuple[int, int]) -> Tensor:
+        """Embed each patch, in the order of `patchify`. `grid` is a frame's size in rows."""
+        x = F.linear(patchify(pixels, self._vision), self._kernel.flatten(1), self._bias)
+        if self._positions is None:
+            return x
+        merge = self._vision.merge
+        size = grid[0] * merge, grid[1] * merge
+        positions = F.interpolate(
+            self._positions.float(), size, mode="bilinear", align_corners=True
+        )
+        squares = positions[0].to(x.dtype).reshape(-1, grid[0], merge, grid[1], merge)
+        return x.add_(squares.permute(1, 3, 2, 4, 0).reshape(x.shape[1:]))
 
     def _rotary(self, order: np.ndarray, columns: int, device: torch.device) -> Tensor:
         """Return cosines and sines as [2, patches, 1, head size / 2], half for each axis."""
         spec, merge = self._spec, self._vision.merge
-        half = spec.norm.size // spec.blocks[0].heads // 2
+        half = self._width // spec.blocks[0].heads // 2
         corners = np.stack(np.divmod(order, columns), 1) * merge
         positions = corners[:, None] + np.stack(np.divmod(np.arange(merge**2), merge), 1)
         exponents = torch.arange(0, half, 2, dtype=torch.float32, device=device) / half
@@ -160,6 +181,18 @@ def _order_by_window(height: int, width: int, side: int) -> tuple[np.ndarray, Wi
     sizes = np.bincount(window)[window]
     runs = zip(*np.unique(sizes, return_counts=True), strict=True)
     return np.lexsort((window, sizes)), [(int(rows // size), int(size)) for size, rows in runs]
+
+
+def _merger(weights: Weights, spec: MergerSpec) -> Function:
+    """Build what takes [frames, patches, width] to [frames, rows, hidden size]."""
+    norm = _norm(weights, spec.norm)
+    mlp_in, mlp_out = _linear(weights, spec.mlp_in), _linear(weights, spec.mlp_out)
+
+    def merge(x: Tensor) -> Tensor:
+        squares = norm(x.reshape(-1, spec.norm.size)).view(len(x), -1, spec.mlp_in.inputs)
+        return mlp_out(F.gelu(mlp_in(squares)))
+
+    return merge
 
 
 def _linear(weights: Weights, *specs: LinearSpec) -> Function:
