@@ -9,6 +9,7 @@ from tokenloom.kernels.data import Activation, Norm
 FORMULAS = {
     Activation.GELU: F.gelu,
     Activation.RELU: F.relu,
+    Activation.RELU_SQUARED: lambda y: F.relu(y) ** 2,
     Activation.GEGLU: lambda y: F.gelu(y[:, :24], approximate="tanh") * y[:, 24:],
 }
 

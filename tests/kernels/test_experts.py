@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from tests.support.fp8 import rounded_along
 from tests.support.triton_kernels import DEVICE, HALF, assert_near, ints, randn, triton_kernels
 from tokenloom.kernels.cpu import TorchKernels, fp8, packed
-from tokenloom.kernels.data import FP8, Encoding, ExpertWeights, Norm
+from tokenloom.kernels.data import FP8, Encoding, ExpertWeights, Norm, Router
 from tokenloom.kernels.gpu import experts
 from tokenloom.kernels.gpu.experts import floats
 from tokenloom.kernels.gpu.linear.elementwise import quantize
@@ -48,7 +48,9 @@ def scene(shape, tokens, dtype, renormalized=True):
     return (
         randn(tokens, width).sign().to(dtype),
         norm,
-        ExpertWeights(*weights, active, renormalized, range(experts)),
+        ExpertWeights(
+            Router(weights[0], experts, active, renormalized), *weights[1:], range(experts)
+        ),
     )
 
 
@@ -114,25 +116,25 @@ def quantized_scene(format, shape, tokens, dtype=HALF):
     """As `scene`, and then the mixture's dequantized twin."""
     (hidden, norm, moe), (experts, _, width, inner) = scene(shape, tokens, dtype), SHAPES[shape]
     if format == "fp8-channels":
-        stacks = [fp8.quantize(stack) for stack in (moe.gate_up, moe.down)]
+        stacks = [fp8.quantize(stack) for stack in (moe.up, moe.down)]
         pairs = [(one, one.values.double() * one.scales[:, None]) for one in stacks]
     else:
         pairs = [
             random_stack(format, experts, *size) for size in ((2 * inner, width), (width, inner))
         ]
-    mixtures = (replace(moe, gate_up=up, down=down) for up, down in zip(*pairs, strict=True))
+    mixtures = (replace(moe, up=up, down=down) for up, down in zip(*pairs, strict=True))
     return hidden, norm, *mixtures
 
 
 def expected_of(hidden, norm, moe, rounded=lambda x: x):
     """In float64, with every expert on every token. Also, which tokens are clear of a tie."""
     x = hidden.double() * norm.weight
-    shares = (x @ moe.router.double().T).softmax(1)
-    last, following = shares.topk(moe.active + 1).values[:, -2:].T
+    shares = (x @ moe.router.weight.double().T).softmax(1)
+    last, following = shares.topk(moe.router.active + 1).values[:, -2:].T
     shares *= shares >= last[:, None]
-    shares /= shares.sum(1, keepdim=True) if moe.renormalized else 1
+    shares /= shares.sum(1, keepdim=True) if moe.router.renormalized else 1
     total = torch.zeros_like(x)
-    stacks = moe.gate_up.chunk(len(moe.router)), moe.down.chunk(len(moe.router))
+    stacks = moe.up.chunk(moe.router.experts), moe.down.chunk(moe.router.experts)
     for share, gate_up, down in zip(shares.T, *stacks, strict=True):
         gate, up = (rounded(x) @ gate_up.double().T).chunk(2, 1)
         total += share[:, None] * rounded(F.silu(gate) * up) @ down.double().T
@@ -182,7 +184,7 @@ def test_a_grouped_matmul_in_fp8_matches_float64_on_the_same_rounded_inputs(form
     pairs = torch.cat([torch.randperm(2 * rows - 3), torch.full((3,), -1)]).view(2, rows)
     tiles = floats.Tiles(ints([2]), ints([2, 1] + [0] * 6), ints(pairs.repeat(4, 1)))
     x = randn(2 * rows - 3, moe.inner_size) * 2 ** randn(2 * rows - 3, 1)
-    got = randn(len(x), moe.router.shape[1])
+    got = randn(len(x), moe.router.weight.shape[1])
     if format == "fp8-blocks":
         experts.packed.grouped_matmul(gpu, x, moe.down, got, None, tiles, tile, gated=False)
     else:
@@ -227,10 +229,10 @@ def test_experts_can_read_their_input_without_a_norm(tokens):
 
 def held_by_one_rank(moe, held):
     def rows(stack):
-        each = stack.shape[0] // len(moe.router)
+        each = stack.shape[0] // moe.router.experts
         return stack[held.start * each : held.stop * each]
 
-    return replace(moe, gate_up=rows(moe.gate_up), down=rows(moe.down), held=held)
+    return replace(moe, up=rows(moe.up), down=rows(moe.down), held=held)
 
 
 @pytest.mark.parametrize("tokens", [1, 7])

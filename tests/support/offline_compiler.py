@@ -35,6 +35,7 @@ from tokenloom.kernels.data import (
     LoraLayer,
     Norm,
     RopeArgs,
+    Router,
     SampleRows,
     ScaledMatrix,
     Shape,
@@ -143,8 +144,8 @@ def experts(kernels, dtype, count, active, width, inner, scheme=None, ranks=1):
         *layout, options = PACKED_SCHEMES[scheme]
         return packed.empty(rows, inputs, *layout, META, **options)
 
-    matrices = empty(count, width, dtype=dtype), stack(2 * inner, width), stack(width, inner)
-    weights = ExpertWeights(*matrices, active, True, held)
+    router = Router(empty(count, width, dtype=dtype), count, active, True)
+    weights = ExpertWeights(router, stack(2 * inner, width), stack(width, inner), held)
     norm = Norm(empty(width, dtype=dtype), None, 1e-6)
     for tokens in 1, *(load * count // active for load in (4, 16, 32, 256)):
         kernels.fused_moe(empty(tokens, width, dtype=dtype), norm, weights, ints(1), True)

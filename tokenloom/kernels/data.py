@@ -33,6 +33,7 @@ class Activation(enum.IntEnum):
     GELU = 3
     RELU = 4
     GEGLU = 5  # as SWIGLU, with GELU_TANH
+    RELU_SQUARED = 6
 
     @property
     def gated(self) -> bool:
@@ -120,6 +121,8 @@ class PackedMatrix:
     order: Tensor | None = None
     # Whether a large matmul may round its input to FP8, with a scale for each token and block.
     fp8_inputs: bool = False
+    # Whether each 128 rows of a layer have equal scales, so a kernel need read only one row's.
+    square_blocks: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -273,23 +276,59 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ExpertWeights:
-    """A layer's router and SwiGLU experts. A rank may hold some experts, or part of each one.
+class Router:
+    """Scores the experts for each token, and chooses the best. Scores are in float32."""
 
-    The matrices stack the rows of the experts in `held`.
+    # [rows, hidden], in the model's type or in float32. The first rows give the experts' logits. If
+    # there are more, the sigmoid of the next one weighs the shared experts, and the rest pad.
+    weight: Tensor
+    experts: int
+    active: int  # The number of experts that each token is routed to (top-k).
+    renormalized: bool  # Whether the chosen experts' scores are divided by their sum.
+    sigmoid: bool = False  # Whether scores are the sigmoid of the logits, and not their softmax.
+    bias: Tensor | None = None  # float32 [experts]: added to the scores only to choose by them.
+    # Experts are chosen from the `active_groups` groups whose two best have the largest sum.
+    groups: int = 1
+    active_groups: int = 1
+    scale: float = 1.0  # An expert's weight is its score, renormalized or not, times this.
+
+    @property
+    def gates_shared(self) -> bool:
+        """Whether it weighs the shared experts. Otherwise, their weight is 1."""
+        return len(self.weight) > self.experts
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """A layer's router and experts. A rank may hold some experts, or part of each one.
+
+    The matrices stack the rows of the shared experts, and then of the routed experts in `held`.
     """
 
-    router: Tensor  # [experts, hidden]
-    gate_up: Matrix  # [held * 2 * inner, hidden]: an expert's gate, then its up
-    down: Matrix  # [held * hidden, inner]
-    active: int  # The number of experts that each token is routed to (top-k).
-    renormalized: bool  # Whether routing weights sum to 1 over the top-k, not over all experts.
-    held: range  # The output leaves out the other experts, which other ranks add.
+    router: Router
+    up: Matrix  # [stacked * inner, hidden]. If gated, twice the rows: an expert's gate, then its up
+    down: Matrix  # [stacked * hidden, inner]
+    held: range  # The output leaves out the other routed experts, which other ranks add.
+    activation: Activation = Activation.SWIGLU
+    shared: int = 0  # The number of experts that every token uses.
+    # Ranks that hold whole experts all hold the shared ones, and take turns with the tokens.
+    rank: int = 0
+    ranks: int = 1
 
     @property
     def partial(self) -> bool:
         """Whether other ranks hold some of the experts."""
-        return len(self.held) < len(self.router)
+        return len(self.held) < self.router.experts
+
+    @property
+    def stacked(self) -> int:
+        """The number of experts in the matrices."""
+        return self.shared + len(self.held)
+
+    @property
+    def choices(self) -> int:
+        """The number of experts that a token uses, on all ranks together."""
+        return self.shared + self.router.active
 
     @property
     def inner_size(self) -> int:

@@ -13,7 +13,8 @@ from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.kv_cache.specs import CacheSpec
 from tokenloom.parallel.shards import head_share
 
-ActivationName = Literal["SWIGLU", "GEGLU", "GELU", "GELU_TANH", "RELU"]  # of `Activation`
+# The names of `Activation`.
+ActivationName = Literal["SWIGLU", "GEGLU", "GELU", "GELU_TANH", "RELU", "RELU_SQUARED"]
 FRAMES_PER_POSITION = 2  # the stride of an audio encoder's convolutions
 VISION_ACTIVATIONS = ("gelu_pytorch_tanh", "gelu", "quick_gelu", "silu")
 M = TypeVar("M", covariant=True)
@@ -139,24 +140,43 @@ class MLPSpec:
 
 @dataclass(frozen=True)
 class RouterSpec:
-    """A softmax router, which picks the `top_k` experts of each token."""
+    """A linear layer that scores the experts, of which each token takes the best `top_k`."""
 
     name: str
     top_k: int
     renormalize: bool  # whether the weights of the chosen experts are scaled to add up to 1
+    sigmoid: bool = False  # whether scores are the sigmoid of the logits, and not their softmax
+    bias_name: str | None = None  # a tensor that is added to the scores only to choose by them
+    # Experts are chosen from the `top_groups` groups whose two best scores have the largest sum.
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0  # of the chosen experts' weights, after they are renormalized
+    float32: bool = False  # whether its weight is held in float32, whatever the model's type
 
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """SwiGLU MLPs of equal size. Expert N is stored under `name`.N."""
+    """MLPs of equal size, without biases. Expert N is stored under `name`.N."""
 
     name: str
     count: int
-    hidden_size: int
+    hidden_size: int  # of their inputs and outputs, which is the latent size if there is one
     inner_size: int
-    gate_name: str = "gate_proj"
+    gate_name: str | None = "gate_proj"  # None if the activation is not gated
     up_name: str = "up_proj"
     down_name: str = "down_proj"
+    activation: ActivationName = "SWIGLU"
+
+    def expert(self, index: int) -> MLPSpec:
+        """Describe one of them."""
+        return MLPSpec(
+            f"{self.name}.{index}",
+            self.hidden_size,
+            self.inner_size,
+            self.activation,
+            in_names=(self.gate_name, self.up_name) if self.gate_name else (self.up_name,),
+            out_name=self.down_name,
+        )
 
 
 @dataclass(frozen=True)
@@ -165,18 +185,39 @@ class MoESpec:
 
     router: RouterSpec
     experts: ExpertsSpec
+    shared: MLPSpec | None = None  # an expert that every token uses, besides its `top_k`
+    # A linear layer with one output, whose sigmoid weighs a shared expert that has no biases.
+    shared_gate_name: str | None = None
+    # Projections to the routed experts' narrower inputs, and back from their outputs.
+    latent: tuple[LinearSpec, LinearSpec] | None = None
 
     def __post_init__(self) -> None:
-        if self.router.top_k > self.experts.count:
+        router, count = self.router, self.experts.count
+        if router.groups > 1 and (count % router.groups or count < 2 * router.groups):
             raise ConfigError(
-                f"config.json: num_experts_per_tok {self.router.top_k} is above the "
-                f"{self.experts.count} experts"
+                f"config.json: n_group {router.groups} does not divide the {count} experts into "
+                "equal groups of two or more"
             )
+        if router.top_groups > router.groups:
+            raise ConfigError(
+                f"config.json: topk_group {router.top_groups} is above n_group {router.groups}"
+            )
+        if router.top_k > (choices := count // router.groups * router.top_groups):
+            raise ConfigError(
+                f"config.json: num_experts_per_tok {router.top_k} is above the {choices} experts "
+                "that a token can choose from"
+            )
+
+    @property
+    def hidden_size(self) -> int:
+        return self.latent[0].inputs if self.latent else self.experts.hidden_size
 
     def parameters(self, active: bool) -> int:
         """Count the weights of all experts or, with `active`, of those that one token uses."""
         count = self.router.top_k if active else self.experts.count
-        return 3 * count * self.experts.hidden_size * self.experts.inner_size
+        shared = self.shared.parameters(active) if self.shared else 0
+        latent = sum(one.outputs * one.inputs for one in self.latent or ())
+        return count * self.experts.expert(0).parameters(active) + shared + latent
 
 
 @dataclass(frozen=True)

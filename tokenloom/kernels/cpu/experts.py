@@ -6,38 +6,64 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu.linear import linear, normalize
-from tokenloom.kernels.data import Activation, ExpertWeights, Matrix, Norm, PackedMatrix
+from tokenloom.kernels.data import ExpertWeights, Matrix, Norm, PackedMatrix, Router
 
 
 def fused_moe(
-    hidden: Tensor, norm: Norm | None, weights: ExpertWeights, count: Tensor, add: bool
+    hidden: Tensor,
+    norm: Norm | None,
+    weights: ExpertWeights,
+    count: Tensor,
+    add: bool,
+    router_input: Tensor | None = None,
 ) -> None:
     """Implement `Kernels.fused_moe`. Each expert in use runs once, on all of its tokens."""
-    x = hidden if norm is None else normalize(hidden, norm)
+    x, router = hidden if norm is None else normalize(hidden, norm), weights.router
     exact = torch.promote_types(hidden.dtype, torch.float32)
-    topk_weights, topk_ids = (
-        (x.to(exact) @ weights.router.to(exact).T).softmax(1).topk(weights.active)
-    )
-    if weights.renormalized:
-        topk_weights /= topk_weights.sum(1, keepdim=True)
+    logits = (x if router_input is None else router_input).to(exact) @ router.weight.to(exact).T
+    topk_ids, topk_weights = _route(logits[:, : router.experts], router)
     experts, order = topk_ids.flatten().sort(stable=True)
     used, sizes = experts.unique_consecutive(return_counts=True)
-    tokens, outputs = order // weights.active, []
+    tokens, outputs = order // router.active, []
     for expert, rows in zip(used.tolist(), x[tokens].split(sizes.tolist()), strict=True):
         if expert in weights.held:
-            gate_up = _of_expert(weights.gate_up, weights.held, expert)
-            down = _of_expert(weights.down, weights.held, expert)
-            outputs.append(linear(linear(rows, gate_up, activation=Activation.SWIGLU), down))
+            outputs.append(_run_expert(rows, weights, weights.shared + weights.held.index(expert)))
         else:  # Another rank computes these.
             outputs.append(torch.zeros_like(rows))
     total = torch.zeros_like(x, dtype=exact)
     total.index_add_(0, tokens, torch.cat(outputs) * topk_weights.flatten()[order, None])
+    own = slice(weights.rank, None, weights.ranks)
+    for index in range(weights.shared if weights.rank < len(x) else 0):
+        gate = logits[own, router.experts, None].sigmoid() if router.gates_shared else 1
+        total[own] += _run_expert(x[own], weights, index) * gate
     hidden.copy_(total.add_(hidden) if add else total)
 
 
-def _of_expert(stack: Matrix, held: range, expert: int) -> Matrix:
+def _route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    """Return each token's top-k expert ids and their routing weights."""
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
+    keys = scores if router.bias is None else scores + router.bias
+    if router.active_groups < router.groups:
+        by_group = keys.unflatten(1, (router.groups, -1))
+        ranking = by_group.topk(2).values.sum(2).argsort(descending=True, stable=True)
+        dropped = ranking[:, router.active_groups :, None].expand(-1, -1, by_group.shape[2])
+        keys = by_group.scatter(1, dropped, -torch.inf).flatten(1)
+    topk_ids = keys.topk(router.active).indices
+    topk_weights = scores.gather(1, topk_ids)
+    if router.renormalized:  # All sigmoids may be 0.
+        topk_weights /= topk_weights.sum(1, keepdim=True) + 1e-20
+    return topk_ids, topk_weights * router.scale
+
+
+def _run_expert(x: Tensor, weights: ExpertWeights, index: int) -> Tensor:
+    """Return the output of the expert at this index of the stacks."""
+    up, down = (_of_expert(stack, weights.stacked, index) for stack in (weights.up, weights.down))
+    return linear(linear(x, up, activation=weights.activation), down)
+
+
+def _of_expert(stack: Matrix, experts: int, index: int) -> Matrix:
     """Return a view of one expert's matrix in a stack."""
-    index, rows = held.index(expert), stack.shape[0] // len(held)
+    rows = stack.shape[0] // experts
     matrix = stack[index * rows : (index + 1) * rows]
     if isinstance(matrix, PackedMatrix) and matrix.order is not None and matrix.order.dim() == 2:
         return replace(matrix, order=matrix.order[index])

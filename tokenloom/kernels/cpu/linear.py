@@ -28,6 +28,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SWIGLU: F.silu,
     Activation.GELU: F.gelu,
     Activation.RELU: F.relu,
+    Activation.RELU_SQUARED: lambda x: F.relu(x).square_(),
     **dict.fromkeys((Activation.GELU_TANH, Activation.GEGLU), partial(F.gelu, approximate="tanh")),
 }
 

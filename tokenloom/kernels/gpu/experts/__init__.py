@@ -32,7 +32,7 @@ def fused_moe(
 ) -> None:
     """Implement `Kernels.fused_moe`."""
     fuses_norm = len(hidden) == 1 and norm is not None and norm.bias is None  # only an RMSNorm
-    if fuses_norm and all(map(packed.has_vector_kernel, (weights.gate_up, weights.down))):
+    if fuses_norm and all(map(packed.has_vector_kernel, (weights.up, weights.down))):
         assert norm is not None
         _one_token(gpu, hidden, norm, weights, add)
     else:
@@ -41,7 +41,7 @@ def fused_moe(
 
 def _one_token(gpu: Gpu, hidden: Tensor, norm: Norm, weights: ExpertWeights, add: bool) -> None:
     """Run a single token's experts as matrix-vector products, which need no grouping."""
-    logits = linear(gpu, hidden, weights.router, norm=norm, dtype=torch.float32)
+    logits = linear(gpu, hidden, weights.router.weight, norm=norm, dtype=torch.float32)
     topk_ids, topk_weights = _route(gpu, logits, weights, None, None)
     run = packed.one_token if isinstance(weights.down, PackedMatrix) else floats.one_token
     run(gpu, hidden, norm, weights, topk_ids, topk_weights, add)
@@ -51,8 +51,8 @@ def _many_tokens(
     gpu: Gpu, hidden: Tensor, norm: Norm | None, weights: ExpertWeights, count: Tensor, add: bool
 ) -> None:
     """Group the tokens by expert, run two grouped matmuls, and sum each token's outputs."""
-    experts, width, pairs = len(weights.held), hidden.shape[1], len(hidden) * weights.active
-    rows, up, down = choose_tiles(gpu, weights, pairs / len(weights.router), hidden.itemsize)
+    experts, width, pairs = len(weights.held), hidden.shape[1], len(hidden) * weights.router.active
+    rows, up, down = choose_tiles(gpu, weights, pairs / weights.router.experts, hidden.itemsize)
     # Each expert may end in a tile of one pair, and has at most one pair of each token.
     max_tiles = min(
         pairs, (pairs + experts * (rows - 1)) // rows, experts * cdiv(len(hidden), rows)
@@ -63,7 +63,7 @@ def _many_tokens(
     )
 
     x = hidden if norm is None else normalize(gpu, hidden, norm)
-    logits = linear(gpu, x, weights.router, dtype=torch.float32)
+    logits = linear(gpu, x, weights.router.weight, dtype=torch.float32)
     topk_ids, topk_weights = _route(gpu, logits, weights, count, tiles.used)
     gpu.chain(
         _group_by_expert, (experts,), topk_ids, *tiles, pairs,
@@ -71,7 +71,7 @@ def _many_tokens(
     )  # fmt: skip
     inner, outputs = x.new_empty(pairs, weights.inner_size), x.new_empty(pairs, width)
     for source, weight, out, tile in (
-        (x, weights.gate_up, inner, up),
+        (x, weights.up, inner, up),
         (inner, weights.down, outputs, down),
     ):
         if isinstance(weight, PackedMatrix):
@@ -82,7 +82,7 @@ def _many_tokens(
     gpu.chain(
         _combine, (len(x), cdiv(width, _SUMMED_COLUMNS)),
         outputs, topk_ids if weights.partial else None, topk_weights, count, hidden,
-        eager=True, WIDTH=width, ACTIVE=weights.active, ADD=add, TILE=_SUMMED_COLUMNS,
+        eager=True, WIDTH=width, ACTIVE=weights.router.active, ADD=add, TILE=_SUMMED_COLUMNS,
     )  # fmt: skip
 
 
@@ -108,11 +108,12 @@ def _route(
 ) -> tuple[Tensor, Tensor]:
     """Return each token's top-k expert ids, best first, and their routing weights."""
     tokens, experts = logits.shape
-    topk_weights = logits.new_empty(tokens, weights.active)
+    topk_weights = logits.new_empty(tokens, weights.router.active)
     topk_ids = torch.empty_like(topk_weights, dtype=torch.int32)
     gpu.chain(
         _route_kernel, (tokens,), logits, count, topk_ids, topk_weights, tile_count,
-        eager=True, EXPERTS=experts, ACTIVE=weights.active, RENORMALIZED=weights.renormalized,
+        eager=True, EXPERTS=experts, ACTIVE=weights.router.active,
+        RENORMALIZED=weights.router.renormalized,
         FIRST=weights.held.start, HELD=len(weights.held), TILE=next_power_of_2(experts),
         num_warps=1,
     )  # fmt: skip

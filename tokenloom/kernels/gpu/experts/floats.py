@@ -43,14 +43,14 @@ def one_token(
     add: bool,
 ) -> None:
     """Run the experts that one token has chosen. Its input is never rounded to FP8."""
-    assert not isinstance(weights.gate_up, PackedMatrix)
+    assert not isinstance(weights.up, PackedMatrix)
     assert not isinstance(weights.down, PackedMatrix)
-    width, inner_size, active = hidden.shape[1], weights.inner_size, weights.active
+    width, inner_size, active = hidden.shape[1], weights.inner_size, weights.router.active
     inner = hidden.new_empty(active, inner_size)
     up, down = tiling.expert_vectors(width, inner_size, active)
     gpu.chain(
         _vector_gate_up, (cdiv(2 * inner_size, up.outputs), active),
-        hidden, norm.weight, *values_and_scales(weights.gate_up), topk_ids, inner, norm.eps,
+        hidden, norm.weight, *values_and_scales(weights.up), topk_ids, inner, norm.eps,
         WIDTH=inner_size, INPUTS=width, TILE_OUT=up.outputs, TILE_IN=up.inputs,
         SKIPS=weights.partial, num_warps=up.warps, num_stages=1,
     )  # fmt: skip

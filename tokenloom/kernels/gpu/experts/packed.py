@@ -73,16 +73,16 @@ def one_token(
     add: bool,
 ) -> None:
     """Run the experts that one token has chosen. Its input is never rounded to FP8."""
-    assert isinstance(weights.gate_up, PackedMatrix)
+    assert isinstance(weights.up, PackedMatrix)
     assert isinstance(weights.down, PackedMatrix)
-    width, inner_size, active = hidden.shape[1], weights.inner_size, weights.active
+    width, inner_size, active = hidden.shape[1], weights.inner_size, weights.router.active
     inner = hidden.new_empty(active, inner_size)
     up, down = tiling.packed_expert_vectors(width, inner_size, active)
     gpu.chain(
         _packed_vector_gate_up, (cdiv(2 * inner_size, up.outputs), active),
-        hidden, norm.weight, *operands(weights.gate_up), weights.gate_up.row_scales,
+        hidden, norm.weight, *operands(weights.up), weights.up.row_scales,
         topk_ids, inner, norm.eps,
-        WIDTH=inner_size, **layout(weights.gate_up), TILE_OUT=up.outputs,
+        WIDTH=inner_size, **layout(weights.up), TILE_OUT=up.outputs,
         TILE_IN=up.inputs, num_warps=up.warps, num_stages=1,
     )  # fmt: skip
     gpu.chain(

@@ -16,6 +16,7 @@ GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
 GELU = tl.constexpr(Activation.GELU.value)
 RELU = tl.constexpr(Activation.RELU.value)
 GEGLU = tl.constexpr(Activation.GEGLU.value)
+RELU_SQUARED = tl.constexpr(Activation.RELU_SQUARED.value)
 _FP8_MAX, _MIN_ABSMAX = tl.constexpr(FP8_MAX), tl.constexpr(MIN_ABSMAX)
 
 
@@ -130,6 +131,8 @@ def apply_activation(x, ACTIVATION: tl.constexpr):
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == RELU:
         x = tl.where(x < 0, 0.0, x)  # `tl.maximum` would hide a NaN.
+    elif ACTIVATION == RELU_SQUARED:
+        x = tl.where(x < 0, 0.0, x * x)
     return x
 
 
