@@ -57,6 +57,7 @@ Returned = Literal[
     "logits", "context_logits", "hidden_states", "all_probs", "token_probs", "loss",
     "encoder_output", "media_features",
 ]  # fmt: skip
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 JsonObject: TypeAlias = Mapping[str, Any]
 
 
@@ -222,6 +223,20 @@ class Request:
     parallel_tool_calls: bool = _field(True, "Allow several tool calls in one reply.")
     structured_outputs: JsonObject | None = _field(
         None, "A schema, regex, grammar or choice that the output must match.", SLOW | NESTED
+    )
+
+    # Reasoning. A model without such a control lets each of these pass.
+    enable_thinking: bool | None = _field(
+        None, "Turn the model's reasoning on or off.", PROMPT_TEXT | SHAPES_KV
+    )
+    reasoning_effort: Effort | None = _field(
+        None, "How hard the model should reason.", PROMPT_TEXT | SHAPES_KV
+    )
+    verbosity: Literal["low", "medium", "high"] | None = _field(
+        None, "How long the model's answer should be.", PROMPT_TEXT | SHAPES_KV
+    )
+    thinking_token_budget: int | None = _field(
+        None, "The most tokens of reasoning before the answer; -1 is no limit.", ge=-1, le=INT64_MAX
     )
 
     # When the output ends.

@@ -95,6 +95,7 @@ class Aux:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     remote_prefill: bool = False
+    reasoning_tokens: int = 0
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

@@ -34,7 +34,8 @@ _UNTIMED, _JSON = ("json", "text"), ("json", "verbose_json")
 _REASONS = {
     "it is no chat": (
         "messages", "chat_template_kwargs", "add_generation_prompt", "continue_final_message",
-        "tools", "tool_choice", "parallel_tool_calls",
+        "tools", "tool_choice", "parallel_tool_calls", "enable_thinking", "reasoning_effort",
+        "verbosity", "thinking_token_budget",
     ),
     "its input is the file": (
         "media", "media_features", "encoder_input", "encoder_features", "encoder_output_length",
