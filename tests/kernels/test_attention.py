@@ -20,6 +20,7 @@ from tokenloom.kernels.gpu.attention.plan import find_shared_prefixes
         (Heads(2, 2, 80), 32, HALF, 50, False),
         (Heads(20, 1, 16), 256, torch.float32, 7, True),
         (Heads(2, 1, 256), 64, HALF, 0, True),
+        (Heads(6, 2, 48, gated=True), 64, HALF, 0, True),
     ],
 )
 def test_attention_matches_the_textbook_formula(heads, block_size, dtype, window, hopper):
@@ -38,6 +39,7 @@ def test_attention_matches_the_textbook_formula(heads, block_size, dtype, window
         (Heads(12, 12, 64), 256, HALF, 0),
         (Heads(3, 1, 24), 32, HALF, 7),
         (Heads(8, 1, 256), 64, HALF, 0),
+        (Heads(16, 4, 256, gated=True), 64, HALF, 0),
         (Heads(4, 2, 256), 64, torch.float32, 0),
         (Heads(64, 1, 128), 64, torch.float32, 0),
     ],
@@ -47,8 +49,9 @@ def test_the_kernels_for_cards_without_tma_match_it_too(heads, block_size, dtype
     assert_near(scene.attend(triton_kernels(hopper=False)), scene.textbook(), dtype)
 
 
-def test_a_long_context_is_split_and_merged():
-    scene = Scene([(5000, 1)], Heads(4, 1, 64), 64, HALF)
+@pytest.mark.parametrize("heads", [Heads(4, 1, 64), Heads(4, 2, 32, gated=True)])
+def test_a_long_context_is_split_and_merged(heads):
+    scene = Scene([(5000, 1)], heads, 64, HALF)
     assert_near(scene.attend(triton_kernels()), scene.textbook(), HALF)
 
 
@@ -121,10 +124,10 @@ def test_long_prefixes_win_over_the_short_one_that_they_share():
     ]
 
 
-@pytest.mark.parametrize("heads", [Heads(16, 2, 128), Heads(3, 3, 80)])
+@pytest.mark.parametrize("heads", [Heads(16, 2, 128), Heads(3, 3, 80), Heads(4, 2, 32, gated=True)])
 @pytest.mark.parametrize(("rotate", "normalize"), [(1, True), (1, False), (0.75, True), (0, False)])
 def test_rope_and_store_matches_its_reference_and_skips_padding(heads, rotate, normalize):
-    qkv = randn(7, (heads.query + 2 * heads.kv) * heads.dim, dtype=HALF)
+    qkv = randn(7, heads.query_width + 2 * heads.kv * heads.dim, dtype=HALF)
     slots, positions = ints([0, 0, 0, 1, 1, 0, 0]), ints([15, 16, 17, 3, 40, 0, 1])
     rotary = randn(41, int(heads.dim * rotate)) if rotate else None
     gains = randn(2, heads.dim, dtype=HALF)
@@ -160,11 +163,13 @@ def test_rope_and_store_matches_its_reference_and_skips_padding(heads, rotate, n
         (5000, Heads(20, 1, 32), HALF, 0, 0, False),
         (700, Heads(3, 3, 80), torch.float32, 200, 0.75, True),
         (90, Heads(2, 1, 256), HALF, 1, 0, True),
+        (20, Heads(8, 2, 256, gated=True), HALF, 0, 0.25, True),
+        (300, Heads(12, 2, 256, gated=True), HALF, 0, 0.25, True),
     ],
 )
 def test_one_token_is_rotated_cached_and_attended(length, heads, dtype, window, rotate, normalize):
     scene = Scene([(length, 1)], heads, 64, dtype, window)
-    qkv = randn(1, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
+    qkv = randn(1, heads.query_width + 2 * heads.kv * heads.dim, dtype=dtype)
     norms = tuple(Norm(gain, None, 1e-6) for gain in randn(2, heads.dim, dtype=dtype))
     rope = RopeArgs(
         randn(9, int(heads.dim * rotate)) if rotate else None, norms if normalize else None

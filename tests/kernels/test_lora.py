@@ -10,9 +10,11 @@ from tokenloom.kernels.data import ALIGNMENT, Activation, AdapterLimits, LoraLay
 from tokenloom.kernels.gpu import lora
 
 INPUTS = 600  # no multiple of a tile, and long enough to be split
-RANKS = [(16, 16, 16), (3, 0, 20), (0, 33, 1)]  # by slot and part
+RANKS = [(16, 16, 16, 16), (3, 0, 20, 2), (0, 33, 1, 0)]  # by slot and part
 USES = {
     "qkv": ((264, 40, 40), Activation.NONE),
+    "delta net": ((520, 264, 6, 6), Activation.NONE),
+    "relu squared": ((90,), Activation.RELU_SQUARED),
     "residual": ((264,), Activation.NONE),
     "swiglu": ((136, 136), Activation.SWIGLU),
     "geglu": ((72, 72), Activation.GEGLU),
@@ -21,6 +23,7 @@ USES = {
 CASES = [
     ("qkv", 40, HALF), ("swiglu", 150, HALF), ("swiglu", 5, torch.float32),
     ("residual", 5, torch.float32), ("gelu", 1, HALF), ("geglu", 3, HALF),
+    ("delta net", 5, HALF), ("relu squared", 5, HALF),
 ]  # fmt: skip
 if DEVICE.type == "cuda":  # the interpreter is too slow for all
     CASES = list(product(USES, (1, 5, 40, 150), (HALF, torch.float32)))
@@ -28,7 +31,7 @@ if DEVICE.type == "cuda":  # the interpreter is too slow for all
 
 def packed(pairs, dtype):
     """After an entry that belongs to another layer."""
-    table, values = np.zeros((4, 3), np.int64), torch.zeros(0, dtype=dtype)
+    table, values = np.zeros((5, 3), np.int64), torch.zeros(0, dtype=dtype)
     for entry, pair in zip(table[1:], pairs, strict=False):
         entry[0] = len(pair[0])
         for field, matrix in enumerate(pair, 1):
@@ -41,7 +44,7 @@ def packed(pairs, dtype):
 def test_a_mix_of_adapters_and_ranks_matches_float64(use, rows, dtype, monkeypatch):
     monkeypatch.setattr(lora, "FEW_TOKENS", 64)
     (widths, activation), added = USES[use], use == "residual"
-    kernels = triton_kernels().adapters(AdapterLimits(3, 1 << 16, 4, 33, 200), dtype)
+    kernels = triton_kernels().adapters(AdapterLimits(3, 1 << 17, 5, 33, 200), dtype)
     kernels._pool.fill_(np.nan), kernels._low_rank.fill_(np.nan)
     pairs = [
         [

@@ -32,7 +32,7 @@ class Scene:
             ints([len(positions)]),
             ints(positions),
         )
-        self.query = randn(len(positions), heads.query * heads.dim, dtype=dtype, scale=2)
+        self.query = randn(len(positions), heads.query_width, dtype=dtype, scale=2)
         self.limits = AttentionLimits(heads, block_size, 64, 1024, 512, bool(window))
 
     def attend(self, kernels):
@@ -59,13 +59,15 @@ class Scene:
                 part[cache.table[slot]].transpose(0, 1).flatten(1, 2)[:, seen].double()
                 for part in (cache.keys, cache.values)
             )
-            scores = query.view(heads.kv, heads.group, -1) @ keys.mT
+            query, *gate = query.view(heads.kv, heads.group, -1).split(heads.dim, 2)
+            scores = query @ keys.mT
             if cache.bias is not None:
                 reach = cache.bias.shape[1] // 2
                 columns = [reach + max(-reach, min(key - position, reach)) for key in seen]
                 scores += cache.bias[:, columns].view(scores.shape)
             scores /= heads.dim**0.5 if heads.scaled else 1
-            rows.append((scores.softmax(-1) @ values).flatten())
+            output = scores.softmax(-1) @ values
+            rows.append((output * gate[0].sigmoid() if gate else output).flatten())
         return torch.stack(rows)
 
 

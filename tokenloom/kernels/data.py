@@ -20,7 +20,7 @@ FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 MIN_ABSMAX = 1e-20  # Gives a row of zeros a nonzero FP8 scale.
 PACKED_BLOCK = 128  # A row of a `PackedMatrix` is stored in blocks of this many inputs.
 ALIGNMENT = 16  # Each matrix in a `LoraShard` starts at a multiple of this many values.
-MAX_LORA_PARTS = 3  # A fused linear layer has at most Q, K and V.
+MAX_LORA_PARTS = 4  # A fused linear layer has at most Gated DeltaNet's four projections.
 NO_ADAPTER = -1  # The adapter slot of a token that uses the base model.
 
 
@@ -156,6 +156,13 @@ class Heads:
     dim: int
     scaled: bool = True  # Whether scores are divided by sqrt(dim).
     divisor: float = 0.0  # If nonzero, scores are divided by this instead.
+    # Whether each query is followed by a gate of its size, whose sigmoid scales the head's output.
+    gated: bool = False
+
+    @property
+    def query_width(self) -> int:
+        """The number of values in one token's queries, with their gates."""
+        return self.query * self.dim * (1 + self.gated)
 
     @property
     def group(self) -> int:
@@ -344,7 +351,7 @@ class LoraLayer:
 
     entry: int  # The row of its first part in `LoraShard.table`.
     inputs: int
-    widths: tuple[int, ...]  # The output width of each part. All but the first must be equal.
+    widths: tuple[int, ...]  # The output width of each part. All after the second must be equal.
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,8 +54,13 @@ def described(checkpoint: Checkpoint, info: WorkerInfo) -> dict[str, Any]:
     config, spec, stored = checkpoint.config, checkpoint.spec, checkpoint.quantization
     sizes = "vocab_size", "hidden_size", "inner_size", "query_heads", "kv_heads", "head_dim"
     stages = [[layers.start, layers.stop] for layers in spec.layers_by_stage(config.pp)]
-    kinds = "attention", *["cross_attention"] * bool(spec.encoder), "mlp"
-    parts = (f"layers.{n}.{kind}" for n in range(len(spec.windows)) for kind in kinds)
+    kinds = {"attention": "mixer", "cross_attention": "cross_attention", "mlp": "feed_forward"}
+    parts = (
+        f"layers.{index}.{kind}"
+        for index, layer in enumerate(spec.layers)
+        for kind, module in kinds.items()
+        if getattr(layer, module)
+    )
     encoder = spec.encoder and {
         "layers": len(spec.encoder.windows),
         "features": spec.encoder.features,
@@ -70,7 +75,7 @@ def described(checkpoint: Checkpoint, info: WorkerInfo) -> dict[str, Any]:
             "quantization": stored.name if stored else config.quantization,
             "load_format": config.load_format,
             "kv_cache_dtype": "fp8" if config.kv_cache_dtype == "fp8" else info.dtype,
-            "layers": len(spec.windows),
+            "layers": spec.num_layers,
             **{name: getattr(spec, name) for name in sizes},
             "windows": list(spec.windows),
         },

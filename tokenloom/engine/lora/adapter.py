@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.engine.errors import RequestError, invalid, quoted, unknown_name
-from tokenloom.engine.models.layer_specs import LayerSpec, LinearSpec, MLPSpec
+from tokenloom.engine.models.layer_specs import AttentionSpec, LayerSpec, LinearSpec, MLPSpec
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.python_values import as_array
 from tokenloom.engine.validation import checked_text
@@ -24,6 +24,7 @@ EMBEDDING, HEAD = "embed_tokens", "lm_head"  # their names in an Adapter, for ev
 MAX_NAME_LENGTH = 255
 _KEYS = "id", "weights", "config"
 _MODULES = 8  # how many module numbers a row of config may have
+_FIRST_MLP_MODULE = 5
 _BFLOAT16_LIMIT = 3.38e38
 _CAST_ROWS = 4096  # Casting in chunks spares a 1 GiB table temporary copies of its own size.
 
@@ -174,9 +175,11 @@ def _pairs(weights: NDArray[Any], config: NDArray[Any], base: BaseModelSpec) -> 
             )
         base.check_rank(f"row {index}", rank)
         modules = _modules(spec.layers[layer])
-        if module >= len(modules):
-            raise AdapterError(f"row {index} of config names module {module}, but {NOT_ON_EXPERTS}")
-        linears = modules[module]
+        if (linears := modules.get(module)) is None:
+            reason = f"layer {layer} has no such module: give the adapter as a PEFT folder"
+            if module >= _FIRST_MLP_MODULE and spec.moe_modules:
+                reason = NOT_ON_EXPERTS
+            raise AdapterError(f"row {index} of config names module {module}, but {reason}")
         widths, middle = [linear.outputs for linear in linears], rank * linears[0].inputs
         if len(row) < (end := middle + rank * sum(widths)) or row[end:].any():
             raise AdapterError(
@@ -193,13 +196,16 @@ def _pairs(weights: NDArray[Any], config: NDArray[Any], base: BaseModelSpec) -> 
             yield Pair(name, first, a, part.T)
 
 
-def _modules(layer: LayerSpec) -> list[list[LinearSpec]]:
-    """List a layer's linears by the module numbers of a request's `config` (see docs/lora.md).
+def _modules(layer: LayerSpec) -> dict[int, list[LinearSpec]]:
+    """Return a layer's linears by the module numbers of a request's `config` (see docs/lora.md).
 
-    A layer with experts has only modules 0 to 4. In an MLP without a gate, 5 and 7 are the same.
+    Experts and recurrent mixers have no numbers. In an MLP without a gate, 5 and 7 are the same.
     """
-    attention, mlp = layer.mixer.module, layer.feed_forward.module
-    singles = [*attention.in_projections, attention.out_projection]
-    if isinstance(mlp, MLPSpec):
-        singles += [mlp.in_projections[0], mlp.out_projection, mlp.in_projections[-1]]
-    return [attention.in_projections, *([linear] for linear in singles)]
+    modules: dict[int, list[LinearSpec]] = {}
+    if layer.mixer and isinstance(attention := layer.mixer.module, AttentionSpec):
+        singles = [*attention.in_projections, attention.out_projection]
+        modules |= enumerate([attention.in_projections, *([linear] for linear in singles)])
+    if layer.feed_forward and isinstance(mlp := layer.feed_forward.module, MLPSpec):
+        singles = [mlp.in_projections[0], mlp.out_projection, mlp.in_projections[-1]]
+        modules |= enumerate(([linear] for linear in singles), _FIRST_MLP_MODULE)
+    return modules

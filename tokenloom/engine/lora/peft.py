@@ -43,7 +43,7 @@ _REASONS = {
     r"\.bias$": f"an adapter cannot change the biases of linear layers or norms alone{_MERGE}",
     r"\bwpe\.": f"position embeddings take no adapter{_MERGE}",
 }
-_EXPERT_KEY = re.compile(r"\.(experts|gate)\.")
+_EXPERT_KEY = re.compile(r"\.(experts|gate|shared_expert\w*|\w+_latent_proj)\.")
 _DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 # Each option that is applied, with its types and PEFT's default.
 _APPLIED: dict[str, tuple[tuple[type, ...], Any]] = {

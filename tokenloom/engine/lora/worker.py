@@ -251,13 +251,13 @@ class AdapterSharder:
         self.parts = [(part, linear.inputs) for linear in linears for part in linear.parts]
         entry = 0
         for linear in linears:
-            widths = tuple(len(part.share) for part in linear.parts)
+            widths = tuple(part.width for part in linear.parts)
             self.layers.append(LoraLayer(entry, len(linear.inputs), widths))
             entry += len(widths)
 
     def size(self, rank: int) -> int:
         """Return the number of values in a shard that has this LoRA rank on every layer."""
-        sides = (len(side) for part, inputs in self.parts for side in (inputs, part.share))
+        sides = (side for part, inputs in self.parts for side in (len(inputs), part.width))
         return sum(_aligned(rank * side) for side in sides)
 
     def __call__(self, adapter: Adapter) -> AdapterShard:
@@ -268,10 +268,11 @@ class AdapterSharder:
         matrices: dict[int, NDArray[Any]] = {}  # by offset in the shard
         for entry, (part, inputs) in zip(table, self.parts, strict=True):
             for pair in by_layer[part.layer]:
-                if 0 <= (first := part.share.start - pair.first) < pair.b.shape[1]:
+                if 0 <= part.shares[0].start - pair.first < pair.b.shape[1]:
                     a = matrices[size] = pair.a[:, inputs.start : inputs.stop]
                     middle = size + _aligned(a.size)
-                    b = matrices[middle] = pair.b[:, first : first + len(part.share)]
+                    columns = (pair.b[:, s.start - pair.first :][:, : len(s)] for s in part.shares)
+                    b = matrices[middle] = np.hstack(list(columns))
                     entry[:], size = (len(a), size, middle), middle + _aligned(b.size)
         # The delivering thread has no current device, and pinning would open one on GPU 0.
         with torch.cuda.device(self._device) if self._gpu else nullcontext():

@@ -138,7 +138,13 @@ def _open_draft(config: Config) -> Checkpoint | None:
     try:
         shared = {"tp": config.tp, "load_format": config.load_format}
         own = Config(speculation.model, revision=speculation.revision, **shared)
-        return Checkpoint.open(own, weights_only=True)
+        draft = Checkpoint.open(own, weights_only=True)
+        if draft.spec.recurrences:
+            raise ConfigError(
+                "it has recurrent layers, whose state cannot be wound back over rejected drafts; "
+                "use a draft model with attention alone, or ngram speculation"
+            )
+        return draft
     except ConfigError as error:
         raise ConfigError(f"the draft model: {error}") from None
 
@@ -179,7 +185,11 @@ def _find_quantization(entries: OverriddenEntries, folder: Path) -> Any:
 
 def _check_settings(config: Config, spec: ModelSpec) -> None:
     """Refuse a model that the engine cannot run, or cannot run with these settings."""
-    layouts = {(a.query_heads, a.kv_heads, a.head_dim, a.score_divisor) for a in spec.attentions}
+    layouts = {
+        (a.query_heads, a.kv_heads, a.head_dim, a.score_divisor, a.gated) for a in spec.attentions
+    }
+    if not layouts:
+        raise ConfigError("config.json: a model without any attention layer is not supported")
     if len(layouts) > 1:
         raise ConfigError(
             "the model's layers differ in their attention heads or scale, which is not supported: "
@@ -192,6 +202,11 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         )
     if config.tp > spec.query_heads:
         raise ConfigError(f"tp {config.tp} is above the model's {spec.query_heads} query heads")
+    if config.tp > (heads := min((one.key_heads for one in spec.recurrences), default=config.tp)):
+        raise ConfigError(
+            f"tp {config.tp} is above the {heads} key heads or groups of the model's recurrent "
+            "layers; use pp for more devices"
+        )
     if config.pp > spec.num_layers:
         raise ConfigError(f"pp {config.pp} is above the model's {spec.num_layers} layers")
     if config.dtype == "float16" and spec.overflows_float16:
@@ -209,7 +224,8 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         raise ConfigError("an encoder-decoder model takes no adapters: merge them into its weights")
     speculation = speculation_of(config)
     method = speculation and speculation.method
-    if (method == "draft_model" and spec.encoder) or (method == "lookahead" and spec.relative_bias):
+    no_trees = spec.relative_bias or spec.recurrences
+    if (method == "draft_model" and spec.encoder) or (method == "lookahead" and no_trees):
         raise ConfigError(f"{method} speculation cannot go with this model; ngram speculation can")
 
 

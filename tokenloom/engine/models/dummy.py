@@ -56,7 +56,7 @@ class DummyWeights:
     def check(self, weights: Weights, elsewhere: set[str]) -> None:
         """Accept any parameter, since there is no file for it to fit."""
 
-    def kv_scales(self, layers: range) -> Tensor | None:
+    def kv_scales(self, layers: Sequence[int]) -> Tensor | None:
         """Return None, as for a checkpoint without scales for its KV cache."""
         return None
 

@@ -17,6 +17,8 @@ _SUPERSEDED = {
     **dict.fromkeys(
         ("sliding_window_pattern", "max_window_layers", "use_sliding_window"), ("layer_types",)
     ),
+    "full_attention_interval": ("layer_types",),
+    "hybrid_override_pattern": ("layers_block_type",),
     "feed_forward_proj": ("dense_act_fn", "is_gated_act"),
     "torch_dtype": ("dtype",),
 }

@@ -5,12 +5,13 @@ in the checkpoint, without `.weight`. Descriptions compare by value, which is ho
 config.json is noticed, so they hold only numbers, strings, tuples and other descriptions.
 """
 
+import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Generic, Literal, TypeVar
 
 from tokenloom.engine.errors import ConfigError
-from tokenloom.engine.kv_cache.specs import CacheSpec
+from tokenloom.engine.kv_cache.specs import CacheSpec, StateSpec
 from tokenloom.parallel.shards import head_share
 
 # The names of `Activation`.
@@ -73,6 +74,8 @@ class AttentionSpec:
     window: int = 0  # the tokens that a query sees, itself included; 0 for all
     qk_norms: tuple[NormSpec, NormSpec] | None = None  # applied to each head, before RoPE
     score_divisor: float = 0.0  # 0 for the square root of `head_dim`
+    # Whether each query is followed by a gate of its size, whose sigmoid scales the head's output.
+    gated: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
     qkv_names: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj")  # equal names are fused
@@ -90,7 +93,8 @@ class AttentionSpec:
     @property
     def in_projections(self) -> list[LinearSpec]:
         """The query, key and value projections."""
-        sizes = [n * self.head_dim for n in (self.query_heads, self.kv_heads, self.kv_heads)]
+        heads = self.query_heads * (1 + self.gated), self.kv_heads, self.kv_heads
+        sizes = [count * self.head_dim for count in heads]
         linear = LinearSpec(self.name, 0, self.hidden_size, self.qkv_bias, self.transposed)
         return _side_by_side(linear, self.qkv_names, sizes)
 
@@ -101,12 +105,81 @@ class AttentionSpec:
 
     def parameters(self, active: bool) -> int:
         """Count the weights of the projections. Every token uses all of them."""
-        return 2 * self.hidden_size * (self.query_heads + self.kv_heads) * self.head_dim
+        heads = (2 + self.gated) * self.query_heads + 2 * self.kv_heads
+        return self.hidden_size * heads * self.head_dim
 
     def cache_spec(self, layer: int, rank: int, size: int) -> CacheSpec:
         """Describe what it keeps in the KV cache on one rank of a tensor group of that size."""
         _, kv_heads = head_share(self.query_heads, self.kv_heads, rank, size)
         return CacheSpec(layer, len(kv_heads), self.head_dim, self.window)
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """Gated DeltaNet or Mamba-2, which keep a state of fixed size in place of keys and values.
+
+    Its inputs are *parts*, each named by a letter: queries q, keys k, values v, the output's gate
+    z, the decay's gate a and, under the delta rule, the update's gate b. Mamba calls the first five
+    C, B, x, z and dt, and its groups are the key heads.
+    """
+
+    name: str
+    hidden_size: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    delta_rule: bool
+    eps: float  # of the output's norm
+    in_parts: tuple[tuple[str, str], ...]  # each input projection's name, and its parts in order
+    conv_parts: str = "qkv"  # the order of the convolution's channels
+    interleaved: bool = False  # whether a projection holds all parts of one key head, then the next
+    bias: bool = False
+    conv_bias: bool = False
+    step_limits: tuple[float, float] = (0.0, math.inf)  # the range that dt is clamped to
+
+    def __post_init__(self) -> None:
+        if self.value_heads % self.key_heads:
+            raise ConfigError(
+                f"config.json: the {self.value_heads} heads of {self.name} do not divide among "
+                f"its {self.key_heads} key heads or groups"
+            )
+
+    def width(self, parts: str) -> int:
+        """Count the outputs that these parts have for one key head."""
+        group = self.value_heads // self.key_heads
+        widths = {"qk": self.key_dim, "vz": group * self.value_dim, "ab": group}
+        return sum(width for part in parts for names, width in widths.items() if part in names)
+
+    def rows(self, part: str, stored: str, heads: range, interleaved: bool = False) -> list[range]:
+        """Find some key heads' share of a part, in a tensor that holds the parts `stored`."""
+        before, width = self.width(stored[: stored.index(part)]), self.width(part)
+        if interleaved:
+            starts = (head * self.width(stored) + before for head in heads)
+            return [range(start, start + width) for start in starts]
+        first = before * self.key_heads
+        return [range(first + heads.start * width, first + heads.stop * width)]
+
+    @property
+    def in_projections(self) -> list[LinearSpec]:
+        outputs = ((name, self.key_heads * self.width(parts)) for name, parts in self.in_parts)
+        return [LinearSpec(f"{self.name}.{x}", n, self.hidden_size, self.bias) for x, n in outputs]
+
+    @property
+    def out_projection(self) -> LinearSpec:
+        inputs = self.value_heads * self.value_dim
+        return LinearSpec(f"{self.name}.out_proj", self.hidden_size, inputs, self.bias)
+
+    def parameters(self, active: bool) -> int:
+        """Count the weights of the projections. Every token uses all of them."""
+        return sum(one.outputs * one.inputs for one in (*self.in_projections, self.out_projection))
+
+    def cache_spec(self, layer: int, rank: int, size: int) -> StateSpec:
+        """Describe its state on one rank of a tensor group of that size."""
+        values, keys = head_share(self.value_heads, self.key_heads, rank, size)
+        sizes = self.key_dim, self.value_dim, self.conv_width
+        return StateSpec(layer, len(keys), len(values), *sizes, self.delta_rule)
 
 
 @dataclass(frozen=True)
@@ -232,16 +305,19 @@ class Residual(Generic[M]):
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One layer: a mixer, cross-attention if there is an encoder, and a feed-forward."""
+    """One layer: a mixer, cross-attention if there is an encoder, and a feed-forward.
+
+    It may have a mixer alone, or a feed-forward alone.
+    """
 
     name: str
-    mixer: Residual[AttentionSpec]
-    feed_forward: Residual[MLPSpec | MoESpec]
+    mixer: Residual[AttentionSpec | RecurrentSpec] | None = None
+    feed_forward: Residual[MLPSpec | MoESpec] | None = None
     cross_attention: Residual[AttentionSpec] | None = None
 
     def parameters(self, active: bool) -> int:
         """Count the weights that a decoding step reads or, with `active`, one token uses."""
-        count = self.mixer.module.parameters(active) + self.feed_forward.module.parameters(active)
+        count = sum(one.module.parameters(active) for one in (self.mixer, self.feed_forward) if one)
         if self.cross_attention:  # its keys and values are computed once, with the encoder
             cross = self.cross_attention.module
             count += 2 * cross.hidden_size * cross.query_heads * cross.head_dim

@@ -18,7 +18,7 @@ from torch import Tensor
 from tokenloom.engine.errors import ConfigError, RequestError, quoted
 from tokenloom.engine.models.checkpoint import Checkpoint, safetensors_in
 from tokenloom.engine.models.dummy import DummyWeights
-from tokenloom.engine.models.layer_specs import ExpertsSpec
+from tokenloom.engine.models.layer_specs import AttentionSpec, ExpertsSpec
 from tokenloom.engine.models.layers.linear import BuildContext
 from tokenloom.engine.models.layers.weights import Parameter, Weights
 from tokenloom.engine.models.model import Model, Transformer, VisionLanguageModel
@@ -102,8 +102,13 @@ class ModelLoader:
         self._stored.load(self.weights)
 
     def kv_scales(self, layers: range) -> Tensor | None:
-        """Return the stored scales of an FP8 KV cache as [layers, 2], or None if all are 1."""
-        return self._stored.kv_scales(layers)
+        """Return the stored scales of an FP8 KV cache, or None if all are 1.
+
+        They are [layers, 2], with a row for each of these layers that has attention.
+        """
+        mixers = self.spec.mixers
+        attending = [at for at in layers if isinstance(mixers.get(at), AttentionSpec)]
+        return self._stored.kv_scales(attending)
 
 
 class WeightUpdater:
@@ -228,7 +233,7 @@ class StoredWeights:
         orders = ((part.module, self._stored[part.name].open(part).groups) for part in slices)
         return all(torch.equal(first.setdefault(module, own), own) for module, own in orders)
 
-    def kv_scales(self, layers: range) -> Tensor | None:
+    def kv_scales(self, layers: Sequence[int]) -> Tensor | None:
         """Return the stored scales of an FP8 KV cache as [layers, 2], or None if all are 1."""
         return self._scales.kv_scales(layers)
 
@@ -347,12 +352,16 @@ class StoredWeights:
         return HEAD_WEIGHT not in self._stored
 
     def _unstack(self, spec: ExpertsSpec) -> None:
-        """Present experts that are stacked in two tensors as if each had its own three.
+        """Present experts that are stacked in two tensors as if each had its own.
 
         transformers holds them stacked, and saves them so without `save_original_format`.
         Qwen3-VL-MoE is published with each matrix, and its scales, transposed.
         """
-        stacks = {"gate_up_proj": (spec.gate_name, spec.up_name), "down_proj": (spec.down_name,)}
+        ups = (spec.gate_name, spec.up_name) if spec.gate_name else (spec.up_name,)
+        stacks = {
+            "gate_up_proj" if spec.gate_name else "up_proj": ups,
+            "down_proj": (spec.down_name,),
+        }
         # One of the two may be square, but never both.
         hidden, inner = spec.hidden_size, spec.inner_size
         found = (self._stored.get(f"{spec.name}.{kind}") for kind in stacks)

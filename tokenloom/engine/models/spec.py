@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 from tokenloom.engine.errors import ConfigError
-from tokenloom.engine.kv_cache.specs import CacheSpec
+from tokenloom.engine.kv_cache.specs import CacheSpec, StateSpec
 from tokenloom.engine.models.layer_specs import (
     AttentionSpec,
     ConvolutionsSpec,
@@ -17,6 +17,7 @@ from tokenloom.engine.models.layer_specs import (
     NativeTowerSpec,
     NormSpec,
     PositionEmbeddingSpec,
+    RecurrentSpec,
     RelativeBiasSpec,
     Residual,
     RopeSpec,
@@ -71,13 +72,23 @@ class StackSpec:
         return len(self.layers)
 
     @property
+    def mixers(self) -> dict[int, AttentionSpec | RecurrentSpec]:
+        """The mixer of each layer that has one, by the layer's index."""
+        return {at: layer.mixer.module for at, layer in enumerate(self.layers) if layer.mixer}
+
+    @property
     def attentions(self) -> list[AttentionSpec]:
-        """The self-attention of each layer."""
-        return [layer.mixer.module for layer in self.layers]
+        """The self-attention of each layer that has it."""
+        return [one for one in self.mixers.values() if isinstance(one, AttentionSpec)]
+
+    @property
+    def recurrences(self) -> list[RecurrentSpec]:
+        """The recurrent mixers. Only a hybrid model has any."""
+        return [one for one in self.mixers.values() if isinstance(one, RecurrentSpec)]
 
     @property
     def windows(self) -> tuple[int, ...]:
-        """The sliding window of each layer; 0 for full attention."""
+        """The sliding window of each attention layer; 0 for full attention."""
         return tuple(attention.window for attention in self.attentions)
 
     @property
@@ -164,17 +175,18 @@ class ModelSpec(StackSpec):
                 "config.json: the token of an image or a video is past the vocabulary"
             )
 
-    def cache_specs(self, rank: int = 0, size: int = 1) -> list[CacheSpec]:
-        """List what the layers keep in the KV cache, on one rank of a tensor group of that size.
+    def cache_specs(self, rank: int = 0, size: int = 1) -> list[CacheSpec | StateSpec]:
+        """List what the layers keep of a sequence, on one rank of a tensor group of that size.
 
-        Every layer's self-attention comes first, then any cross-attention.
+        Every layer's mixer comes first, then any cross-attention.
         """
-        own = [one.cache_spec(index, rank, size) for index, one in enumerate(self.attentions)]
-        return own + [
+        own = [one.cache_spec(index, rank, size) for index, one in self.mixers.items()]
+        cross = [
             replace(layer.cross_attention.module.cache_spec(index, rank, size), cross=True)
             for index, layer in enumerate(self.layers)
             if layer.cross_attention
         ]
+        return [*own, *cross]
 
     def layers_by_stage(self, stages: int) -> list[range]:
         """Divide the layers among pipeline stages, leaving the last one room for the head."""
@@ -201,7 +213,7 @@ class ModelSpec(StackSpec):
     @property
     def moe_modules(self) -> list[MoESpec]:
         """The mixtures of experts in its layers. A dense model has none."""
-        modules = (layer.feed_forward.module for layer in self.layers)
+        modules = (layer.feed_forward.module for layer in self.layers if layer.feed_forward)
         return [module for module in modules if isinstance(module, MoESpec)]
 
     @property
@@ -226,11 +238,12 @@ class ModelSpec(StackSpec):
         }
 
     def input_norms(self) -> dict[str, NormSpec]:
-        """Return the layers' norms that an adapter can replace, by the linear layer each feeds."""
+        """Return the layers' norms that an adapter can replace, by the linear layers they feed."""
         return {
-            residual.module.in_projections[0].name: residual.input_norm
+            linear.name: residual.input_norm
             for residual in self._adaptable()
             if residual.input_norm
+            for linear in residual.module.in_projections
         }
 
     def differences(self, other: "ModelSpec") -> list[str]:
@@ -244,10 +257,11 @@ class ModelSpec(StackSpec):
     def _mean_parameters(self, active: bool) -> int:
         return sum(layer.parameters(active) for layer in self.layers) // self.num_layers
 
-    def _adaptable(self) -> Iterator[Residual[AttentionSpec | MLPSpec]]:
+    def _adaptable(self) -> Iterator[Residual[AttentionSpec | RecurrentSpec | MLPSpec]]:
         for layer in self.layers:
-            yield layer.mixer
-            if isinstance(mlp := layer.feed_forward.module, MLPSpec):
+            if layer.mixer:
+                yield layer.mixer
+            if layer.feed_forward and isinstance(mlp := layer.feed_forward.module, MLPSpec):
                 yield Residual(mlp, layer.feed_forward.input_norm)
 
 

@@ -64,6 +64,14 @@ class GatheredAttention:
         rope: RopeArgs | None = None,
     ) -> Tensor:
         query = x if rope is None else self._rope_and_store(x, self._heads, tokens, cache, rope)
+        if not self._heads.gated:
+            return self._attend_all(query, cache, tokens)
+        query, gate = query.unflatten(1, (-1, 2, self._heads.dim)).unbind(2)
+        out = self._attend_all(query.flatten(1).contiguous(), cache, tokens)
+        return out * gate.sigmoid().flatten(1)
+
+    def _attend_all(self, query: Tensor, cache: LayerCache, tokens: Tokens) -> Tensor:
+        """Attend every query of the step, one group of sequences at a time."""
         table = cache.table.data_ptr(), cache.window  # A draft model's windows share a table.
         if table not in self._gathers:
             self._gathers[table] = [
@@ -156,16 +164,18 @@ class RopeAndStore:
             self._entries[table] = cache_entries(cache, heads.kv, slots, positions).flatten()
 
         by_head = qkv.view(len(qkv), -1, heads.dim)
-        queries, keys, values = by_head.split_with_sizes([heads.query, heads.kv, heads.kv], 1)
+        sizes = [heads.query_width // heads.dim, heads.kv, heads.kv]
+        queries, keys, values = by_head.split_with_sizes(sizes, 1)
+        if heads.gated:
+            queries = queries[:, ::2]
         if rope.norms is not None:
             queries.copy_(normalize(queries, rope.norms[0]))
             keys.copy_(normalize(keys, rope.norms[1]))
         if rotary is not None:
-            (cos, sin), rotated = (
-                self._cos_sin[id(rotary)],
-                by_head[:, : -heads.kv, : rotary.shape[1]],
-            )
-            torch.addcmul(rotated * cos, rotated.roll(rotary.shape[1] // 2, 2), sin, out=rotated)
+            (cos, sin), width = self._cos_sin[id(rotary)], rotary.shape[1]
+            for part in (queries, keys) if heads.gated else (by_head[:, : -heads.kv],):
+                rotated = part[:, :, :width]
+                torch.addcmul(rotated * cos, rotated.roll(width // 2, 2), sin, out=rotated)
         if span := hadamard_span(heads, cache):
             pairs = rope.pairs(heads)
             queries.copy_(hadamard(queries, span, pairs))
@@ -175,7 +185,7 @@ class RopeAndStore:
                 new = new.float() if cache.scales is None else new.float() / cache.scales[side]
                 store, new = store.view(torch.uint8), to_fp8(new).view(torch.uint8)
             store.view(-1, heads.dim).index_copy_(0, self._entries[table], new.flatten(0, 1))
-        return qkv[:, : heads.query * heads.dim]
+        return qkv[:, : heads.query_width]
 
 
 def cache_entries(cache: LayerCache, kv_heads: int, slots: Tensor, positions: Tensor) -> Tensor:

@@ -4,7 +4,7 @@
 stored as (row of `table`, first index in `order`, token count, unused); a tile of zeros is padding.
 `table` is int64 [1 + slots, ENTRIES, (rank, start of A, start of B)], where the starts are offsets
 into `pool`, and row 0 has rank 0 throughout. `low_rank` holds x @ A.T, as float32 [indices in
-`order`, SPLITS, 3, RANK].
+`order`, SPLITS, parts, RANK].
 
 With few tokens both kernels are bound by latency, so they prefetch their weights before their input
 is ready. With many, they are bound by reading the layer's input and rewriting its output.
@@ -33,19 +33,13 @@ from tokenloom.kernels.data import (
 )
 from tokenloom.kernels.gpu.device import Gpu, await_inputs, prefetch
 from tokenloom.kernels.gpu.linear import linear
-from tokenloom.kernels.gpu.linear.elementwise import (
-    GEGLU,
-    GELU_TANH,
-    SWIGLU,
-    apply_activation,
-    gelu_tanh,
-    normalize,
-)
+from tokenloom.kernels.gpu.linear.elementwise import GEGLU, SWIGLU, apply_activation, normalize
 from tokenloom.kernels.transfer import upload_into
 
 FEW_TOKENS = 512
 RANK_STEP = tl.constexpr(16)  # The smallest size that `tl.dot` takes.
 _ALIGNMENT, _PARTS = tl.constexpr(ALIGNMENT), tl.constexpr(MAX_LORA_PARTS)
+_NO_ACTIVATION = tl.constexpr(Activation.NONE.value)
 
 
 class LoraTile(NamedTuple):
@@ -166,8 +160,8 @@ class TritonLora:
         columns = sum(cdiv(width, outputs) for width in (widths[:1] if gated else widths))
         gpu.chain(
             _expand, (columns, tiles), y, out, *shared, **constants,
-            WIDTH=y.shape[1], FIRST=widths[0], OTHER=widths[-1], ACTIVATION=activation.value,
-            TILE_OUT=outputs, num_warps=tile.warps, num_stages=1,
+            WIDTH=y.shape[1], FIRST=widths[0], SECOND=widths[:2][-1], OTHER=widths[-1],
+            ACTIVATION=activation.value, TILE_OUT=outputs, num_warps=tile.warps, num_stages=1,
         )  # fmt: skip
         return out
 
@@ -223,24 +217,23 @@ def _shrink(
 @triton.jit(do_not_specialize=["entry"])
 def _expand(
     y, out, pool, table, tiles, order, low_rank, entry,
-    WIDTH: tl.constexpr, FIRST: tl.constexpr, OTHER: tl.constexpr, ACTIVATION: tl.constexpr,
-    SPLITS: tl.constexpr, ENTRIES: tl.constexpr, RANK: tl.constexpr, TILE_ROWS: tl.constexpr,
-    TILE_OUT: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, OTHER: tl.constexpr,
+    ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, ENTRIES: tl.constexpr, RANK: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_OUT: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Compute out = activation(y + low_rank @ B) for one tile.
 
-    `y` has WIDTH columns: FIRST for the first part, and OTHER for each later one. A program takes
-    columns of one part or, with a gated activation, of both.
+    `y` has WIDTH columns: FIRST and SECOND for the first two parts, and OTHER for each later one. A
+    program takes columns of one part or, with a gated activation, of both.
     """
     GATED: tl.constexpr = ACTIVATION == SWIGLU or ACTIVATION == GEGLU  # as Activation.gated
     index, part, width, offset = tl.program_id(0), 0, FIRST, 0
     if not GATED and FIRST < WIDTH:
-        later = index - (FIRST + TILE_OUT - 1) // TILE_OUT
-        each: tl.constexpr = (OTHER + TILE_OUT - 1) // TILE_OUT
-        part = tl.where(later < 0, 0, 1 + later // each)
-        index = tl.where(later < 0, index, later % each)
-        width = tl.where(later < 0, FIRST, OTHER)
-        offset = tl.where(later < 0, 0, FIRST + (part - 1) * OTHER)
+        for later in tl.static_range(1, _PARTS):  # Step over the parts before this program's.
+            beyond = index - (width + TILE_OUT - 1) // TILE_OUT
+            index, part = tl.where(beyond < 0, index, beyond), tl.where(beyond < 0, part, later)
+            offset = tl.where(beyond < 0, offset, offset + width)
+            width = tl.where(beyond < 0, width, SECOND if later == 1 else OTHER)
     row, count, indices, tokens = _load_tile(tiles, tl.program_id(1), order, TILE_ROWS)
     rank, b = _find_matrix(pool, table, row * ENTRIES + entry + part, 2)
     if CHAINED:
@@ -251,7 +244,7 @@ def _expand(
         max_rank = tl.maximum(rank, up_rank)
         if CHAINED:
             _prefetch_matrix(up_b, up_rank, width, index * TILE_OUT, TILE_OUT)
-    elif ACTIVATION != GELU_TANH:
+    elif ACTIVATION == _NO_ACTIVATION:
         count = tl.where(rank > 0, count, 0)
     await_inputs(CHAINED)
     if count > 0:
@@ -272,10 +265,8 @@ def _expand(
         if GATED:
             gated = apply_activation(sums, ACTIVATION) * (up + up_base)
             tl.store(out + tokens[:, None] * FIRST + columns, gated, inside)
-        elif ACTIVATION == GELU_TANH:
-            tl.store(out + at, gelu_tanh(sums), inside)
         else:
-            tl.store(out + at, sums, inside)
+            tl.store(out + at, apply_activation(sums, ACTIVATION), inside)
 
 
 @triton.jit

@@ -37,17 +37,13 @@ def qwen3(config: HFConfig) -> ModelSpec:
 
 def qwen3_moe(config: HFConfig) -> ModelSpec:
     """Describe a Qwen3-MoE model, in which some layers may keep a dense MLP."""
-    dense, step = config.get("mlp_only_layers", list, []), config.get("decoder_sparse_step", int, 1)
-    if any(type(index) is not int for index in dense):
-        raise ConfigError(f"config.json: mlp_only_layers must be integers, not {quoted(dense)}")
-    (rope, max_positions), layers = llama.rotary(config), []
+    (rope, max_positions), sparse, layers = llama.rotary(config), sparse_layers(config), []
     windows = dict.fromkeys(llama.layer_names(config), 0)
     if config.get("use_sliding_window", bool, False):  # in every layer, unlike dense Qwen3's
         windows = llama.layer_windows(config, max_positions)
-    for index, (name, window) in enumerate(windows.items()):
+    for name, window in windows.items():
         attention = _normed_attention(config, name, rope, window)
-        sparse = (index + 1) % step == 0 and index not in dense
-        feed_forward = _moe(config, name) if sparse else llama.mlp(config, name)
+        feed_forward = moe(config, name) if name in sparse else llama.mlp(config, name)
         layers.append(llama.pre_norm_layer(config, name, attention, feed_forward))
     return llama.causal_lm(config, layers, max_positions)
 
@@ -61,7 +57,17 @@ def _normed_attention(config: HFConfig, layer: str, rope: RopeSpec, window: int)
     return replace(attention, qk_norms=(query, key))
 
 
-def _moe(config: HFConfig, layer: str) -> MoESpec:
+def sparse_layers(config: HFConfig) -> list[str]:
+    """List the names of the layers that have experts."""
+    dense, step = config.get("mlp_only_layers", list, []), config.get("decoder_sparse_step", int, 1)
+    if any(type(index) is not int for index in dense):
+        raise ConfigError(f"config.json: mlp_only_layers must be integers, not {quoted(dense)}")
+    names = enumerate(llama.layer_names(config))
+    return [name for index, name in names if (index + 1) % step == 0 and index not in dense]
+
+
+def moe(config: HFConfig, layer: str) -> MoESpec:
+    """Describe the routed experts of the layer with that name."""
     llama.require_silu(config)
     router = RouterSpec(
         f"{layer}.mlp.gate",

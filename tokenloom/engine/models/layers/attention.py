@@ -29,9 +29,8 @@ class SelfAttention:
     """Attention over a sequence's own tokens. A call stops short of `out_projection`."""
 
     def __init__(self, spec: AttentionSpec, context: BuildContext) -> None:
-        shards = _qkv_shards(spec, context)
-        self._qkv = ColumnParallelLinear(context, shards)
-        self.out_projection = RowParallelLinear(context, spec.out_projection, shards[0][1])
+        self._qkv = ColumnParallelLinear(context, _qkv_shards(spec, context))
+        self.out_projection = _out_projection(spec, context)
         norm, norms = context.weights.norm, spec.qk_norms
         self._rope = RopeArgs(
             _rotary_table(spec.rope, context) if spec.rope else None,
@@ -54,7 +53,7 @@ class CrossAttention:
         self._kv_heads = replace(local_heads(spec, context.group.rank, context.group.size), query=0)
         self._query = ColumnParallelLinear(context, [query])
         self._kv = ColumnParallelLinear(context, keys_and_values)
-        self.out_projection = RowParallelLinear(context, spec.out_projection, query[1])
+        self.out_projection = _out_projection(spec, context)
 
     def __call__(
         self, hidden: Tensor, norm: Norm | None, cache: LayerCache, attend: Attend
@@ -88,15 +87,24 @@ class RelativeBias:
 def local_heads(spec: AttentionSpec, rank: int, size: int) -> Heads:
     """Return the heads of one rank in a tensor group of that size, as the kernels take them."""
     queries, kv = head_share(spec.query_heads, spec.kv_heads, rank, size)
-    return Heads(len(queries), len(kv), spec.head_dim, divisor=spec.score_divisor)
+    return Heads(len(queries), len(kv), spec.head_dim, divisor=spec.score_divisor, gated=spec.gated)
 
 
 def _qkv_shards(spec: AttentionSpec, context: BuildContext) -> list[tuple[LinearSpec, range]]:
     """Pair the query, key and value projections with the outputs that this rank computes."""
     group, dim = context.group, spec.head_dim
     queries, kv = head_share(spec.query_heads, spec.kv_heads, group.rank, group.size)
-    outputs = (range(heads.start * dim, heads.stop * dim) for heads in (queries, kv, kv))
+    outputs = _columns(queries, dim * (1 + spec.gated)), _columns(kv, dim), _columns(kv, dim)
     return list(zip(spec.in_projections, outputs, strict=True))
+
+
+def _out_projection(spec: AttentionSpec, context: BuildContext) -> RowParallelLinear:
+    heads, _ = head_share(spec.query_heads, spec.kv_heads, context.group.rank, context.group.size)
+    return RowParallelLinear(context, spec.out_projection, _columns(heads, spec.head_dim))
+
+
+def _columns(heads: range, width: int) -> range:
+    return range(heads.start * width, heads.stop * width)
 
 
 def _rotary_table(rope: RopeSpec, context: BuildContext) -> Tensor:

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from torch import Tensor
 
 from tokenloom.engine.models.layer_specs import LinearSpec, RopeSpec
 from tokenloom.engine.models.layers.weights import Weights
-from tokenloom.engine.models.quantization.base import WeightSlice
+from tokenloom.engine.models.quantization.base import QuantMethod, WeightSlice
 from tokenloom.kernels.data import Activation, Norm
 from tokenloom.kernels.interface import Kernels
 from tokenloom.parallel.collectives import Group
+
+Shards = Sequence[tuple[LinearSpec, range]]  # layers, each with some outputs that a rank computes
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,11 @@ class OutputSlice:
     """The outputs of a checkpoint's linear layer that one rank computes."""
 
     layer: str
-    total: int  # the outputs of the whole layer
-    share: range
+    shares: tuple[range, ...]  # in the order in which they are computed
+
+    @property
+    def width(self) -> int:
+        return sum(map(len, self.shares))
 
 
 class Linear:
@@ -44,31 +50,41 @@ class Linear:
     def __init__(
         self,
         context: BuildContext,
-        shards: Sequence[tuple[LinearSpec, range]],
+        shards: Shards,
         inputs: range,
+        method: QuantMethod | None = None,
     ) -> None:
-        """`shards` pairs each layer with the outputs that this rank computes."""
-        self.inputs, self.parts = inputs, list[OutputSlice]()
-        matrices, biases = [], []
-        for spec, outputs in shards:
-            rows = range(spec.first_row + outputs.start, spec.first_row + outputs.stop)
-            name, shape = spec.name, spec.stored_shape
-            self.parts.append(OutputSlice(name, shape[0], rows))
-            matrices.append(WeightSlice(f"{name}.weight", shape, (rows, inputs), spec.transposed))
-            if spec.bias:
-                biases.append(WeightSlice(f"{name}.bias", shape[:1], (rows,)))
-        method = context.weights.method_for(matrices)
+        """Without a `method`, the checkpoint and the settings choose the weight's format."""
+        self.inputs = inputs
+        self.parts = [
+            OutputSlice(spec.name, tuple(_stored_rows(*shard) for shard in own))
+            for spec, own in groupby(shards, key=lambda shard: shard[0])
+        ]
+        matrices = weight_slices(shards, inputs)
+        biases = [
+            WeightSlice(f"{spec.name}.bias", spec.stored_shape[:1], (_stored_rows(spec, outputs),))
+            for spec, outputs in shards
+            if spec.bias
+        ]
+        method = method or context.weights.method_for(matrices)
         self._weight = context.weights.matrix(method, matrices)
         self._bias = context.weights.stacked(*biases) if biases else None
         self.matmul = self.base_matmul = method.linear_kernel(context.kernels)
         context.linears.append(self)
 
+    @property
+    def adapted(self) -> bool:
+        """Whether the present step has adapters."""
+        return self.matmul is not self.base_matmul
+
 
 class ColumnParallelLinear(Linear):
     """Takes all of the inputs, and computes this rank's share of the outputs."""
 
-    def __init__(self, context: BuildContext, shards: Sequence[tuple[LinearSpec, range]]) -> None:
-        super().__init__(context, shards, range(shards[0][0].inputs))
+    def __init__(
+        self, context: BuildContext, shards: Shards, method: QuantMethod | None = None
+    ) -> None:
+        super().__init__(context, shards, range(shards[0][0].inputs), method)
 
     def __call__(
         self, x: Tensor, norm: Norm | None, activation: Activation = Activation.NONE
@@ -96,3 +112,20 @@ class RowParallelLinear(Linear):
         else:
             residual.copy_(self.matmul(x, self._weight))
         self._group.all_reduce(residual)
+
+
+def weight_slices(shards: Shards, inputs: range | None = None) -> list[WeightSlice]:
+    """Describe the weights that compute these outputs from some inputs, or else from all."""
+    return [
+        WeightSlice(
+            f"{spec.name}.weight",
+            spec.stored_shape,
+            (_stored_rows(spec, outputs), range(spec.inputs) if inputs is None else inputs),
+            spec.transposed,
+        )
+        for spec, outputs in shards
+    ]
+
+
+def _stored_rows(spec: LinearSpec, outputs: range) -> range:
+    return range(spec.first_row + outputs.start, spec.first_row + outputs.stop)

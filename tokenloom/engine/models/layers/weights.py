@@ -32,7 +32,7 @@ class Weights:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, choose: ChooseMethod) -> None:
         self.device, self._choose = device, choose
-        self._unquantized = UnquantizedMethod(device, dtype)
+        self.unquantized = UnquantizedMethod(device, dtype)
         self.parameters: list[Parameter] = []
         self.matrices: list[tuple[QuantMethod, Sequence[WeightSlice]]] = []  # as they are stacked
 
@@ -45,7 +45,7 @@ class Weights:
 
     def method_for(self, slices: Sequence[WeightSlice]) -> QuantMethod:
         """Choose the format of a linear layer's or some experts' weights, which run together."""
-        return self._choose(slices) or self._unquantized
+        return self._choose(slices) or self.unquantized
 
     def matrix(self, method: QuantMethod, slices: Sequence[WeightSlice]) -> Weight:
         """Allocate a weight in that format, which stacks the slices' rows."""
@@ -54,10 +54,13 @@ class Weights:
         self.matrices.append((method, slices))
         return weight
 
-    def stacked(self, *slices: WeightSlice, padding: int = 0) -> Tensor:
+    def stacked(
+        self, *slices: WeightSlice, padding: int = 0, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """Allocate an unquantized tensor that stacks the slices' rows, then `padding` of zeros."""
-        tensor, views = self._unquantized.create(slices, padding)
-        self._record(self._unquantized, slices, views)
+        method = self.unquantized if dtype is None else UnquantizedMethod(self.device, dtype)
+        tensor, views = method.create(slices, padding)
+        self._record(method, slices, views)
         return tensor
 
     def whole(self, name: str, *shape: int) -> Tensor:
@@ -66,12 +69,9 @@ class Weights:
 
     def norm(self, spec: NormSpec) -> Norm:
         """Allocate a norm's weight and bias."""
-        method = self._unquantized
-        if spec.offset:  # 16 bits would round the sum
-            method = UnquantizedMethod(self.device, torch.float32)
-        slices = [WeightSlice.whole(f"{spec.name}.weight", spec.size, offset=spec.offset)]
-        weight, views = method.create(slices)
-        self._record(method, slices, views)
+        part = WeightSlice.whole(f"{spec.name}.weight", spec.size, offset=spec.offset)
+        # 16 bits would round the sum with an offset.
+        weight = self.stacked(part, dtype=torch.float32 if spec.offset else None)
         bias = self.whole(f"{spec.name}.bias", spec.size) if spec.bias else None
         return Norm(weight, bias, spec.eps)
 

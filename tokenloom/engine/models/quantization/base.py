@@ -101,6 +101,10 @@ class QuantMethod(Protocol):
     def dtype(self) -> torch.dtype:
         """The type in which a checkpoint's values must be finite."""
 
+    @property
+    def row_unit(self) -> int:
+        """The number of which a weight's rows must be a multiple, for its fastest kernels."""
+
     def can_shard(self, part: WeightSlice) -> bool:
         """Return whether a rank can hold this slice without cutting a group of inputs."""
 
@@ -123,6 +127,7 @@ class UnquantizedMethod:
 
     device: torch.device
     dtype: torch.dtype
+    row_unit = 1
 
     def can_shard(self, part: WeightSlice) -> bool:
         return True

@@ -11,7 +11,7 @@ from tokenloom.engine.errors import ConfigError, quoted
 HOW_TO_DEQUANTIZE = "set quantization_config to null in hf_overrides"
 _ANY_LAYER = "Linear"
 # What a spec's layer names may have lost of the names that a config uses.
-_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.")
+_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
 _GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 
 

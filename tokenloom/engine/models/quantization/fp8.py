@@ -1,5 +1,6 @@
 """FP8 weights with a scale for each output, and the stored scales of an FP8 KV cache."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,7 @@ class Fp8Method:
 
     device: torch.device
     dtype: torch.dtype = torch.float32  # the scales give it this range
+    row_unit = _ALIGNMENT
 
     def can_shard(self, part: WeightSlice) -> bool:
         return not any(len(side) % _ALIGNMENT for side in part.ranges)
@@ -84,7 +86,7 @@ class StoredScales:
         for name in [name for name in stored if name.endswith((*suffixes, *_ACTIVATION_SCALES))]:
             del stored[name]
 
-    def kv_scales(self, layers: range) -> Tensor | None:
+    def kv_scales(self, layers: Sequence[int]) -> Tensor | None:
         """Return the KV cache's scales for these layers, as [layers, (keys, values)].
 
         Return None if every scale is 1, in the other pipeline stages too. Keys are then stored in
@@ -103,12 +105,15 @@ class StoredScales:
 
 
 def _check_widths(slices: Sequence[WeightSlice]) -> None:
+    rows = Counter[str]()
     for part in slices:
-        if any(len(side) % _ALIGNMENT for side in part.ranges):
+        rows[part.name] += len(part.ranges[0])
+    for name, count in rows.items():
+        shape = [count, len(slices[0].ranges[1])]
+        if any(size % _ALIGNMENT for size in shape):
             raise ConfigError(
                 f"FP8 needs widths that are multiples of {_ALIGNMENT}, but this rank's share of "
-                f"{part.name} is {[len(side) for side in part.ranges]}: choose another tp, or "
-                "16-bit weights without quantization"
+                f"{name} is {shape}: choose another tp, or 16-bit weights without quantization"
             )
 
 

@@ -34,6 +34,10 @@ class PackedMethod:
     format: PackedFormat
     dtype: torch.dtype = torch.float32  # the scales give it this range
 
+    @property
+    def row_unit(self) -> int:
+        return PACKED_BLOCK if self.format.fp8_inputs else 1
+
     def can_hold(self, part: WeightSlice) -> bool:
         """Return whether the slice's inputs fall into groups that the kernels take."""
         if self.format.act_order:  # part of the inputs would have some of every group

@@ -135,13 +135,15 @@ class PagedAttention:
             "KV_HEADS": heads.kv, "GROUP": heads.group, "DIM": heads.dim,
             "TABLE": cache.table.stride(0), "BLOCK": self._limits.block_size,
             "WINDOW": cache.window, "TILE_DIM": self._tile_dim, "PAGE_HEADS": cache.keys.shape[1],
+            "GATED": heads.gated,
         }  # fmt: skip
 
     def _attend_planned(
         self, query: Tensor, cache: LayerCache, tokens: Tokens, shape: Shape
     ) -> Tensor:
         """Launch one kernel for each kind of work item in the plan: prefill, shared and decode."""
-        heads, out = self._limits.heads, query.new_empty(query.shape)
+        heads = self._limits.heads
+        out = query.new_empty(len(query), heads.query * heads.dim)
         common = (out, cache.table, tokens.cache_positions, cache.lengths, cache.bias)
         tree_mask = tokens.tree_mask if cache.lengths is None else None
         scratch = cache.scales, *self._merge_arguments

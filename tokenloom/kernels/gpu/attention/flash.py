@@ -4,7 +4,8 @@ A program handles one KV head of one work item; `plan.py` lists the items' field
 of a group share a tile, so their keys are read once. Keys and values are [pages, heads, block size,
 head dim], and a tile of keys never crosses a block. Scores are in base 2. A *partial* is the
 attention output over some of a token's keys, stored with its log-sum-exp for merging. `lengths`,
-`bias` and `kv_scales` come from `LayerCache`, and compile out if None.
+`bias` and `kv_scales` come from `LayerCache`, and compile out if None. With GATED, each query is
+followed by its gate, which is applied as the output is stored.
 
 With an FP8 cache, nothing but the keys and values is rounded that coarsely. Converting FP8 to
 float16 takes one instruction for two values, but works only in registers.
@@ -32,7 +33,7 @@ def prefill_attention(
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
     REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, FP8: tl.constexpr,
-    PAGE_HEADS: tl.constexpr, TMA: tl.constexpr, CHAINED: tl.constexpr,
+    PAGE_HEADS: tl.constexpr, TMA: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Attend a tile of queries to one sequence's keys. Bound by the tensor cores.
 
@@ -60,7 +61,8 @@ def prefill_attention(
     if bias is not None:
         ahead = tl.arange(0, TILE_KEYS)[None, :] - tl.load(positions + token)[:, None]
     token = token.to(tl.int64)
-    queries = tl.load(query + (token * QUERY_STRIDE + head * DIM)[:, None] + dims, dims < DIM, 0.0)
+    source = query + (token * QUERY_STRIDE + head * (2 * DIM if GATED else DIM))[:, None]
+    queries = tl.load(source + dims, dims < DIM, 0.0)
     if kv_scales is not None:
         scale *= tl.load(kv_scales)
     if not FP8:
@@ -116,7 +118,7 @@ def prefill_attention(
         if kv_scales is not None:
             acc *= tl.load(kv_scales + 1)
         target = out + ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + dims
-        tl.store(target, acc / row_sum[:, None], inside)
+        store_output(target, acc / row_sum[:, None], source + dims, inside, DIM, GATED)
 
 
 @triton.jit
@@ -127,7 +129,7 @@ def decode_attention(
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
     REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
     TILE_GROUP: tl.constexpr, PAGE_HEADS: tl.constexpr, PREFETCH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    GATED: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Attend one token to one part of its sequence's keys. Bound by reading the KV.
 
@@ -162,8 +164,10 @@ def decode_attention(
     lanes, dims = tl.arange(0, TILE_QUERIES), tl.arange(0, TILE_DIM)[None, :]
     inside = (lanes < GROUP)[:, None] & (dims < DIM)
     group_cells = lanes[:, None] * DIM + dims
-    source = query + token.to(tl.int64) * QUERY_STRIDE + kv_head * (GROUP * DIM)
-    queries = tl.load(source + group_cells, inside, 0.0)
+    HEAD_STRIDE: tl.constexpr = 2 * DIM if GATED else DIM
+    source = query + token.to(tl.int64) * QUERY_STRIDE + kv_head * (GROUP * HEAD_STRIDE)
+    query_cells = source + (lanes[:, None] * HEAD_STRIDE + dims)
+    queries = tl.load(query_cells, inside, 0.0)
     row_max = tl.full((TILE_QUERIES,), NO_SCORE, tl.float32)
     row_sum = tl.zeros((TILE_QUERIES,), tl.float32)
     acc = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
@@ -214,7 +218,7 @@ def decode_attention(
     acc /= row_sum[:, None]
     target = out + (token.to(tl.int64) * HEADS + kv_head * GROUP) * DIM
     if parts + shared_entries == 1:
-        tl.store(target + group_cells, acc, inside)
+        store_output(target + group_cells, acc, query_cells, inside, DIM, GATED)
     else:
         first_cell = first_entry * HEADS + kv_head * GROUP
         cell = first_cell + (shared_entries + part) * HEADS
@@ -222,18 +226,21 @@ def decode_attention(
         tl.store(partial_lses + cell + lanes, row_max + tl.log2(row_sum), lanes < GROUP)
         if arrives_last(counters + first_entry * KV_HEADS + kv_head, parts):
             merge(
-                partials, partial_lses, target, first_cell, parts + shared_entries,
-                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, (15 + TILE_GROUP) // TILE_GROUP,
+                partials, partial_lses, source, target, first_cell, parts + shared_entries,
+                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, (15 + TILE_GROUP) // TILE_GROUP, GATED,
             )  # fmt: skip
 
 
 @triton.jit
 def merge(
-    partials, partial_lses, target, first_cell, entries,
+    partials, partial_lses, source, target, first_cell, entries,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE_GROUP: tl.constexpr,
-    TILE_DIM: tl.constexpr, AT_ONCE: tl.constexpr,
+    TILE_DIM: tl.constexpr, AT_ONCE: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
-    """Combine one token's partials for a group of heads, with no exchange between threads."""
+    """Combine one token's partials for a group of heads, with no exchange between threads.
+
+    `source` points at the group's queries, and `target` at its output.
+    """
     heads, dims = tl.arange(0, TILE_GROUP)[:, None], tl.arange(0, TILE_DIM)[None, :]
     row_max = tl.full((TILE_GROUP, 1), NO_SCORE, tl.float32)
     row_sum = tl.zeros((TILE_GROUP, 1), tl.float32)
@@ -253,7 +260,16 @@ def merge(
             weight = tl.exp2(lses[entry] - row_max)
             row_sum, acc = row_sum + weight, acc + weight * parts[entry]
     row_sum = tl.where(heads < GROUP, row_sum, 1.0)
-    tl.store(target + heads * DIM + dims, acc / row_sum, (heads < GROUP) & (dims < DIM))
+    inside, query_cells = (heads < GROUP) & (dims < DIM), source + heads * 2 * DIM + dims
+    store_output(target + heads * DIM + dims, acc / row_sum, query_cells, inside, DIM, GATED)
+
+
+@triton.jit
+def store_output(cells, output, query_cells, inside, DIM: tl.constexpr, GATED: tl.constexpr):
+    """Store some heads' output. With GATED, scale it by the gates that follow their queries."""
+    if GATED:
+        output *= tl.sigmoid(tl.load(query_cells + DIM, inside, 0.0).to(tl.float32))
+    tl.store(cells, output, inside)
 
 
 @triton.jit

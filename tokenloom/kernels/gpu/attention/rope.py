@@ -1,7 +1,7 @@
 """Kernels that apply the query and key norms and RoPE, and write K and V to the cache.
 
-`qkv` is [tokens, (query heads + 2 * KV heads) * dim]. For a step with only one token,
-`single_token_attention` does the attention in the same kernel.
+`qkv` is [tokens, (query heads + 2 * KV heads) * dim], and with GATED each query is followed by its
+gate. For a step with only one token, `single_token_attention` attends in the same kernel.
 """
 
 import triton
@@ -9,7 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloom.kernels.data import Heads, LayerCache, RopeArgs, Tokens, hadamard_span
-from tokenloom.kernels.gpu.attention.flash import NO_SCORE, accumulate, cache_row, merge
+from tokenloom.kernels.gpu.attention.flash import (
+    NO_SCORE,
+    accumulate,
+    cache_row,
+    merge,
+    store_output,
+)
 from tokenloom.kernels.gpu.device import Gpu, arrives_last, await_inputs
 
 _HEADS_PER_PROGRAM = 16
@@ -32,9 +38,9 @@ def rope_and_store(
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
         PAIRS=rope.pairs(heads), BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_PER_PROGRAM,
         TILE_HALF=triton.next_power_of_2(heads.dim // 2), SPAN=hadamard_span(heads, cache),
-        PAGE_HEADS=cache.keys.shape[1],
+        PAGE_HEADS=cache.keys.shape[1], GATED=heads.gated,
     )  # fmt: skip
-    return qkv[:, : heads.query * heads.dim]
+    return qkv[:, : heads.query_width]
 
 
 @triton.jit
@@ -43,7 +49,7 @@ def _rope_and_store(
     q_norm, k_norm, eps,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
     BLOCK: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
-    PAIRS: tl.constexpr, SPAN: tl.constexpr, PAGE_HEADS: tl.constexpr,
+    PAIRS: tl.constexpr, SPAN: tl.constexpr, PAGE_HEADS: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
     """Process some heads of one token, leaving the queries in `qkv`. Bound by memory bandwidth."""
     HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
@@ -74,6 +80,8 @@ def _rope_and_store(
     await_inputs(CHAINED)
 
     source = qkv + (token.to(tl.int64) * HEADS + head) * DIM + lanes
+    if GATED:  # Skip the gates of earlier tokens and of earlier heads.
+        source += (token.to(tl.int64) * QUERY_HEADS + tl.minimum(head, QUERY_HEADS)) * DIM
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + gap, inside, 0.0).to(tl.float32)
     if q_norm is not None:
@@ -122,7 +130,7 @@ def single_token_attention(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
     BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr, PAIRS: tl.constexpr,
     PARTS: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
-    TILE_GROUP: tl.constexpr, PAGE_HEADS: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_GROUP: tl.constexpr, PAGE_HEADS: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Apply norms and RoPE to one token, cache its KV and attend. Bound by latency.
 
@@ -161,10 +169,11 @@ def single_token_attention(
     await_inputs(CHAINED)
 
     # Each lane has its own copy of the token's key and value, which avoids a layout change.
-    own = qkv + (HEADS + kv_head) * DIM + lanes * 0
+    HEAD_STRIDE: tl.constexpr = 2 * DIM if GATED else DIM
+    own = qkv + (HEADS * HEAD_STRIDE + kv_head * DIM) + lanes * 0
     value = tl.load(own + KV_HEADS * DIM + dims, inside, 0.0)
     key = _rotated(own, dims, others, inside, key_factors, eps, DIM)
-    heads = qkv + (kv_head * GROUP + lanes) * DIM
+    heads = qkv + (kv_head * GROUP + lanes) * HEAD_STRIDE
     queries = _rotated(heads, dims, others, inside, query_factors, eps, DIM)
     stores = inside & (lanes < tl.where(real, 1 - part, 0))
     tl.store(keys + own_cells + lanes * 0, key, stores)
@@ -187,15 +196,15 @@ def single_token_attention(
     acc /= row_sum[:, None]
     target, first_cell = out + kv_head * GROUP * DIM, kv_head * GROUP
     if parts == 1:
-        tl.store(target + lanes * DIM + dims, acc, inside)
+        store_output(target + lanes * DIM + dims, acc, heads + dims, inside, DIM, GATED)
     else:
         cell = first_cell + part * HEADS + lanes
         tl.store(partials + cell * DIM + dims, acc, inside)
         tl.store(partial_lses + cell, (row_max + tl.log2(row_sum))[:, None], lanes < GROUP)
         if arrives_last(counters + kv_head, parts):
             merge(
-                partials, partial_lses, target, first_cell, parts,
-                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, 8 if TILE_GROUP <= 8 else 2,
+                partials, partial_lses, qkv + first_cell * HEAD_STRIDE, target, first_cell, parts,
+                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, 8 if TILE_GROUP <= 8 else 2, GATED,
             )  # fmt: skip
 
 
