@@ -41,6 +41,12 @@ from tokenloom.kernels.data import (
     Shape,
     Tokens,
 )
+from tokenloom.kernels.recurrent import (
+    RecurrentHeads,
+    RecurrentLimits,
+    RecurrentStates,
+    RecurrentWeights,
+)
 
 
 class Card(NamedTuple):
@@ -96,6 +102,21 @@ def attention(kernels, dtype, heads, phases, fp8=False, window=0, cross=False, b
             attend(qkv, cache, tokens, shape, RopeArgs(empty(64, heads.dim), (norm, norm)))
         else:
             attend(qkv[:, : heads.query * heads.dim], cache, tokens, shape)
+
+
+def recurrence(kernels, dtype, heads):
+    recur = kernels.recurrence(RecurrentLimits(heads, 24, 256, 8192, 256), dtype)
+    memory = empty(256, 24 * heads.state_bytes(dtype), dtype=torch.uint8)
+    states, values = RecurrentStates.view(memory, heads, 24, dtype), partial(empty, dtype=dtype)
+    bias, skip = (None, None) if heads.delta_rule else (values(heads.channels), empty(heads.value))
+    conv, norm = values(heads.channels, heads.conv_width), Norm(values(heads.widths[2]), None, 1e-6)
+    weights = RecurrentWeights(conv, bias, empty(heads.value), empty(heads.value), skip, norm)
+    width = heads.channels + heads.widths[2]
+    for shape in Shape(1), Shape(32), Shape(256), Shape(8192, prefill_items=8):
+        x, gates = values(shape.tokens, width + 2 * heads.value).tensor_split([width], 1)
+        recur(x, gates, weights, states.layer(0), Tokens(*ints(5, 64)), shape)
+    recur.commit(states, ints(16, 5), History(ints(64, 4096), ints(64)))
+    recur.fork(states, ints(16), ints(16))
 
 
 def linears(kernels, dtype, width, inner, fp8=False):
@@ -196,6 +217,11 @@ def _cases():
             attend = partial(attention, dtype=dtype, fp8=bool(fp8), **options)
             cases[f"prefill-{kind}-{name}{fp8}"] = partial(attend, phases=["prefill", "shared"])
             cases[f"decode-{kind}-{name}{fp8}"] = partial(attend, phases=["decode", "single_token"])
+        for kind, heads in {
+            "deltanet": RecurrentHeads(16, 32, 128, 128, 4, delta_rule=True),
+            "mamba": RecurrentHeads(8, 64, 128, 64, 4, delta_rule=False),
+        }.items():
+            cases[f"{kind}-{name}"] = partial(recurrence, dtype=dtype, heads=heads)
         sizes = (576, 1536), (1024, 3072), (2048, 8192), (4096, 14336), (8192, 28672)
         for (width, inner), fp8 in product(sizes, ("", "-fp8")):
             cases[f"linear-{width}-{name}{fp8}"] = partial(

@@ -29,6 +29,12 @@ from tokenloom.kernels.data import (
     Shape,
     Tokens,
 )
+from tokenloom.kernels.recurrent import (
+    LayerState,
+    RecurrentLimits,
+    RecurrentStates,
+    RecurrentWeights,
+)
 
 
 class Kernels(Protocol):
@@ -39,6 +45,9 @@ class Kernels(Protocol):
 
     def attention(self, limits: AttentionLimits, dtype: torch.dtype) -> Attention:
         """Create an attention back end, with buffers for steps within `limits`."""
+
+    def recurrence(self, limits: RecurrentLimits, dtype: torch.dtype) -> Recurrence:
+        """Create a back end for recurrent layers, with buffers for steps within `limits`."""
 
     def adapters(self, limits: AdapterLimits, dtype: torch.dtype) -> AdapterKernels:
         """Create the LoRA kernels, with memory for the adapter slots in `limits`."""
@@ -206,6 +215,43 @@ class Attention(Protocol):
         With `rope`, `x` also holds the step's keys and values, and `Kernels.rope_and_store` is
         applied to it first.
         """
+
+
+class Recurrence(Protocol):
+    """Gated DeltaNet or Mamba-2, as `recurrent.py` defines them. It is planned once a step.
+
+    Between steps, a slot's state is that of all its computed tokens. A sequence that starts at
+    position 0 ignores whatever its slot holds.
+    """
+
+    def plan(self, batch: Batch) -> None:
+        """Prepare for the step that `batch` describes."""
+
+    def __call__(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        weights: RecurrentWeights,
+        state: LayerState,
+        tokens: Tokens,
+        shape: Shape,
+    ) -> Tensor:
+        """Run a layer's convolution, recurrence and gated norm. Return [tokens, value heads * dim].
+
+        `x` is [tokens, q | k | v | z], and `gates` is [tokens, a | b], or only a for Mamba-2. Both
+        may be columns of a wider tensor. `shape` is what `Attention.plan` returned. The state
+        advances over all tokens but drafts.
+        """
+
+    def commit(self, states: RecurrentStates, sequences: Tensor, history: History) -> None:
+        """Advance the states over the drafts that `Kernels.accept_drafts` has just kept.
+
+        It takes the same `sequences`, and must be called exactly once for a step with drafts.
+        Steps of other sequences may have run in between.
+        """
+
+    def fork(self, states: RecurrentStates, slots: Tensor, sources: Tensor) -> None:
+        """Give each of `slots` the state of its source slot, which must not itself change."""
 
 
 class AdapterKernels(Protocol):

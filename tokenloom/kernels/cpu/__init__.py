@@ -4,9 +4,10 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from tokenloom.kernels.cpu import attention, experts, linear, lora, sampling, tokens
+from tokenloom.kernels.cpu import attention, experts, linear, lora, recurrence, sampling, tokens
 from tokenloom.kernels.data import AdapterLimits, AttentionLimits
-from tokenloom.kernels.interface import AdapterKernels, Attention
+from tokenloom.kernels.interface import AdapterKernels, Attention, Recurrence
+from tokenloom.kernels.recurrent import RecurrentLimits
 
 
 class TorchKernels:
@@ -34,6 +35,9 @@ class TorchKernels:
 
     def attention(self, limits: AttentionLimits, dtype: torch.dtype) -> Attention:
         return attention.GatheredAttention(limits.heads)
+
+    def recurrence(self, limits: RecurrentLimits, dtype: torch.dtype) -> Recurrence:
+        return recurrence.TorchRecurrence(limits.heads)
 
     def adapters(self, limits: AdapterLimits, dtype: torch.dtype) -> AdapterKernels:
         return lora.TorchLora()

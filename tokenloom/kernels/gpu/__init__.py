@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from tokenloom.kernels.data import AttentionLimits
-from tokenloom.kernels.gpu import attention, experts, linear, lora, sampling, tokens
+from tokenloom.kernels.gpu import attention, experts, linear, lora, recurrence, sampling, tokens
 from tokenloom.kernels.gpu.attention.rope import rope_and_store
 from tokenloom.kernels.gpu.device import Gpu, Hardware
 from tokenloom.kernels.gpu.linear.elementwise import normalize
@@ -36,6 +36,7 @@ class TritonKernels:
         self.accept_drafts = partial(tokens.accept_drafts, gpu)
         self.linear = partial(linear.linear, gpu)
         self.adapters = partial(lora.TritonLora, gpu)
+        self.recurrence = partial(recurrence.TritonRecurrence, gpu)
         self.rope_and_store = partial(rope_and_store, gpu)
         self.fused_moe = partial(experts.fused_moe, gpu)
         self.apply_penalties = partial(sampling.apply_penalties, gpu, counts)

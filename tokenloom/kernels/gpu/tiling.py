@@ -107,6 +107,24 @@ class AttentionTile(NamedTuple):
     registers: int | None = None  # A cap that lets one more program fit on a multiprocessor.
 
 
+class StepTile(NamedTuple):
+    """The tile of `recurrent_step`."""
+
+    values: int  # How many rows of a head's matrix a program owns.
+    warps: int
+    registers: int | None = None  # As in `AttentionTile`.
+
+
+class ScanTile(NamedTuple):
+    """The tiles of the recurrence's kernels for prompts."""
+
+    chunk: int  # in tokens
+    values: int  # As in `StepTile`.
+    stages: int
+    warps: int
+    convolved: int = 16  # How many tokens a program of the convolution takes.
+
+
 _WAVE_TILES = [  # The smallest comes first.
     WaveTile(64, 16, 256, 4, 4, 32),
     WaveTile(64, 32, 128, 8, 4, 8),
@@ -342,6 +360,19 @@ def packed_expert_vectors(width: int, inner: int, active: int) -> tuple[VectorTi
     inputs = max(min(next_power_of_2(inner), 2048 // next_power_of_2(active)), 128)
     up = VectorTile(8, max(min(next_power_of_2(width), 2048), 128), 4)
     return up, VectorTile(4, inputs, 4)
+
+
+def recurrent_step(tokens: int, value_dim: int, key_dim: int) -> StepTile:
+    """Return the tile for the decoding sequences of a step of this many tokens."""
+    values = min(next_power_of_2(value_dim), 16384 // key_dim)
+    return StepTile(values, 8 if values * key_dim > 8192 else 4)
+
+
+def scan(hardware: Hardware, value_dim: int, itemsize: int) -> ScanTile:
+    """Return the tiles for the prompts of a recurrent layer."""
+    if itemsize > 2:  # Float32 uses no tensor cores.
+        return ScanTile(16, 16, 1, 4)
+    return ScanTile(64, min(max(next_power_of_2(value_dim), 16), 64), 2, 4)
 
 
 def attention_programs(hardware: Hardware) -> int:
