@@ -91,10 +91,16 @@ class OfflineGateway:
     async def add(self, name, script, served=None, **settings):
         """Returns once the gateway knows of it."""
         replica = ScriptedReplica(name, script, served or model(**settings))
+        replica.engine.aliases = self.pools[name].aliases
         id_ = f"r{len(self.replicas)}"
         self.replicas.append(replica)
         replica.member = ReplicaInfo(
-            id_, replica.http_config.open("127.0.0.1"), replica.http_config.secret, id_, "1"
+            id_,
+            replica.http_config.open("127.0.0.1"),
+            replica.http_config.secret,
+            id_,
+            "1",
+            replica.engine.max_model_len,
         )
         await ReplicaRegistry(Registry.of("app", name)).add(replica.member)
         await until(lambda: id_ in self.pools[name].router.replicas)
@@ -121,7 +127,9 @@ async def listening(app):
 
 @asynccontextmanager
 async def offline_gateway(*names, **shared):
-    gateway = OfflineGateway({"models": [{"model": name} for name in names], **shared})
+    """Each of `names` is a model's name, or its settings."""
+    models = [{"model": name} if isinstance(name, str) else name for name in names]
+    gateway = OfflineGateway({"models": models, **shared})
     try:
         async with listening(gateway.app) as gateway.http:
             yield gateway

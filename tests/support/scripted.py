@@ -89,7 +89,8 @@ class Model:
         with tempfile.TemporaryDirectory() as folder:
             self.reference.save_pretrained(folder)
             config = Config(folder, **settings)
-            spec = SimpleNamespace(vision=None, encoder=None)  # No model runs.
+            # No model runs.
+            spec = SimpleNamespace(vision=None, encoder=None, media_feature_size=WIDTH)
             checkpoint = Checkpoint(config, Path(folder), spec, {"eos_token_id": ends})
             self.tokenizer = Tokenizer(checkpoint)
         info = WorkerInfo("cpu", "float32", VOCAB, CONTEXT, 8, 64, 16, 1024, [0], 1, {}, {}, WIDTH)

@@ -40,6 +40,12 @@ def serve(
             "and 'all' opens /admin too."
         ),
     ] = None,
+    allowed_origins: Annotated[
+        str | None,
+        typer.Option(
+            help="The origins of web pages that may call the API, with commas between them, or *."
+        ),
+    ] = None,
     drain_timeout: Annotated[
         float, typer.Option(help="Seconds that open requests get to finish after SIGTERM.")
     ] = 10.0,
@@ -55,7 +61,7 @@ def serve(
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Start a local Ray and serve a model with an OpenAI-compatible API."""
+    """Start a local Ray and serve a model with OpenAI's and Anthropic's APIs."""
     from tokenloom.engine.models.checkpoint import Checkpoint
     from tokenloom.rayapp import launcher
 
@@ -69,6 +75,7 @@ def serve(
         "api_key": api_key,
         "admin_key": admin_key,
         "allow_no_key": allow_no_key,
+        "allowed_origins": allowed_origins,
         "drain_timeout": drain_timeout,
         "max_body_bytes": max_body_bytes,
         "max_open_requests": max_open_requests,

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenloom.engine.config import VLLM_NAMES, Config, setting_choices, setting_type
+from tokenloom.engine.config import VLLM_NAMES, Config, setting_choices, setting_type, takes_several
 from tokenloom.engine.errors import ConfigError
 
 ModelArgument = Annotated[
@@ -45,16 +45,19 @@ def _flag(field: "dataclasses.Field[Any]") -> inspect.Parameter:
     about += f" One of: {', '.join(map(str, choices))}." if choices else ""
     about += " Give it as JSON." if kind is dict else ""
     about += " Separate values with commas." if kind is list else ""
+    about += " Repeat the flag for several." if takes_several(field) else ""
     flags = [form.format(name.replace("_", "-")) for name in names]
     option = typer.Option(None, *flags, help=about, rich_help_panel="Settings")
-    annotation = (str if kind in (dict, list) else kind) | None
+    annotation: Any = list[str] if takes_several(field) else str if kind in (dict, list) else kind
     return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation | None
     )
 
 
 def _parsed(field: "dataclasses.Field[Any]", value: Any) -> Any:
     """Return a flag's value, parsed as JSON if its setting is a dictionary."""
+    if takes_several(field) and len(value or ()) < 2:
+        return value[0] if value else None
     if value is None or setting_type(field) is not dict:
         return value
     try:

@@ -21,6 +21,7 @@ from tokenloom.engine.validation import (
     converter,
     declared_type,
     describe,
+    union_options,
     without_bounds,
 )
 
@@ -40,6 +41,7 @@ VLLM_NAMES = {
 }
 _UNBOUNDED = 1 << 62
 _Name = Annotated[str, Meta(min_length=1)]
+_Names = Annotated[list[_Name], Meta(min_length=1)]
 
 
 def _setting(default: Any, about: str) -> Any:
@@ -60,7 +62,9 @@ class Config:
     # The model.
     model: str = _setting("", "A Hugging Face model name, or a local checkpoint folder.")
     revision: str | None = _setting(None, "The branch, tag or commit of a Hugging Face model.")
-    served_model_name: str | None = _setting(None, "The model's name in the HTTP API.")
+    served_model_name: str | _Names | None = _setting(
+        None, "The model's name in the HTTP API, or several names. Responses give the first."
+    )
     tokenizer: str | None = _setting(None, "Another model name or folder for the tokenizer.")
     chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
     tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = _setting(
@@ -198,6 +202,12 @@ class Config:
             vars(self).setdefault("prefix_cache", False)
         speculation_of(self)  # Raises if the setting is invalid.
 
+    @property
+    def served_names(self) -> list[str]:
+        """Every name of the model in the HTTP API, with the main one first."""
+        names = self.served_model_name or self.model
+        return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
     def problems(self) -> list[str]:
         """Return a message for each conflict between the settings."""
         return [message for message, _ in self._conflicts()]
@@ -279,8 +289,13 @@ def setting_type(field: "dataclasses.Field[Any]") -> type:
     """Return a setting's built-in type: str, int, float, bool, dict or list."""
     if choices := setting_choices(field):
         return type(choices[0])
-    annotation = without_bounds(declared_type(field))
+    annotation = without_bounds(union_options(declared_type(field))[0])
     return cast(type, get_origin(annotation) or annotation)
+
+
+def takes_several(field: "dataclasses.Field[Any]") -> bool:
+    """Return whether a setting takes a list of texts in place of one."""
+    return _Names in union_options(declared_type(field))
 
 
 _converter: Callable[[Any], Callable[[Any], Any]] = cache(converter)
@@ -309,6 +324,8 @@ def _expected(field: "dataclasses.Field[Any]", value: Any) -> str:
     if bounds and type(value) in (kind, int):
         lowest = "at least 0" if "ge" in bounds else "above 0"
         return lowest if bounds["le"] == _UNBOUNDED else f"{lowest} and at most {bounds['le']}"
+    if takes_several(field):
+        return "text, or a list of texts that are not empty"
     if kind is dict:
         return "a mapping whose keys are text"
     return "a list of texts that are not empty" if kind is list else f"of type {kind.__name__}"

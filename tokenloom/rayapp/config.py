@@ -37,6 +37,7 @@ _AUTOSCALING_POLICY = "tokenloom.rayapp.cluster.autoscaling:replicas_wanted"
 _DAY = 86400
 _NO_LIMIT = 1 << 40
 _MAX_DELAY = 30 * _DAY
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?")
 
 _ENGINE_SETTINGS = (*(setting.name for setting in dataclasses.fields(Config)), *VLLM_NAMES)
 # The engine settings that `prefill` may set for itself. The others shape the KV, or concern only
@@ -82,6 +83,21 @@ def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
+def _checked_origins(given: Any) -> tuple[str, ...]:
+    """Check `allowed_origins`, and spell each as a browser does in its Origin header."""
+    items = given.split(",") if isinstance(given, str) else given  # A flag uses commas.
+    origins = []
+    for item in items if isinstance(items, list | tuple) else [items]:
+        origin = item.strip().lower().removesuffix("/") if isinstance(item, str) else ""
+        if not _ORIGIN.fullmatch(origin):
+            raise ConfigError(
+                "allowed_origins must list origins without a path, such as "
+                f"'https://chat.example.com:8443', or be '*' for all, not {quoted(item)}"
+            )
+        origins.append(origin.removesuffix(":443" if origin.startswith("https:") else ":80"))
+    return tuple(origins)
+
+
 @dataclass(frozen=True)
 class HttpConfig:
     """An application's keys and HTTP limits. It holds only digests, so no log can show a key."""
@@ -93,6 +109,7 @@ class HttpConfig:
     # The bound is below Serve's own limit, which would hold up /admin too.
     max_open_requests: int = _setting(16384, ge=1, le=60_000)
     reader_timeout: float = _setting(120.0, ge=0.01, le=_DAY)
+    allowed_origins: tuple[str, ...] = _setting((), parse=_checked_origins)
     public_host: str | None = None  # the address that Serve listens on, unless it is loopback
 
     @classmethod
@@ -262,8 +279,8 @@ class DeploymentConfig:
 
     @property
     def name(self) -> str:
-        """The model's name in requests."""
-        return self.config.served_model_name or self.config.model
+        """The model's main name in requests."""
+        return self.config.served_names[0]
 
     @property
     def deployment(self) -> str:
@@ -299,15 +316,15 @@ class AppConfig:
         for name in shared.keys() & {"model", "served_model_name"}:
             raise ConfigError(f"{name} cannot stand beside models: put it in one of the entries")
         models = [_model_entry(at, entry, shared) for at, entry in enumerate(entries)]
-        names = [GATEWAY]
+        names, served = [GATEWAY], set[str]()
         for at, model in enumerate(models):
             for part in model.parts:
                 if part.deployment in names:
-                    raise ConfigError(
-                        f"models[{at}]: the name {part.deployment!r} is taken; give it another "
-                        "served_model_name"
-                    )
+                    raise _name_taken(at, part.deployment)
                 names.append(part.deployment)
+            for name in served.intersection(model.config.served_names):
+                raise _name_taken(at, name)
+            served.update(model.config.served_names)
         return cls(models, http_config)
 
     @property
@@ -325,6 +342,12 @@ def _model_entry(at: int, entry: Any, defaults: dict[str, Any]) -> DeploymentCon
         return DeploymentConfig.of(_overridden(defaults, own))
     except ConfigError as error:
         raise ConfigError(f"models[{at}]: {error}") from None
+
+
+def _name_taken(at: int, name: str) -> ConfigError:
+    return ConfigError(
+        f"models[{at}]: the name {name!r} is taken; give it another served_model_name"
+    )
 
 
 def _overridden(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

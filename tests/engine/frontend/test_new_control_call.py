@@ -56,7 +56,7 @@ def replica_of(llm):
     async def control(name, /, **arguments):
         return await asyncio.to_thread(getattr(llm, name), **arguments)
 
-    return SimpleNamespace(model_name="tiny", control=control)
+    return SimpleNamespace(model_name="tiny", aliases=(), control=control)
 
 
 @in_a_loop

@@ -102,5 +102,5 @@ async def test_an_input_past_max_seq_length_is_cut_only_on_request(embed):
         {}, long, {"input": [5] * 8}, long | {"truncate_prompt_tokens": -1},
     )  # fmt: skip
     assert (fits["usage"]["prompt_tokens"], cut["usage"]["prompt_tokens"]) == (7, 9)
-    assert refused["error"]["message"].startswith("input[1] has 8 tokens")
+    assert refused["error"]["message"].startswith("prompt is too long: input[1] has 8 tokens")
     assert ids["error"]["code"] == "context_length_exceeded"

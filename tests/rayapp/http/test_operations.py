@@ -37,7 +37,7 @@ DASHBOARD = Path(__file__).parents[3] / "docs/grafana.json"
 class Engine:
     """An `LLM`, with as much of a replica's client as these routes use."""
 
-    model_name = NAME
+    model_name, aliases = NAME, ()
 
     def __init__(self, llm):
         self._llm = llm

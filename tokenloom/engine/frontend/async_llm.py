@@ -67,8 +67,10 @@ class AsyncLLM:
         tokenizer: Tokenizer,
         input_processor: InputProcessor,
         add_payload: Callable[[WorkerPayload], int],
+        aliases: Sequence[str] = (),
     ) -> None:
-        self.model_name = model_name
+        self.model_name, self.aliases = model_name, aliases
+        self.max_model_len = input_processor.info.max_model_len
         self.tokenizer, self.input_processor = tokenizer, input_processor
         self._wakeups = Wakeups()
         self.transport = SocketTransport(

@@ -70,7 +70,7 @@ def described(checkpoint: Checkpoint, info: WorkerInfo) -> dict[str, Any]:
     tensors = {name: _tensor(spec.hidden_size) for name in ("embedding", *parts)}
     return {
         "model": {
-            "name": config.served_model_name or config.model,
+            "name": config.served_names[0],
             "dtype": info.dtype,
             "quantization": stored.name if stored else config.quantization,
             "load_format": config.load_format,

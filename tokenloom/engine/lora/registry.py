@@ -45,7 +45,7 @@ class LoRARegistry:
 
     def __init__(self, config: Config, spec: ModelSpec, dtype: str) -> None:
         self._config, self._base = config, BaseModelSpec(spec, dtype, config.max_lora_rank)
-        self._model_name = config.served_model_name or config.model
+        self._model_names = config.served_names
         self._dir = os.path.abspath(os.path.expanduser(config.lora_dir or "."))
         self._sources: dict[str, _Source] = {}
         # For an adapter in lora_dir, this returns the digest that the first replica to read it saw.
@@ -107,7 +107,7 @@ class LoRARegistry:
         """Load a PEFT adapter under a name. If `digest` is given, the content must match it."""
         name = checked_name("name", name)
         path = checked_text("path", os.fspath(path) if isinstance(path, os.PathLike) else path)
-        if name == self._model_name:
+        if name in self._model_names:
             raise invalid("name", name, "other than the model's own name")
         if not path or "\0" in path:
             raise invalid("path", path, "a folder or a Hugging Face name")
@@ -236,7 +236,7 @@ class LoRARegistry:
         """Return the adapter folder of this name directly in `lora_dir`, never one outside it."""
         if not (self._config.lora_dir and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
             return None
-        if name.startswith(".") or "/" in name or "\\" in name or name == self._model_name:
+        if name.startswith(".") or "/" in name or "\\" in name or name in self._model_names:
             return None
         return folder if os.path.isfile((folder := Path(self._dir, name)) / CONFIG) else None
 

@@ -80,6 +80,7 @@ class ReplicaInfo:
     secret: str = field(repr=False)
     actor: str
     version: str  # of its deployment: new arguments make a new version
+    max_model_len: int | None = None
 
 
 class ReplicaRegistry:

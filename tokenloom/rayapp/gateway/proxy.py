@@ -18,10 +18,12 @@ from tokenloom.rayapp.gateway.router import ReplicaLoad
 from tokenloom.rayapp.http.app import add_route, add_server_routes, model_routes, new_app
 from tokenloom.rayapp.http.bodies import json_fields, msgpack_fields, run_parser
 from tokenloom.rayapp.http.directory import Directory
+from tokenloom.rayapp.http.errors import ErrorFormat
+from tokenloom.rayapp.http.middleware import route_path
 from tokenloom.rayapp.http.openai.transcription_form import form_fields
 from tokenloom.rayapp.http.routing import Route
 from tokenloom.rayapp.http.serialization import EVENTS, FORM, is_msgpack
-from tokenloom.rayapp.http.streaming import error_event, error_response, write
+from tokenloom.rayapp.http.streaming import write
 
 _FORWARDED_HEADERS = ("content-type", "accept", "x-request-id")
 _RETURNED_HEADERS = (b"content-type", b"content-length", b"cache-control", b"retry-after")
@@ -50,7 +52,7 @@ async def _forward(directory: Directory[ReplicaPool], route: Route[Any], http: R
     fields = await _routing_fields(route, http, body)
     pool, adapter = await directory.route(fields.get("model"))
     fields = {**fields, "lora": adapter} if adapter else fields
-    return _ProxiedResponse(pool, http, body, fields, arrival)
+    return _ProxiedResponse(pool, http, body, fields, arrival, route.errors)
 
 
 async def _routing_fields(route: Route[Any], http: Request, body: bytes) -> Mapping[str, Any]:
@@ -61,8 +63,14 @@ async def _routing_fields(route: Route[Any], http: Request, body: bytes) -> Mapp
     if FORM in route.accepts or content_type.lower().startswith(FORM):
         form = await form_fields(body, http.headers)
         return {name: value for name, value in form.items() if name != "file"}
-    parse = msgpack_fields if is_msgpack(content_type) else json_fields
-    return await run_parser(lambda: parse(body), len(body))
+
+    def decode() -> Mapping[str, Any]:
+        if route.translate is None:
+            return (msgpack_fields if is_msgpack(content_type) else json_fields)(body)
+        fields = json_fields(body)
+        return {"model": fields.pop("model", None), **vars(route.translate(fields))}
+
+    return await run_parser(decode, len(body))
 
 
 class _ProxiedResponse(Response):
@@ -75,9 +83,10 @@ class _ProxiedResponse(Response):
         body: bytes,
         fields: Mapping[str, Any],
         arrival: float,
+        errors: ErrorFormat,
     ) -> None:
         super().__init__()
-        self._pool, self._http = pool, http
+        self._pool, self._http, self._errors = pool, http, errors
         self._body, self._fields, self._arrival = body, fields, arrival
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -93,7 +102,7 @@ class _ProxiedResponse(Response):
                         if reply.status != _OVERLOADED or not pool.router.candidates(tried):
                             return await self._copy_back(reply, send)
         except RequestError as error:
-            await error_response(error)(scope, receive, send)
+            await self._errors.response(error)(scope, receive, send)
 
     async def _send_to(self, replica: ReplicaLoad) -> aiohttp.ClientResponse | None:
         """Return the replica's response, or None if it surely did not take the request.
@@ -112,7 +121,7 @@ class _ProxiedResponse(Response):
             SECRET_HEADER: info.secret,
             WAITED_HEADER: str(time.monotonic() - self._arrival),
         }
-        url = info.url + quote(http.scope["path"].removeprefix(http.scope.get("root_path", "")))
+        url = info.url + quote(route_path(http.scope))
         query = http.query_params.multi_items() if http.scope["query_string"] else None
         try:
             reply = await self._pool.replica_set.session.request(
@@ -142,4 +151,4 @@ class _ProxiedResponse(Response):
         except aiohttp.ClientError:
             if reply.content_type != EVENTS or not chunk.endswith(b"\n\n"):
                 raise  # This breaks the connection, so that the response does not look complete.
-            await write(send, error_event(self._pool.stopped_error()), more=False)
+            await write(send, self._errors.event(self._pool.stopped_error(), chunk), more=False)

@@ -29,7 +29,9 @@ class ReplicaPool:
     """Tracks a model's replicas for the router, and has Serve start one if there is none."""
 
     def __init__(self, model: DeploymentConfig, handle: DeploymentHandle[Any]) -> None:
-        self.model_name, config = model.name, model.config
+        config = model.config
+        self.model_name, *self.aliases = config.served_names
+        self.max_model_len = config.max_model_len  # Replicas tell the real one, and it is kept.
         self.handle = by_reference(handle)
         registry = Registry.of(handle.app_name, model.deployment)
         self.replica_set = ReplicaSet.of(handle.app_name, model)
@@ -154,6 +156,8 @@ class ReplicaPool:
     async def _refresh(self) -> None:
         """List the replicas, and poll each in its own task, so that a stuck one delays no other."""
         replicas = await self.replica_set.members.all()
+        lengths = (info.max_model_len for info in replicas if info.max_model_len)
+        self.max_model_len = min(lengths, default=self.max_model_len)
         self.router.keep_only([info.id for info in replicas])
         for info in replicas:
             if info.id not in self._polls:

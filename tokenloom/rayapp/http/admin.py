@@ -16,6 +16,7 @@ from tokenloom.engine.frontend.controls import CONTROL_CALLS, ControlCall
 from tokenloom.engine.results import plain
 from tokenloom.engine.validation import checked_object
 from tokenloom.rayapp.http.bodies import json_fields, msgpack_fields, required, run_parser
+from tokenloom.rayapp.http.errors import OPENAI_ERRORS
 from tokenloom.rayapp.http.routing import (
     Body,
     ModelChoice,
@@ -36,7 +37,7 @@ from tokenloom.rayapp.http.serialization import (
     msgpack_in_slices,
     wants_msgpack,
 )
-from tokenloom.rayapp.http.streaming import LargeResponse, error_response, json_response
+from tokenloom.rayapp.http.streaming import LargeResponse, json_response
 from tokenloom.rayapp.observability.metrics import TEXT_FORMAT, prometheus_text
 
 # Values for required arguments in the OpenAPI document's examples.
@@ -57,7 +58,7 @@ class Health(Shape):
 async def health(server: Server, http: HttpRequest) -> Response:
     """Return 200 while the engine is alive."""
     error = server.failure()
-    return error_response(error) if error else json_response({"status": "ok"})
+    return OPENAI_ERRORS.response(error) if error else json_response({"status": "ok"})
 
 
 @routes.get("/stats", Json, query=ModelChoice)

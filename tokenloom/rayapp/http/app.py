@@ -7,19 +7,24 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette import routing
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from tokenloom.engine.errors import RequestError, quoted
 from tokenloom.engine.frontend.async_llm import AsyncLLM
 from tokenloom.rayapp.config import HttpConfig
 from tokenloom.rayapp.http import admin, native, openapi
+from tokenloom.rayapp.http.anthropic import routes as messages
 from tokenloom.rayapp.http.directory import Directory, ServedModel
-from tokenloom.rayapp.http.middleware import Guard
+from tokenloom.rayapp.http.errors import OPENAI_ERRORS, ErrorFormat
+from tokenloom.rayapp.http.middleware import Guard, route_path
 from tokenloom.rayapp.http.openai import completions, embeddings, models, transcriptions
+from tokenloom.rayapp.http.openai.responses import routes as responses
 from tokenloom.rayapp.http.routing import ModelRoutes, Route, Server
-from tokenloom.rayapp.http.streaming import error_response
 
 # Every module that declares routes. Paths are matched in this order, so the busiest come first.
-ROUTE_MODULES = (completions, embeddings, transcriptions, native, models, admin, openapi)
+ROUTE_MODULES = (
+    completions, responses, messages, embeddings, transcriptions, native, models, admin, openapi,
+)  # fmt: skip
 
 
 def model_routes() -> list[Route[AsyncLLM]]:
@@ -59,12 +64,28 @@ def add_server_routes(
     http_config: HttpConfig,
     failure: Callable[[], RequestError | None],
 ) -> None:
-    """Add the server's own routes, and put `Guard` in front of all of the app's routes."""
-    app.add_middleware(Guard, http_config)
+    """Add the server's own routes, and put the middleware in front of all of the app's routes."""
+    add_middleware(app, http_config)
     own = server_routes()
     server = Server(directory, failure, [*model_routes(), *own])
     for route in own:
         add_route(app, route, partial(route.handler, server))
+
+
+def add_middleware(app: FastAPI, http_config: HttpConfig) -> None:
+    """Put `Guard` in front of an app's routes and, if origins are allowed, CORS in front of that.
+
+    In that order, a browser's preflight needs no key, and a page can read why it was refused.
+    """
+    app.add_middleware(Guard, http_config, _errors_at)
+    if http_config.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=http_config.allowed_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=("retry-after",),
+        )
 
 
 def add_route(
@@ -77,16 +98,23 @@ def add_route(
 
 
 def new_app() -> FastAPI:
-    """Return an app with no routes, which sends errors in OpenAI's shape."""
+    """Return an app with no routes, which sends errors in the form of each path's protocol."""
     app = FastAPI(openapi_url=None)
 
     @app.exception_handler(RequestError)
-    async def refuse(_: Request, error: RequestError) -> Response:
-        return error_response(error)
+    async def refuse(http: Request, error: RequestError) -> Response:
+        return _errors_at(route_path(http.scope)).response(error)
 
     @app.exception_handler(HTTPException)
     async def no_route(http: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {http.method} {quoted(http.url.path)}"
-        return error_response(RequestError("unknown_route", None, message), error.status_code)
+        refusal = RequestError("unknown_route", None, message)
+        return _errors_at(route_path(http.scope)).response(refusal, error.status_code)
 
     return app
+
+
+def _errors_at(path: str) -> ErrorFormat:
+    """Return the form of errors for a route's path, or for any path under it."""
+    found = (route.errors for route in model_routes() if f"{path}/".startswith(f"{route.path}/"))
+    return next(found, OPENAI_ERRORS)

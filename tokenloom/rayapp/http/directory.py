@@ -1,11 +1,13 @@
 """The models behind one URL or handle, and which of them a request is for."""
 
 import asyncio
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from tokenloom.engine.errors import RequestError, quoted
 from tokenloom.engine.frontend.controls import CONTROL_CALLS, Reach
+from tokenloom.engine.frontend.input_processor import InputProcessor
+from tokenloom.engine.text.tokenizer import Tokenizer
 
 
 class ServedModel(Protocol):
@@ -14,8 +16,25 @@ class ServedModel(Protocol):
     @property
     def model_name(self) -> str: ...
 
+    @property
+    def aliases(self) -> Sequence[str]:
+        """The model's other served names."""
+
+    @property
+    def max_model_len(self) -> int | None:
+        """The context length, or None while only a replica that has yet to start could tell."""
+
     async def control(self, name: str, /, **arguments: Any) -> Any:
         """Make a control call, and return its answer."""
+
+
+class FrontEnd(Protocol):
+    """What a protocol needs of a model in order to read a body and write its response."""
+
+    model_name: str
+    aliases: Sequence[str]
+    tokenizer: Tokenizer
+    input_processor: InputProcessor
 
 
 Model = TypeVar("Model", bound=ServedModel, covariant=True)
@@ -26,28 +45,30 @@ class Directory(Generic[Model]):
 
     def __init__(self, models: Sequence[Model]) -> None:
         self.models = {model.model_name: model for model in models}
+        self.by_any_name = {
+            name: model for model in models for name in (model.model_name, *model.aliases)
+        }
 
     def find(self, name: object) -> Model:
         """Return the model of that name. None stands for the server's only model."""
-        names = ", ".join(map(repr, self.models))
         if name is None and len(self.models) > 1:
+            names = ", ".join(map(repr, self.models))
             raise RequestError("invalid_value", "model", f"model is required: one of {names}")
         if name is None:
             return next(iter(self.models.values()))
-        if not isinstance(name, str) or name not in self.models:
-            message = f"the model {quoted(name)} is not served here, only {names}"
-            raise RequestError("model_not_found", "model", message)
-        return self.models[name]
+        if not isinstance(name, str) or name not in self.by_any_name:
+            raise _not_served(name, self.by_any_name)
+        return self.by_any_name[name]
 
     async def adapters(self) -> list[tuple[str, Model]]:
         """Return the name of every LoRA adapter, each with its base model."""
         names = await asyncio.gather(*(one.control("list_loras") for one in self.models.values()))
         pairs = zip(names, self.models.values(), strict=True)
-        return [(name, one) for own, one in pairs for name in own if name not in self.models]
+        return [(name, one) for own, one in pairs for name in own if name not in self.by_any_name]
 
     async def route(self, name: object) -> tuple[Model, str | None]:
         """Return the model that a request's `model` names, and the adapter if it names one."""
-        if isinstance(name, str) and name not in self.models:
+        if isinstance(name, str) and name not in self.by_any_name:
             owners = [one for adapter, one in await self.adapters() if adapter == name]
             if len(owners) > 1:
                 message = f"several models have an adapter {quoted(name)}: give model and lora"
@@ -97,12 +118,20 @@ class Directory(Generic[Model]):
         return dict(zip(self.models, answers, strict=True))
 
 
-def check_model(body: dict[str, Any], model_name: str, adapters: Container[str] = ()) -> None:
+def check_model(body: dict[str, Any], engine: FrontEnd) -> None:
     """Remove `model` from a body, and check it. If it names an adapter, set `lora` instead."""
-    model = body.pop("model", model_name)
-    if model in adapters:
-        if body.setdefault("lora", model) != model:
-            raise RequestError("conflict", "lora", "model and lora name different adapters")
-    elif not isinstance(model, str) or model != model_name:
-        message = f"the model {quoted(model)} is not served here, only {model_name!r}"
-        raise RequestError("model_not_found", "model", message)
+    model, names = body.pop("model", engine.model_name), (engine.model_name, *engine.aliases)
+    if isinstance(model, str) and model in names:
+        return
+    if model not in engine.input_processor.adapters:
+        raise _not_served(model, names)
+    if body.setdefault("lora", model) != model:
+        raise RequestError("conflict", "lora", "model and lora name different adapters")
+
+
+def _not_served(name: object, served: Iterable[str]) -> RequestError:
+    message = (
+        f"the model {quoted(name)} is not served here, only {', '.join(map(repr, served))}; ask "
+        "for one of those, or add the name to served_model_name"
+    )
+    return RequestError("model_not_found", "model", message)

@@ -2,15 +2,18 @@
 
 import asyncio
 import hmac
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.rayapp.config import ADMIN_KEY_VARIABLE, NO_API_KEY, HttpConfig, key_digest
-from tokenloom.rayapp.http.streaming import error_response, write
+from tokenloom.rayapp.http.errors import ErrorFormat
+from tokenloom.rayapp.http.streaming import write
 
 _SWEEPS = 4  # how often in each `reader_timeout` the open requests are checked
 _LINGER_SECONDS = 5
@@ -37,8 +40,11 @@ class _OpenRequest:
 class Guard:
     """Checks keys and body sizes, bounds open requests, and drops clients that have stalled."""
 
-    def __init__(self, app: ASGIApp, http_config: HttpConfig) -> None:
-        self._app, self._http_config = app, http_config
+    def __init__(
+        self, app: ASGIApp, http_config: HttpConfig, errors_at: Callable[[str], ErrorFormat]
+    ) -> None:
+        """`errors_at` gives the form of errors for a path."""
+        self._app, self._http_config, self._errors_at = app, http_config, errors_at
         self._open: set[_OpenRequest] = set()
         self._sweeps, self._sweeping = 0, False
 
@@ -46,11 +52,9 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         try:
-            self._admit(
-                scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
-            )
+            self._admit(path := route_path(scope), Headers(scope=scope))
         except RequestError as error:
-            return await self._refuse(error, receive, send)
+            return await self._refuse(self._errors_at(path).response(error), receive, send)
         request, size = _OpenRequest(asyncio.timeout(None)), 0
 
         async def watched_receive() -> Message:
@@ -89,13 +93,13 @@ class Guard:
             message = f"{limit} requests are open, which is max_open_requests; try again later"
             raise RequestError("overloaded", None, message)
 
-    async def _refuse(self, error: RequestError, receive: Receive, send: Send) -> None:
+    async def _refuse(self, reply: Response, receive: Receive, send: Send) -> None:
         """Send an error at once, and then discard some more of the body.
 
         Many clients read nothing until they have sent everything, and would otherwise see only a
         broken connection.
         """
-        reply, left = error_response(error), 2 * self._http_config.max_body_bytes
+        left = 2 * self._http_config.max_body_bytes
         status, headers = reply.status_code, reply.raw_headers
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await write(send, bytes(reply.body))
@@ -127,6 +131,12 @@ class Guard:
         self._sweep_later()
 
 
+def route_path(scope: Scope) -> str:
+    """Return a request's path without Serve's route prefix."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
 def required_key(path: str) -> str | None:
     """Return the name of the setting whose key guards a path, or None if the path is open."""
     if path == "/health":
@@ -151,9 +161,9 @@ def _check_access(config: HttpConfig, headers: Headers, admin: bool) -> None:
         needs, digests = "this server needs its API key", [config.api_key, config.admin_key or b""]
     else:
         return
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    given = key_digest(key.strip())
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
     # `sum` makes every comparison, so the time taken says nothing about the right keys.
-    matches = sum(hmac.compare_digest(given, digest) for digest in digests)
-    if not (matches and scheme.lower() == "bearer"):
-        raise RequestError("unauthorized", None, f"{needs}, as Authorization: Bearer KEY")
+    if not sum(hmac.compare_digest(key_digest(key), one) for key in keys for one in digests):
+        message = f"{needs}, as Authorization: Bearer KEY or as X-Api-Key: KEY"
+        raise RequestError("unauthorized", None, message)

@@ -18,6 +18,7 @@ from tokenloom.engine.results import Result, plain
 from tokenloom.engine.validation import boolean, checked_object
 from tokenloom.rayapp.http.bodies import json_fields, msgpack_fields, required, run_parser
 from tokenloom.rayapp.http.directory import check_model
+from tokenloom.rayapp.http.errors import OPENAI_ERRORS
 from tokenloom.rayapp.http.routing import Body, ModelChoice, ModelRoutes, Shape
 from tokenloom.rayapp.http.serialization import (
     EVENTS,
@@ -35,7 +36,6 @@ from tokenloom.rayapp.http.serialization import (
 from tokenloom.rayapp.http.streaming import (
     DONE,
     LargeResponse,
-    error_response,
     json_response,
     open_stream,
     write,
@@ -75,7 +75,7 @@ class NativeResponse(Response):
         super().__init__()
         sent_msgpack = is_msgpack(headers.get("content-type", ""))
         body = (msgpack_fields if sent_msgpack else json_fields)(raw)
-        check_model(body, engine.model_name, engine.input_processor.adapters)
+        check_model(body, engine)
         self._engine = engine
         self._msgpack = wants_msgpack(headers.get("accept", ""), sent_msgpack)
         self._stream = boolean("stream", body.pop("stream", False))
@@ -99,7 +99,7 @@ class NativeResponse(Response):
             media_type = MSGPACK if self._msgpack else JSON
             response = LargeResponse(await self._encoded(result), media_type)
         except RequestError as error:
-            response = error_response(error)
+            response = OPENAI_ERRORS.response(error)
         await response(scope, receive, send)
 
     async def _encoded(self, result: Result) -> bytes:
@@ -207,6 +207,6 @@ async def _tokenizer_body(engine: AsyncLLM, http: HttpRequest, kind: type[Body])
     """Read a JSON body, check its `model`, and refuse fields that `kind` does not declare."""
     raw = await http.body()
     body = await run_parser(lambda: json_fields(raw), len(raw))
-    check_model(body, engine.model_name, engine.input_processor.adapters)
+    check_model(body, engine)
     body.pop("lora", None)  # An adapter uses its model's tokenizer.
     return checked_object("body", body, kind.field_names())

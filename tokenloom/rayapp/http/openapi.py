@@ -18,7 +18,7 @@ from tokenloom.engine.validation import json_schema
 from tokenloom.rayapp.http.middleware import required_key
 from tokenloom.rayapp.http.routing import Body, Route, Server, ServerRoutes, Shape
 from tokenloom.rayapp.http.serialization import DTYPES, EVENTS, JSON, Json
-from tokenloom.rayapp.http.streaming import Error, json_response
+from tokenloom.rayapp.http.streaming import json_response
 
 _REF = "#/components/schemas/{name}"
 routes = ServerRoutes()
@@ -109,7 +109,8 @@ def openapi_document(routes: Sequence[Route[Any]]) -> Json:
     routes = [route for route in routes if route.documented]
     bodies = [*dict.fromkeys(route.body for route in routes if route.body)]
     responses = [kind for route in routes for kind in route.responses.values()]
-    kinds = [Error, _ARRAY, *_NESTED_FIELDS.values(), *bodies, *responses]
+    errors = dict.fromkeys(route.errors.shape for route in routes)
+    kinds = [*errors, _ARRAY, *_NESTED_FIELDS.values(), *bodies, *responses]
     schemas, components = msgspec.json.schema_components(
         kinds, schema_hook=json_schema, ref_template=_REF
     )
@@ -170,7 +171,7 @@ def _operation(route: Route[Any], schema_of: dict[Any, Json], definitions: dict[
             "200": {"description": f"The response.{streams}", "content": content},
             "default": {
                 "description": "An error.",
-                "content": {JSON: {"schema": schema_of[Error]}},
+                "content": {JSON: {"schema": schema_of[route.errors.shape]}},
             },
         },
     }

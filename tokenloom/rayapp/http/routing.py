@@ -23,8 +23,10 @@ from starlette.responses import Response
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frontend.async_llm import AsyncLLM
+from tokenloom.engine.request import Request
 from tokenloom.engine.validation import json_schema
 from tokenloom.rayapp.http.directory import Directory, ServedModel
+from tokenloom.rayapp.http.errors import OPENAI_ERRORS, ErrorFormat
 from tokenloom.rayapp.http.serialization import JSON, Json
 
 Context = TypeVar("Context")
@@ -74,6 +76,9 @@ class Route(Generic[Context]):
     example: Json | None = None
     summary: str | None = None  # in place of the handler's docstring
     documented: bool = True
+    errors: ErrorFormat = OPENAI_ERRORS
+    # A gateway routes by the prompt. It calls this if the body has it in fields of its own.
+    translate: Callable[[Json], Request] | None = None
 
 
 class Routes(list[Route[Context]]):

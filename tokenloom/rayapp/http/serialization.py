@@ -82,9 +82,13 @@ def to_msgpack(body: Any) -> bytes:
     return packed
 
 
-def event(body: Json) -> bytes:
-    """Encode one server-sent event."""
-    return f"data: {to_json(body)}\n\n".encode()
+def event(body: Json, named: bool = False) -> bytes:
+    """Encode one server-sent event. If it is `named`, its name is the body's `type`."""
+    return f"{_event_start(body) if named else 'data: '}{to_json(body)}\n\n".encode()
+
+
+def _event_start(body: Json) -> str:
+    return f"event: {body['type']}\ndata: "
 
 
 def _array_map(array: NDArray[Any]) -> Json:
@@ -125,11 +129,13 @@ def json_in_slices(value: Any) -> bytes:
     return _join_yielding_gil(_json_parts(value))
 
 
-def events_in_slices(bodies: list[Any]) -> bytes:
+def events_in_slices(bodies: list[Any], named: bool = False) -> bytes:
     """Encode server-sent events without holding the GIL for long."""
-    return _join_yielding_gil(
-        part for body in bodies for part in (b"data: ", json_in_slices(body), b"\n\n")
-    )
+
+    def parts(body: Any) -> tuple[bytes, ...]:
+        return _event_start(body).encode() if named else b"data: ", json_in_slices(body), b"\n\n"
+
+    return _join_yielding_gil(part for body in bodies for part in parts(body))
 
 
 def msgpack_in_slices(value: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""Writes responses, event streams and errors to a connection. Every protocol uses these."""
+"""Writes responses and event streams to a connection. Every protocol uses these."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,42 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.results import Result
-from tokenloom.rayapp.http.routing import Shape
-from tokenloom.rayapp.http.serialization import EVENTS, JSON, Json, event, to_json
+from tokenloom.rayapp.http.serialization import EVENTS, JSON, to_json
 
 DONE = b"data: [DONE]\n\n"
 _WRITE_BYTES = 1 << 20  # The server and its proxy copy each message on the event loop.
-_STATUS = {
-    "unauthorized": 401,
-    "forbidden": 403,
-    "model_not_found": 404,
-    "duplicate_request_id": 409,
-    "body_too_large": 413,
-    "unsupported_media_type": 415,
-    "non_finite_logits": 500,
-    "callback_failed": 500,
-    "worker_crashed": 500,
-    "overloaded": 429,
-    "timeout": 408,
-    "cancelled": 503,
-    "engine_stopped": 503,
-}
-_HEADERS = {"overloaded": {"retry-after": "1"}, "unauthorized": {"www-authenticate": "Bearer"}}
-
-
-class ErrorDetails(Shape):
-    """What went wrong. `param` names the field at fault, and docs/requests.md lists the codes."""
-
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class Error(Shape):
-    """An error, in OpenAI's shape."""
-
-    error: ErrorDetails
 
 
 class LargeResponse(Response):
@@ -60,17 +28,6 @@ class LargeResponse(Response):
 
 def json_response(body: Any, status: int = 200) -> Response:
     return Response(to_json(body), status, media_type=JSON)
-
-
-def error_response(error: RequestError, status: int | None = None) -> Response:
-    """Return the response for an error. By default its code decides the status."""
-    status = status or _STATUS.get(error.code, 400)
-    return Response(to_json(_error_body(error, status)), status, _HEADERS.get(error.code), JSON)
-
-
-def error_event(error: RequestError) -> bytes:
-    """Encode an error as the last event of a stream."""
-    return event(_error_body(error, _STATUS.get(error.code, 400)))
 
 
 async def open_stream(send: Send, media_type: str = EVENTS) -> None:
@@ -89,13 +46,13 @@ async def write(send: Send, body: bytes, more: bool = True) -> None:
     await send({"type": "http.response.body", "body": body[at:], "more_body": more})
 
 
-async def whole_results(results: AsyncIterator[tuple[int, Result]]) -> dict[int, Result]:
-    """Collect several requests' results by position, and raise the first failure."""
+async def whole_results(results: AsyncIterator[tuple[int, Result]]) -> list[Result]:
+    """Collect several requests' results in order, and raise the first failure."""
     whole = {}
     async for position, result in results:
         raise_failure(result)
         whole[position] = result
-    return whole
+    return [whole[position] for position in sorted(whole)]
 
 
 def failure_of(result: Result) -> RequestError | None:
@@ -112,10 +69,3 @@ def raise_failure(result: Result) -> None:
     if failure := failure_of(result):
         # Raise a copy. The error itself would form a cycle with its traceback and the result.
         raise RequestError(*failure.args)
-
-
-def _error_body(error: RequestError, status: int) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}
-    }

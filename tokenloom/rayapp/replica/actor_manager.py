@@ -66,10 +66,10 @@ class ActorManager:
             self._checkpoint, self._weights = checkpoint, WeightRecords(model, draft)
             path = f"{folder}/scheduler"
             await self._scheduler.start.remote(info, config, workers, path)
-            name = config.served_model_name or config.model
+            name, *aliases = config.served_names
             input_processor = InputProcessor(checkpoint, tokenizer, info)
             self._delivery = PayloadDelivery(self.workers)
-            engine = AsyncLLM(name, tokenizer, input_processor, self._delivery)
+            engine = AsyncLLM(name, tokenizer, input_processor, self._delivery, aliases)
             await asyncio.get_running_loop().create_unix_connection(lambda: engine.transport, path)
         timeout = 60 + 3 * (time.monotonic() - began)  # for new workers to start
         monitors = self._replace_lost_workers(engine, timeout), self._watch_scheduler(engine)

@@ -56,7 +56,8 @@ class Replica:
         prefill: DeploymentHandle[Any] | None,
     ) -> None:
         """A replica without `http_config` is behind a gateway, which takes Serve's HTTP."""
-        self.model_name, self._config = config.name, config
+        self.model_name, *self.aliases = config.config.served_names
+        self._config, self.max_model_len = config, config.config.max_model_len
         self._state, self._ready, self._used = ServeState(), False, False
         self._importer: Importer | None = None
         self._outage: Outage | None = None
@@ -192,7 +193,7 @@ class Replica:
         updated = await has_updated_weights(registry)
         first: ModelRecord | None = await registry.get(_RECORD)
         self._engine = engine = await self._actors.start(first, updated)
-        self._user_config = UserConfig(engine)
+        self.max_model_len, self._user_config = engine.max_model_len, UserConfig(engine)
         self._server = InternalServer(self._answer, build_model_app(engine), self._accepting)
         self._drain = Drain(engine, self._state, self._busy)
         if first is None and not await registry.put_if_absent(_RECORD, self._actors.record):
@@ -214,7 +215,9 @@ class Replica:
         """Open the internal server, and list this replica in the registry."""
         id_ = serve.get_replica_context().replica_tag
         url = self._server.open(ray.util.get_node_ip_address())
-        self._info = ReplicaInfo(id_, url, self._server.secret, self._actor_name, self._version)
+        self._info = ReplicaInfo(
+            id_, url, self._server.secret, self._actor_name, self._version, self.max_model_len
+        )
         self._replica_set = ReplicaSet.of(
             self._app_name, self._config, elastic, (id_, self._answer)
         )

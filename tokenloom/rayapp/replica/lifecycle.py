@@ -17,8 +17,7 @@ from tokenloom.engine.validation import checked_object
 from tokenloom.rayapp.cluster.ray_internals import ServeState
 from tokenloom.rayapp.cluster.replica_set import ReplicaSet
 from tokenloom.rayapp.config import HttpConfig
-from tokenloom.rayapp.http.app import new_app
-from tokenloom.rayapp.http.middleware import Guard
+from tokenloom.rayapp.http.app import add_middleware, new_app
 
 logger = logging.getLogger("ray.serve")
 MARGIN_SECONDS = 5.0  # Requests end this long before Serve kills a replica, so errors get out.
@@ -121,7 +120,7 @@ class Outage:
     def http_app(self, http_config: HttpConfig) -> FastAPI:
         """Return an app that answers every route with the error."""
         app = new_app()
-        app.add_middleware(Guard, http_config)
+        add_middleware(app, http_config)
 
         async def refuse(_: Request) -> Response:
             raise self.error

@@ -1,59 +1,33 @@
-"""`/v1/completions` and `/v1/chat/completions`: runs a request and streams its response.
+"""`/v1/completions` and `/v1/chat/completions`.
 
-`requests.py` turns the body into the engine's `Request`, and `responses.py` turns its results into
-OpenAI's objects.
+`requests.py` turns the body into the engine's `Request`, and `completion_writers.py` turns its
+results into OpenAI's objects.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
-from typing import Any
+from collections.abc import AsyncIterator
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError
-from tokenloom.engine.frontend.async_llm import AsyncLLM, RefusalOfOne
-from tokenloom.engine.results import Aux, Result, State
-from tokenloom.rayapp.http.bodies import run_parser
-from tokenloom.rayapp.http.openai.requests import (
-    ChatRequest,
-    CompletionRequest,
-    OpenAIRequest,
-    parse_request,
-)
-from tokenloom.rayapp.http.openai.response_types import ChatChunk, ChatCompletion, Completion
-from tokenloom.rayapp.http.openai.responses import (
+from tokenloom.engine.frontend.async_llm import AsyncLLM
+from tokenloom.engine.results import Aux, Result
+from tokenloom.rayapp.http.directory import FrontEnd, check_model
+from tokenloom.rayapp.http.errors import OPENAI_ERRORS
+from tokenloom.rayapp.http.generation import GenerationResponse, prepared, response_on_a_thread
+from tokenloom.rayapp.http.openai.completion_types import ChatChunk, ChatCompletion, Completion
+from tokenloom.rayapp.http.openai.completion_writers import (
     ChatWriter,
     CompletionWriter,
     PromptListWriter,
-    ResponseWriter,
 )
+from tokenloom.rayapp.http.openai.requests import ChatRequest, CompletionRequest, parse_request
 from tokenloom.rayapp.http.routing import ModelRoutes
-from tokenloom.rayapp.http.serialization import (
-    EVENTS,
-    JSON,
-    Json,
-    event,
-    events_in_slices,
-    json_in_slices,
-)
-from tokenloom.rayapp.http.streaming import (
-    DONE,
-    LargeResponse,
-    error_event,
-    error_response,
-    failure_of,
-    json_response,
-    open_stream,
-    raise_failure,
-    whole_results,
-    write,
-)
+from tokenloom.rayapp.http.serialization import EVENTS, JSON, Json, event, events_in_slices
+from tokenloom.rayapp.http.streaming import DONE, failure_of, open_stream, whole_results, write
 
-# A result with more tokens is encoded on a thread.
-_INLINE_TOKENS, _INLINE_TOKENS_WITH_LOGPROBS = 8192, 64
 routes = ModelRoutes()
 
 
@@ -65,10 +39,10 @@ routes = ModelRoutes()
 )
 async def create_completion(engine: AsyncLLM, http: HttpRequest) -> Response:
     """Complete one prompt or several."""
-    call = await _parse(engine, http, await http.body(), chat=False)
-    if call.prompts:
-        return PromptListResponse(engine, call)
-    return GenerationResponse(engine, call, CompletionWriter(call, engine))
+    writer = await prepared(prepare_completion, engine, http)
+    if isinstance(writer, PromptListWriter):
+        return PromptListResponse(engine, writer)
+    return GenerationResponse(engine, writer)
 
 
 @routes.post(
@@ -82,119 +56,61 @@ async def create_completion(engine: AsyncLLM, http: HttpRequest) -> Response:
 )
 async def create_chat_completion(engine: AsyncLLM, http: HttpRequest) -> Response:
     """Answer a chat."""
-    call = await _parse(engine, http, await http.body(), chat=True)
-    return GenerationResponse(engine, call, ChatWriter(call, engine))
+    return GenerationResponse(engine, await prepared(prepare_chat, engine, http))
 
 
-def _parse(engine: AsyncLLM, http: HttpRequest, raw: bytes, chat: bool) -> Awaitable[OpenAIRequest]:
-    client_id, adapters = http.headers.get("x-request-id") or None, engine.input_processor.adapters
-    parse = partial(parse_request, raw, chat, engine.model_name, client_id, adapters)
-    return run_parser(parse, len(raw))
+def prepare_completion(
+    engine: FrontEnd, body: Json, client_id: str | None
+) -> CompletionWriter | PromptListWriter:
+    check_model(body, engine)
+    call = parse_request(body, chat=False, client_id=client_id)
+    return PromptListWriter(call, engine) if call.prompts else CompletionWriter(call, engine)
 
 
-class GenerationResponse(Response):
-    """Runs a request for as long as its connection lasts. No header is sent until it is valid."""
-
-    def __init__(self, engine: AsyncLLM, call: OpenAIRequest, writer: ResponseWriter) -> None:
-        super().__init__()
-        self._engine, self._call, self._writer = engine, call, writer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def send_text(text: str) -> Awaitable[None]:
-            return write(send, self._writer.text_event(text))
-
-        call = self._call
-        # The quick path: between its first and last chunk, a plain text stream builds no `Result`.
-        on_text = send_text if call.streams_only_text else None
-        try:
-            async with self._engine.run(
-                call.request, call.stream, call.check_size, on_text
-            ) as results:
-                if call.stream:
-                    await self._stream(results, send)
-                    return
-                result = await anext(results)
-            raise_failure(result)
-            if _is_long(call, result):
-                response: Response = await _response_on_a_thread(self._writer.whole, result)
-            else:
-                response = json_response(self._writer.whole(result))
-        except RequestError as error:
-            response = error_response(call.translate_error(error))
-        await response(scope, receive, send)
-
-    async def _stream(self, deltas: AsyncIterator[Result], send: Send) -> None:
-        await open_stream(send)
-        call, writer = self._call, self._writer
-        async for delta in deltas:
-            if failure := failure_of(delta):
-                return await write(send, error_event(call.translate_error(failure)), more=False)
-            if _is_long(call, delta):
-                body = await _events_on_a_thread(writer.chunks, delta)
-            else:
-                body = b"".join(map(event, writer.chunks(delta)))
-            if not (more := delta.state is State.RUNNING):
-                body += (event(writer.usage_chunk(delta.aux)) if call.include_usage else b"") + DONE
-            await write(send, body, more)
+def prepare_chat(engine: FrontEnd, body: Json, client_id: str | None) -> ChatWriter:
+    check_model(body, engine)
+    return ChatWriter(parse_request(body, chat=True, client_id=client_id), engine)
 
 
 class PromptListResponse(Response):
     """Runs a completion of several prompts. All start or none does, and one failure ends all."""
 
-    def __init__(self, engine: AsyncLLM, call: OpenAIRequest) -> None:
+    def __init__(self, engine: AsyncLLM, writer: PromptListWriter) -> None:
         super().__init__()
-        self._engine, self._call, self._writer = engine, call, PromptListWriter(call, engine)
+        self._engine, self._writer = engine, writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = self._call
+        writer, stream = self._writer, self._writer.call.stream
         try:
             async with self._engine.run_all(
-                call.requests(), call.stream, call.check_size
+                writer.requests(), stream, writer.check_size
             ) as results:
-                if call.stream:
+                if stream:
                     await self._stream(results, send)
                     return
                 whole = await whole_results(results)
-            response = await _response_on_a_thread(self._writer.whole, whole)
+            response = await response_on_a_thread(lambda: writer.response_body(whole))
         except RequestError as error:
-            if isinstance(error, RefusalOfOne):
-                error = RequestError(error.code, error.field, f"prompt[{error.position}]: {error}")
-            response = error_response(call.translate_error(error))
+            response = OPENAI_ERRORS.response(writer.translate_error(error))
         await response(scope, receive, send)
 
     async def _stream(self, deltas: AsyncIterator[tuple[int, Result]], send: Send) -> None:
         await open_stream(send)
-        counts: dict[int, Aux] = {}
+        writer, counts = self._writer, dict[int, Aux]()
         async for position, delta in deltas:
             if failure := failure_of(delta):
-                ending = error_event(self._call.translate_error(failure))
+                ending = OPENAI_ERRORS.event(writer.translate_error(failure))
                 break
             counts[position] = delta.aux
-            if _is_long(self._call, delta):
-                body = await _events_on_a_thread(self._writer.chunks, position, delta)
+            if writer.is_long(delta):
+                body = await asyncio.to_thread(self._chunks_in_slices, position, delta)
             else:
-                body = b"".join(map(event, self._writer.chunks(position, delta)))
+                body = b"".join(map(event, writer.chunks(position, delta)))
             await write(send, body)
         else:
-            usage = self._writer.usage_chunk(counts.values())
-            ending = (event(usage) if self._call.include_usage else b"") + DONE
+            usage = writer.usage_chunk(counts.values())
+            ending = (event(usage) if writer.call.include_usage else b"") + DONE
         await write(send, ending, more=False)
 
-
-def _is_long(call: OpenAIRequest, delta: Result) -> bool:
-    """Return whether encoding the result would hold up the event loop."""
-    tokens = sum(len(output.token_ids) for output in delta.outputs)
-    if call.return_token_ids:  # Each choice's chunk may repeat the prompt's ids.
-        tokens += len(delta.prompt_token_ids) * len(delta.outputs)
-    # Each choice's first chunk has the prompt's logprobs, and a sample may begin after the others.
-    if call.request.prompt_logprobs is not None and (delta.prompt_logprobs or call.request.n > 1):
-        tokens += delta.aux.input_tokens
-    return tokens > (_INLINE_TOKENS_WITH_LOGPROBS if call.has_logprobs else _INLINE_TOKENS)
-
-
-async def _response_on_a_thread(body: Callable[..., Json], *arguments: Any) -> Response:
-    return LargeResponse(await asyncio.to_thread(lambda: json_in_slices(body(*arguments))), JSON)
-
-
-async def _events_on_a_thread(chunks: Callable[..., list[Json]], *arguments: Any) -> bytes:
-    return await asyncio.to_thread(lambda: events_in_slices(chunks(*arguments)))
+    def _chunks_in_slices(self, position: int, delta: Result) -> bytes:
+        return events_in_slices(self._writer.chunks(position, delta))

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
@@ -18,15 +18,12 @@ from tokenloom.engine.request import Request, Trait, fields_with
 from tokenloom.engine.results import Result
 from tokenloom.engine.validation import boolean, checked_object, integer
 from tokenloom.rayapp.http.bodies import json_fields, required, run_parser
-from tokenloom.rayapp.http.directory import check_model
-from tokenloom.rayapp.http.openai.requests import (
-    check_no_request_id,
-    check_repeated,
-    response_model,
-)
+from tokenloom.rayapp.http.directory import FrontEnd, check_model
+from tokenloom.rayapp.http.generation import prompt_tokens, response_model, response_on_a_thread
+from tokenloom.rayapp.http.openai.requests import check_no_request_id, check_repeated
 from tokenloom.rayapp.http.routing import ModelChoice, ModelRoutes, Shape, described_as
-from tokenloom.rayapp.http.serialization import JSON, MAX_JSON_ARRAY_BYTES, Json, json_in_slices
-from tokenloom.rayapp.http.streaming import LargeResponse, whole_results
+from tokenloom.rayapp.http.serialization import MAX_JSON_ARRAY_BYTES, Json
+from tokenloom.rayapp.http.streaming import whole_results
 
 MAX_INPUTS = 2048  # the same as OpenAI's limit
 Encoding = Literal["float", "base64"]
@@ -68,14 +65,41 @@ class Embeddings(Shape):
     usage: EmbeddingUsage
 
 
-@dataclass(frozen=True)
-class _EmbeddingCall:
-    """A parsed body: the engine's requests, and how to format their vectors."""
+class EmbeddingWriter:
+    """Holds a body's requests, and writes their vectors in the form that it asked for."""
 
-    requests: list[Request]
-    dimensions: int
-    normalize: bool
-    as_base64: bool
+    def __init__(
+        self, requests: list[Request], model: str, dimensions: int, normalize: bool, encoding: str
+    ) -> None:
+        self._requests, self._model = requests, model
+        self._dimensions, self._normalize, self._encoding = dimensions, normalize, encoding
+
+    def requests(self) -> list[Request]:
+        return self._requests
+
+    def response_body(self, results: Sequence[Result]) -> Json:
+        data = [
+            {"object": "embedding", "index": at, "embedding": self._vector(result)}
+            for at, result in enumerate(results)
+        ]
+        tokens = sum(prompt_tokens(result.aux) for result in results)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": data, "model": self._model, "usage": usage}
+
+    def translate_error(self, error: RequestError) -> RequestError:
+        field, message = error.field, error.message
+        if isinstance(error, RefusalOfOne):
+            message = f"input[{error.position}]: {message.removeprefix('prompt ')}"
+        field = "input" if field in ("prompt", "messages") else field
+        return RequestError(error.code, field, message)
+
+    def _vector(self, result: Result) -> np.ndarray | str:
+        assert result.embedding is not None
+        vector = result.embedding[: self._dimensions].astype(np.float64)
+        if self._normalize:
+            vector /= np.linalg.norm(vector) or 1
+        floats = vector.astype("<f4")
+        return base64.b64encode(floats.tobytes()).decode() if self._encoding == "base64" else floats
 
 
 @routes.post("/v1/embeddings", EmbeddingRequest, Embeddings, example={"input": ["Moth", "Lamp"]})
@@ -83,24 +107,19 @@ async def create_embeddings(engine: AsyncLLM, http: HttpRequest) -> Response:
     """Embed one input or several."""
     raw, client_id = await http.body(), http.headers.get("x-request-id") or None
     body = await run_parser(lambda: json_fields(raw), len(raw))
-    call = await asyncio.to_thread(_parse, engine, body, client_id)
+    writer = await asyncio.to_thread(prepare_embeddings, engine, body, client_id)
     try:
-        async with engine.run_all(call.requests, streamed=False) as results:
+        async with engine.run_all(writer.requests(), streamed=False) as results:
             whole = await whole_results(results)
     except RequestError as error:
-        field, message = error.field, error.message
-        field = "input" if field in ("prompt", "messages") else field
-        if isinstance(error, RefusalOfOne):
-            message = f"input[{error.position}]: {message.removeprefix('prompt ')}"
-        raise RequestError(error.code, field, message) from None
-    model = response_model(call.requests[0], engine.model_name)
-    return LargeResponse(await asyncio.to_thread(_encode_response, call, whole, model), JSON)
+        raise writer.translate_error(error) from None
+    return await response_on_a_thread(lambda: writer.response_body(whole))
 
 
-def _parse(engine: AsyncLLM, body: Json, client_id: str | None) -> _EmbeddingCall:
+def prepare_embeddings(engine: FrontEnd, body: Json, client_id: str | None) -> EmbeddingWriter:
     """Validate a body, and apply the checkpoint's sentence-transformers settings to it."""
     width = engine.input_processor.info.hidden_size
-    check_model(body, engine.model_name, engine.input_processor.adapters)
+    check_model(body, engine)
     body = checked_object("body", body, EmbeddingRequest.field_names())
     if (encoding := body.get("encoding_format", "float")) not in get_args(Encoding):
         raise invalid("encoding_format", encoding, "'float' or 'base64'")
@@ -134,10 +153,11 @@ def _parse(engine: AsyncLLM, body: Json, client_id: str | None) -> _EmbeddingCal
         check_repeated(given, len(requests), "inputs")
     if max_length and fields.get("truncate_prompt_tokens", max_length + 1) > max_length:
         _check_lengths(engine, requests, max_length)
-    return _EmbeddingCall(requests, dimensions, normalize, encoding == "base64")
+    model = response_model(requests[0], engine.model_name)
+    return EmbeddingWriter(requests, model, dimensions, normalize, encoding)
 
 
-def _check_lengths(engine: AsyncLLM, requests: list[Request], max_length: int) -> None:
+def _check_lengths(engine: FrontEnd, requests: list[Request], max_length: int) -> None:
     """Refuse an input past the checkpoint's limit, whose end sentence-transformers would drop."""
     for position, request in enumerate(requests):
         is_ids = isinstance(request.prompt, list)
@@ -170,22 +190,3 @@ def _inputs(given: Any, limit: int) -> list[Any]:
             message = invalid(name, one, "text or token ids, and not empty").message
             raise RequestError("invalid_value", "input", message)
     return inputs
-
-
-def _encode_response(call: _EmbeddingCall, results: dict[int, Result], model_name: str) -> bytes:
-    data = [
-        {"object": "embedding", "index": at, "embedding": _vector(call, results[at])}
-        for at in sorted(results)
-    ]
-    tokens = sum(result.aux.input_tokens + result.aux.prefix_tokens for result in results.values())
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return json_in_slices({"object": "list", "data": data, "model": model_name, "usage": usage})
-
-
-def _vector(call: _EmbeddingCall, result: Result) -> np.ndarray | str:
-    assert result.embedding is not None
-    vector = result.embedding[: call.dimensions].astype(np.float64)
-    if call.normalize:
-        vector /= np.linalg.norm(vector) or 1
-    floats = vector.astype("<f4")
-    return base64.b64encode(floats.tobytes()).decode() if call.as_base64 else floats

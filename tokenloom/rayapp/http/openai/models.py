@@ -15,12 +15,16 @@ routes = ServerRoutes()
 
 
 class Model(Shape):
-    """A name that a request may give as `model`. An adapter's `parent` is its base model."""
+    """A name that a request may give as `model`. An adapter's `parent` is its base model.
+
+    `max_model_len` is null for a model that has never run, unless its settings give one.
+    """
 
     id: str
     object: Literal["model"]
     created: int
     owned_by: str
+    max_model_len: int | None
     parent: str | UnsetType = UNSET
 
 
@@ -49,7 +53,7 @@ async def get_model(server: Server, http: HttpRequest) -> Response:
 
 async def _entries(server: Server) -> list[Json]:
     shared = {"object": "model", "created": server.started, "owned_by": "tokenloom"}
-    entries = [{"id": name} for name in server.directory.models]
+    names = [({"id": name}, model) for name, model in server.directory.by_any_name.items()]
     adapters = await server.directory.adapters()
-    entries += [{"id": name, "parent": model.model_name} for name, model in adapters]
-    return [entry | shared for entry in entries]
+    names += [({"id": name, "parent": model.model_name}, model) for name, model in adapters]
+    return [name | shared | {"max_model_len": model.max_model_len} for name, model in names]

@@ -13,16 +13,15 @@ from tokenloom.engine.errors import RequestError, invalid, quoted
 from tokenloom.engine.request import (
     MAX_LOGPROBS,
     MAX_SAMPLES,
-    Request,
     Trait,
     as_request,
     fields_with,
 )
 from tokenloom.engine.validation import boolean, checked_object, integer, json_size
-from tokenloom.rayapp.http.bodies import json_fields, required
-from tokenloom.rayapp.http.directory import check_model
+from tokenloom.rayapp.http.bodies import required
+from tokenloom.rayapp.http.generation import ApiRequest
 from tokenloom.rayapp.http.routing import ModelChoice, Shape, described_as
-from tokenloom.rayapp.http.serialization import Json, check_json_size
+from tokenloom.rayapp.http.serialization import Json
 
 MAX_CHOICES = 2048  # for a list of prompts: its length times n
 # Each prompt of a list gets its own copy of the other fields. These bound all the copies together.
@@ -31,7 +30,7 @@ _TENSOR_FIELDS = frozenset(fields_with(Trait.TENSORS))
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _NO_EFFECT = (
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
-    "prompt_cache_retention", "prompt_cache_options",
+    "prompt_cache_retention", "prompt_cache_options", "prediction",
 )  # fmt: skip
 # OpenAI's features that the engine lacks. Each passes only with a value that asks for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -41,9 +40,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "audio": (),
     "moderation": (),
-    "prediction": (),
-    "reasoning_effort": (),
-    "verbosity": (),
     "web_search_options": (),
 }
 # The engine's fields whose results have no place in OpenAI's responses. The same rule holds.
@@ -69,9 +65,13 @@ class ResponseFormat(Shape):
 
 
 class StreamOptions(Struct):
-    """With `include_usage`, a stream ends with a chunk that has the usage."""
+    """With `include_usage`, a stream ends with a chunk that has the usage.
+
+    With `continuous_usage_stats` too, every chunk has the usage so far.
+    """
 
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _SharedFields(_IgnoredFields):  # type: ignore[misc]
@@ -82,6 +82,7 @@ class _SharedFields(_IgnoredFields):  # type: ignore[misc]
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
     best_of: Annotated[int, Meta(description="Must equal n.")] | None = None
 
 
@@ -98,58 +99,38 @@ class ChatRequest(_SharedFields, kw_only=True):  # type: ignore[call-arg]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    include_reasoning: bool | None = None
     echo: Annotated[Any, Meta(extra_json_schema={"enum": [False, None]})] = None
 
 
-@dataclass(frozen=True)
-class OpenAIRequest:
-    """A parsed body: the engine's request, and what the client wants of the response."""
+@dataclass(frozen=True, kw_only=True)
+class OpenAIRequest(ApiRequest):
+    """The parsed body of a completion or a chat."""
 
-    request: Request
-    stream: bool
     include_usage: bool
+    continuous_usage: bool
+    include_reasoning: bool
     return_token_ids: bool
-    prompts: list[Any] | None = None  # Set if there are several. `request` has the first.
-    has_response_format: bool = False
+    tokens_as_ids: bool
+    prompts: list[Any] | None  # Set if there are several. `request` has the first.
 
     @property
     def has_logprobs(self) -> bool:
         return self.request.logprobs is not None or self.request.prompt_logprobs is not None
 
-    @property
-    def streams_only_text(self) -> bool:
-        """Whether every chunk between the first and the last holds nothing but text."""
-        request = self.request
-        more = self.has_logprobs or self.return_token_ids or request.keep_cache or request.tools
-        return self.stream and not more
-
-    def check_size(self, answer_bytes: int) -> None:
-        """Refuse an answer that is too large. A completion has `answer_bytes` for each choice."""
-        check_json_size(answer_bytes * (1 if self.request.messages else int(self.request.n)))
-
-    def requests(self) -> list[Request]:
-        """Return a request for each prompt of a list."""
-        fields = vars(self.request)
-        return [Request(**fields | {"prompt": prompt}) for prompt in self.prompts or ()]
-
     def translate_error(self, error: RequestError) -> RequestError:
-        """Reword an engine error so that it names the field that the client sent."""
         if error.code == "answer_too_large":
             culprit = "prompt_logprobs" if self.request.prompt_logprobs else "logprobs"
             return RequestError(error.code, culprit, error.message)
-        field = error.field or ""
-        if not (self.has_response_format and field.startswith("structured_outputs")):
-            return error
-        message = error.message.replace(field, "response_format")
-        return RequestError(error.code, "response_format", message)
+        return super().translate_error(error)
 
 
-def parse_request(
-    raw: bytes, chat: bool, model_name: str, client_id: str | None, adapters: Container[str] = ()
-) -> OpenAIRequest:
-    """Parse the body of a completion or a chat."""
-    body = json_fields(raw)
-    check_model(body, model_name, adapters)
+def parse_request(body: Json, chat: bool, client_id: str | None) -> OpenAIRequest:
+    """Parse the body of a completion or a chat, without its `model`."""
+
+    def flag(name: str, default: bool = False) -> bool:
+        return boolean(name, body.pop(name, default))
+
     _drop_neutral_fields(body)
     prompts = None
     if chat:
@@ -157,18 +138,21 @@ def parse_request(
     else:
         prompts = _adapt_completion(body)
     formatted = "response_format" in body and _adapt_response_format(body)
-    stream = boolean("stream", body.pop("stream", False))
-    include_usage = _include_usage(body.pop("stream_options", {}))
-    return_token_ids = boolean("return_token_ids", body.pop("return_token_ids", False))
-    request = as_request(body, {"client_id": client_id})
+    include_usage, continuous_usage = _usage_options(body.pop("stream_options", {}))
+    call = OpenAIRequest(
+        stream=flag("stream"),
+        include_usage=include_usage,
+        continuous_usage=include_usage and continuous_usage,
+        include_reasoning=not chat or flag("include_reasoning", True),
+        return_token_ids=flag("return_token_ids"),
+        tokens_as_ids=flag("return_tokens_as_token_ids"),
+        prompts=prompts,
+        names={"structured_outputs": "response_format"} if formatted else {},
+        request=as_request(body, {"client_id": client_id}),
+    )
     if prompts:
-        check_repeated(vars(request), len(prompts), "prompts")
-    return OpenAIRequest(request, stream, include_usage, return_token_ids, prompts, formatted)
-
-
-def response_model(request: Request, model_name: str) -> str:
-    """Return the name that a response gives as `model`: the adapter's, if there is one."""
-    return request.lora if isinstance(request.lora, str) else model_name
+        check_repeated(vars(call.request), len(prompts), "prompts")
+    return call
 
 
 def check_no_request_id(body: Container[str], noun: str) -> None:
@@ -197,6 +181,8 @@ def _drop_neutral_fields(body: dict[str, Any]) -> None:
     """Remove the fields that cannot change the output, and refuse those that we cannot apply."""
     for name in _NO_EFFECT:
         body.pop(name, None)
+    if body.get("stop") in ("", [""]):  # Some clients send an empty text box as it is.
+        del body["stop"]
     for name, neutral in {**_UNSUPPORTED, "best_of": (body.get("n", 1),)}.items():
         if name in body and (value := body.pop(name)) not in neutral:
             raise RequestError("unsupported", name, f"{name} {quoted(value)} is not supported")
@@ -229,25 +215,33 @@ def _adapt_completion(body: dict[str, Any]) -> list[Any] | None:
     return prompts
 
 
+def structured_outputs_for(field: str, kind: Any, details: Json) -> Json | None:
+    """Translate one of OpenAI's output formats. `details` has the keys of a `json_schema`."""
+    if kind not in ("text", "json_object", "json_schema"):
+        raise invalid(f"{field}.type", kind, "'text', 'json_object' or 'json_schema'")
+    if kind == "json_schema" and "schema" in details:
+        return {"json": details["schema"]}
+    return None if kind == "text" else {"json_object": True}
+
+
 def _adapt_response_format(body: dict[str, Any]) -> bool:
     """Rewrite `response_format` as `structured_outputs`. Return False if it asks for text."""
     field = "response_format"
     given = checked_object(field, body.pop(field), ("type", "json_schema"))
-    kind, schema = given.get("type"), None
-    if kind not in ("text", "json_object", "json_schema"):
-        raise invalid(f"{field}.type", kind, "'text', 'json_object' or 'json_schema'")
+    kind, details = given.get("type"), {}
     if kind == "json_schema":
         keys = "name", "description", "schema", "strict"
-        schema = checked_object(f"{field}.{kind}", given.get(kind), keys).get("schema")
-    elif "json_schema" in given:
+        details = checked_object(f"{field}.{kind}", given.get(kind), keys)
+    outputs = structured_outputs_for(field, kind, details)
+    if kind != "json_schema" and "json_schema" in given:
         message = f"{field} has a json_schema, so its type must be 'json_schema', not {kind!r}"
         raise RequestError("conflict", field, message)
-    if kind == "text":
+    if outputs is None:
         return False
     if "structured_outputs" in body:
         message = "response_format and structured_outputs each shape the output: give only one"
         raise RequestError("conflict", field, message)
-    body["structured_outputs"] = {"json_object": True} if schema is None else {"json": schema}
+    body["structured_outputs"] = outputs
     return True
 
 
@@ -272,11 +266,13 @@ def _adapt_chat(body: dict[str, Any]) -> None:
         raise RequestError("conflict", "top_logprobs", "top_logprobs needs logprobs to be true")
 
 
-def _include_usage(options: Any) -> bool:
+def _usage_options(options: Any) -> list[bool]:
+    """Check `stream_options`, and return the value of each field of `StreamOptions`."""
     if not isinstance(options, dict):
         raise invalid("stream_options", options, "an object")
+    names = StreamOptions.__struct_fields__
     for name, value in options.items():
-        if name not in ("include_usage", "include_obfuscation") and value:
+        if name not in (*names, "include_obfuscation") and value:
             message = f"stream_options {quoted(name)} is not supported"
             raise RequestError("unsupported", "stream_options", message)
-    return boolean("stream_options.include_usage", options.get("include_usage") or False)
+    return [boolean(f"stream_options.{name}", options.get(name) or False) for name in names]

@@ -20,7 +20,7 @@ from tokenloom.engine.multimodal.inputs import MediaInput, Preprocess
 from tokenloom.engine.request import FIELDS, Request, as_request, check_conflicts
 from tokenloom.engine.validation import boolean
 from tokenloom.rayapp.http.bodies import ValueCounter, decode_json, required, run_parser
-from tokenloom.rayapp.http.directory import check_model
+from tokenloom.rayapp.http.directory import FrontEnd, check_model
 from tokenloom.rayapp.http.routing import ModelChoice
 from tokenloom.rayapp.http.serialization import FORM, Json
 
@@ -140,9 +140,9 @@ def _fields(form: dict[str, Entries]) -> Json:
     return {name: value for name, value in body.items() if value is not None}
 
 
-def parse_transcription(body: Json, model_name: str, client_id: str | None) -> Transcription:
+def parse_transcription(body: Json, engine: FrontEnd, client_id: str | None) -> Transcription:
     """Validate a form's fields."""
-    check_model(body, model_name)
+    check_model(body, engine)
     audio = MediaInput("file", "audio", required(body, "file"), Preprocess(), None)
     if (kind := body.pop("response_format", "json")) not in FORMATS:
         raise invalid("response_format", kind, " or ".join(map(repr, FORMATS)))

@@ -19,7 +19,8 @@ from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frontend.async_llm import WAITED, AsyncLLM
 from tokenloom.engine.frontend.input_processor import RequestGroups
 from tokenloom.engine.multimodal.whisper import TICK_SECONDS, WhisperProcessor
-from tokenloom.rayapp.http.openai.responses import token_entry
+from tokenloom.rayapp.http.errors import OPENAI_ERRORS
+from tokenloom.rayapp.http.openai.completion_writers import token_entry
 from tokenloom.rayapp.http.openai.transcriber import Part, Transcriber
 from tokenloom.rayapp.http.openai.transcription_form import (
     Transcription,
@@ -40,8 +41,6 @@ from tokenloom.rayapp.http.serialization import (
 from tokenloom.rayapp.http.streaming import (
     DONE,
     LargeResponse,
-    error_event,
-    error_response,
     open_stream,
     write,
 )
@@ -72,7 +71,7 @@ async def create_transcription(engine: AsyncLLM, http: HttpRequest) -> Response:
         raise RequestError("unsupported", "model", message)
     client_id = headers.get("x-request-id") or None
     fields = await form_fields(raw, headers)
-    call = await asyncio.to_thread(parse_transcription, fields, engine.model_name, client_id)
+    call = await asyncio.to_thread(parse_transcription, fields, engine, client_id)
     return _TranscriptionResponse(engine, speech, call, arrival)
 
 
@@ -105,8 +104,8 @@ class _TranscriptionResponse(Response):
                     response = await self._whole(transcriber, parts)
         except RequestError as error:
             if not self._streaming:
-                return await error_response(error)(scope, receive, send)
-            ending = error_event(error)
+                return await OPENAI_ERRORS.response(error)(scope, receive, send)
+            ending = OPENAI_ERRORS.event(error)
         if call.stream:
             await self._write(send, ending, more=False)
         else:

@@ -1,4 +1,4 @@
-"""The types of the responses to completions and chats, which `responses.py` writes as dicts."""
+"""The types of the responses to completions and chats, which the writers make as dicts."""
 
 from typing import Literal
 
@@ -13,6 +13,12 @@ class CachedTokens(Shape):
     cached_tokens: int
 
 
+class ReasoningTokens(Shape):
+    """How many of the output's tokens were reasoning."""
+
+    reasoning_tokens: int
+
+
 class Usage(Shape):
     """The counts of tokens."""
 
@@ -20,6 +26,7 @@ class Usage(Shape):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: CachedTokens
+    completion_tokens_details: ReasoningTokens | UnsetType = UNSET
 
 
 class PromptLogprob(Shape):

@@ -1,46 +1,74 @@
 """Turns the engine's `Result`s into OpenAI's completions and chat completions."""
 
-import secrets
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from tokenloom.engine.frontend.async_llm import AsyncLLM
-from tokenloom.engine.results import Aux, Output, Result, ToolCall
-from tokenloom.rayapp.http.openai.requests import OpenAIRequest, response_model
+from tokenloom.engine.errors import RequestError
+from tokenloom.engine.frontend.async_llm import RefusalOfOne
+from tokenloom.engine.request import Request
+from tokenloom.engine.results import Aux, Output, Result, State, ToolCall
+from tokenloom.rayapp.http.directory import FrontEnd
+from tokenloom.rayapp.http.generation import INLINE_TOKENS, ResponseWriter, new_id, prompt_tokens
+from tokenloom.rayapp.http.openai.requests import OpenAIRequest
 from tokenloom.rayapp.http.serialization import Json, event, to_json
+from tokenloom.rayapp.http.streaming import DONE
+
+_INLINE_TOKENS_WITH_LOGPROBS = 64
 
 
-class ResponseWriter(ABC):
-    """Writes the response to one request, whole or in chunks."""
+class ChoiceWriter(ResponseWriter):
+    """Writes a response that has a choice for each sample, whole or in chunks."""
 
+    ending = DONE
+    call: OpenAIRequest
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, call: OpenAIRequest, engine: AsyncLLM) -> None:
-        self._call, self._tokenizer = call, engine.tokenizer
+    def __init__(self, call: OpenAIRequest, engine: FrontEnd) -> None:
+        super().__init__(call, engine)
+        self._tokenizer = engine.tokenizer
         self._bytes_by_token: dict[int, bytes] = {}
         self.head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": new_id(self.id_prefix),
             "object": self.chunk_object if call.stream else self.whole_object,
             "created": int(time.time()),
-            "model": response_model(call.request, engine.model_name),
+            "model": self.model,
         }
 
+    @property
+    def takes_plain_text(self) -> bool:
+        call, request = self.call, self.call.request
+        more = call.has_logprobs or call.return_token_ids or call.continuous_usage
+        return not (more or request.keep_cache or request.tools)
+
+    def is_long(self, result: Result) -> bool:
+        call, request = self.call, self.call.request
+        tokens = sum(len(output.token_ids) for output in result.outputs)
+        if call.return_token_ids:  # Each choice's chunk may repeat the prompt's ids.
+            tokens += len(result.prompt_token_ids) * len(result.outputs)
+        # Each choice's first chunk has the prompt's logprobs, and a sample may begin after others.
+        if request.prompt_logprobs is not None and (result.prompt_logprobs or request.n > 1):
+            tokens += result.aux.input_tokens
+        return tokens > (_INLINE_TOKENS_WITH_LOGPROBS if call.has_logprobs else INLINE_TOKENS)
+
     def whole(self, result: Result) -> Json:
-        """Return the body of a response that is not streamed."""
         return {**self._body(result, result.outputs), "usage": _usage(result.aux)}
 
-    def chunks(self, delta: Result) -> list[Json]:
+    def events(self, delta: Result) -> list[Json]:
         """Return a chunk for each choice that has news, since clients expect one choice a chunk."""
-        return [self._body(delta, [output]) for output in delta.outputs]
+        chunks = [self._body(delta, [output]) for output in delta.outputs]
+        if self.call.continuous_usage:
+            chunks = [chunk | {"usage": _usage(delta.aux)} for chunk in chunks]
+        if self.call.include_usage and delta.state is not State.RUNNING:
+            chunks.append(self.usage_chunk(delta.aux))
+        return chunks
 
     def text_event(self, text: str) -> bytes:
-        """Encode a chunk that holds only more text. Plain text streams use this quick path."""
         return to_json(text).encode().join(self._around_text)
 
     @cached_property
@@ -54,7 +82,7 @@ class ResponseWriter(ABC):
 
     def _body(self, result: Result, outputs: list[Output]) -> Json:
         body = {**self.head, "choices": [self.choice(output, result) for output in outputs]}
-        if self._call.return_token_ids and result.prompt_token_ids:
+        if self.call.return_token_ids and result.prompt_token_ids:
             body["prompt_token_ids"] = result.prompt_token_ids
         return body
 
@@ -68,11 +96,11 @@ class ResponseWriter(ABC):
             choice["logprobs"] = self._logprobs(output, result)
         if output.stop_reason is not None:
             choice["stop_reason"] = output.stop_reason
-        if self._call.return_token_ids:
+        if self.call.return_token_ids:
             choice["token_ids"] = output.token_ids
         if output.score is not None:
             choice["score"] = output.score
-        if self._call.request.keep_cache:  # The client needs the id to release the cache.
+        if self.call.request.keep_cache:  # The client needs the id to release the cache.
             choice["request_id"] = result.request_id
         return choice
 
@@ -109,6 +137,10 @@ class ResponseWriter(ABC):
     def _token_name(self, token: int) -> str:
         return _token_text(self._token_bytes(token))
 
+    def _token_label(self, token: int) -> str:
+        """Return what stands for a token in `logprobs`."""
+        return f"token_id:{token}" if self.call.tokens_as_ids else self._token_name(token)
+
     @abstractmethod
     def _content(self, output: Output) -> Json: ...
 
@@ -116,17 +148,20 @@ class ResponseWriter(ABC):
     def _logprobs(self, output: Output, result: Result) -> Json: ...
 
 
-class CompletionWriter(ResponseWriter):
+class CompletionWriter(ChoiceWriter):
     """Writes a response of `/v1/completions`."""
 
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, call: OpenAIRequest, engine: AsyncLLM) -> None:
+    def __init__(self, call: OpenAIRequest, engine: FrontEnd) -> None:
         super().__init__(call, engine)
         self._offsets: dict[int, int] = {}  # by choice
         self._prompt_scores: dict[str, list[Json | None]] = {}  # by request id
         self._sent_prompt_scores: set[int] = set()
         self._prompt_lengths: dict[str, int] = {}  # Only a request's first result has its ids.
+
+    def check_size(self, answer_bytes: int) -> None:
+        super().check_size(answer_bytes * int(self.call.request.n))  # Each choice has them all.
 
     def choice(self, output: Output, result: Result) -> Json:
         choice = super().choice(output, result)
@@ -143,13 +178,13 @@ class CompletionWriter(ResponseWriter):
     def _logprobs(self, output: Output, result: Result) -> Json:
         length = self._prompt_lengths.setdefault(result.request_id, len(result.prompt_token_ids))
         return {
-            "tokens": [self._token_name(token) for token in output.token_ids],
+            "tokens": [self._token_label(token) for token in output.token_ids],
             "token_logprobs": output.logprobs,
             "top_logprobs": [
                 None
                 if top is None
                 else {
-                    self._token_name(id_): value for id_, value in (top | {token: logprob}).items()
+                    self._token_label(id_): value for id_, value in (top | {token: logprob}).items()
                 }
                 for token, logprob, top in _by_token(output)
             ],
@@ -160,7 +195,7 @@ class CompletionWriter(ResponseWriter):
         """Return where each token starts, in characters from the start of the prompt."""
         offsets: list[int] = []
         if (at := self._offsets.get(output.index)) is None:
-            request, prompts = self._call.request, self._call.prompts
+            request, prompts = self.call.request, self.call.prompts
             prompt = prompts[output.index // request.n] if prompts else request.prompt
             text = prompt if isinstance(prompt, str) else ""
             if request.echo:
@@ -193,40 +228,50 @@ class CompletionWriter(ResponseWriter):
 class PromptListWriter:
     """Writes one completion for several prompts. Sample i of prompt p is choice p * n + i."""
 
-    def __init__(self, call: OpenAIRequest, engine: AsyncLLM) -> None:
-        self._call, self._writer = call, CompletionWriter(call, engine)
+    def __init__(self, call: OpenAIRequest, engine: FrontEnd) -> None:
+        self.call, self._writer = call, CompletionWriter(call, engine)
+        self.is_long, self.check_size = self._writer.is_long, self._writer.check_size
 
-    def whole(self, results: dict[int, Result]) -> Json:
-        choices = [c for at in sorted(results) for c in self._choices(at, results[at])]
-        return self.usage_chunk(result.aux for result in results.values()) | {"choices": choices}
+    def requests(self) -> list[Request]:
+        fields = vars(self.call.request)
+        return [Request(**fields | {"prompt": prompt}) for prompt in self.call.prompts or ()]
+
+    def response_body(self, results: Sequence[Result]) -> Json:
+        choices = [c for at, result in enumerate(results) for c in self._choices(at, result)]
+        return self.usage_chunk(result.aux for result in results) | {"choices": choices}
+
+    def translate_error(self, error: RequestError) -> RequestError:
+        if isinstance(error, RefusalOfOne):
+            error = RequestError(error.code, error.field, f"prompt[{error.position}]: {error}")
+        return self.call.translate_error(error)
 
     def chunks(self, position: int, delta: Result) -> list[Json]:
-        return [{**self._writer.head, "choices": [c]} for c in self._choices(position, delta)]
+        usage = {"usage": _usage(delta.aux)} if self.call.continuous_usage else {}
+        head = self._writer.head
+        return [{**head, "choices": [choice], **usage} for choice in self._choices(position, delta)]
 
     def usage_chunk(self, counts: Iterable[Aux]) -> Json:
-        rows = [
-            (a.prefix_tokens + a.input_tokens, a.cached_tokens, a.output_tokens) for a in counts
-        ]
+        rows = [(prompt_tokens(aux), aux.cached_tokens, aux.output_tokens) for aux in counts]
         given, cached, generated = map(sum, zip(*rows, strict=True))
         total = Aux(input_tokens=given, cached_tokens=cached, output_tokens=generated)
         return self._writer.usage_chunk(total)
 
     def _choices(self, position: int, result: Result) -> list[Json]:
-        first = position * self._call.request.n
+        first = position * self.call.request.n
         choices = [
             self._writer.choice(replace(o, index=first + o.index), result) for o in result.outputs
         ]
-        if self._call.return_token_ids and result.prompt_token_ids:
+        if self.call.return_token_ids and result.prompt_token_ids:
             return [{**choice, "prompt_token_ids": result.prompt_token_ids} for choice in choices]
         return choices
 
 
-class ChatWriter(ResponseWriter):
+class ChatWriter(ChoiceWriter):
     """Writes a response of `/v1/chat/completions`."""
 
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, call: OpenAIRequest, engine: AsyncLLM) -> None:
+    def __init__(self, call: OpenAIRequest, engine: FrontEnd) -> None:
         super().__init__(call, engine)
         self._sent_role: set[int] = set()
         self._sent_prompt_scores = False
@@ -241,18 +286,18 @@ class ChatWriter(ResponseWriter):
         role = {} if output.index in self._sent_role else {"role": "assistant"}
         self._sent_role.add(output.index)
         message: Json = {**role, "content": output.text}
-        if output.reasoning:
+        if output.reasoning and self.call.include_reasoning:
             message["reasoning"] = output.reasoning
         if output.tool_calls:
             message["tool_calls"] = [self._tool_call(call) for call in output.tool_calls]
         if not output.text:
-            may_call = self._call.stream and self._call.request.tools
-            if output.reasoning or output.tool_calls or may_call:
+            may_call = self.call.stream and self.call.request.tools
+            if "reasoning" in message or output.tool_calls or may_call:
                 message["content"] = None
-        return {"delta" if self._call.stream else "message": message}
+        return {"delta" if self.call.stream else "message": message}
 
     def _tool_call(self, call: ToolCall) -> Json:
-        place = {"index": call.index} if self._call.stream else {}
+        place = {"index": call.index} if self.call.stream else {}
         if call.id is None:
             return {**place, "function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
@@ -271,7 +316,8 @@ class ChatWriter(ResponseWriter):
         }
 
     def _entry(self, token: int, logprob: float) -> Json:
-        return token_entry(self._token_bytes(token), logprob)
+        entry = token_entry(self._token_bytes(token), logprob)
+        return entry | {"token": self._token_label(token)} if self.call.tokens_as_ids else entry
 
 
 def token_entry(raw: bytes, logprob: float) -> Json:
@@ -297,11 +343,13 @@ def _count_characters(raw: bytes) -> int:
 
 
 def _usage(aux: Aux) -> Json:
-    """Return the usage. A named prefix counts as prompt, since `cached_tokens` includes it."""
-    prompt = aux.prefix_tokens + aux.input_tokens
-    return {
+    prompt = prompt_tokens(aux)
+    usage = {
         "prompt_tokens": prompt,
         "completion_tokens": aux.output_tokens,
         "total_tokens": prompt + aux.output_tokens,
         "prompt_tokens_details": {"cached_tokens": aux.cached_tokens},
     }
+    if aux.reasoning_tokens:
+        usage["completion_tokens_details"] = {"reasoning_tokens": aux.reasoning_tokens}
+    return usage
