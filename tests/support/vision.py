@@ -11,8 +11,12 @@ import transformers as hf
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
+from transformers.video_processing_utils import BaseVideoProcessor
+from transformers.video_utils import VideoMetadata
 
 from tests.support.checkpoints import byte_tokenizer
+from tokenloom import Request
 
 IMAGE, VIDEO = 259, 260
 MARKS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
@@ -41,7 +45,27 @@ def _qwen(kind, **vision):
     )  # fmt: skip
 
 
-FAMILIES = {
+def _qwen3(kind, text, **vision):
+    """Time has the last two pairs to itself. The grid of positions is stretched or shrunk."""
+    rope = {"mrope_section": [4, 2, 2], "mrope_interleaved": True, "rope_theta": 1000.0}
+    text = {"num_hidden_layers": 4, "head_dim": 16, "tie_word_embeddings": False} | text
+    text["rope_parameters"] = rope | {"rope_type": "default"} | text.get("rope_parameters", {})
+    tower = {
+        "depth": 3, "num_heads": 2, "hidden_size": 32, "intermediate_size": 44,
+        "out_hidden_size": 96, "num_position_embeddings": 49,
+    }  # fmt: skip
+    return kind(
+        text_config=_TEXT | text, vision_config=tower | vision, image_token_id=IMAGE,
+        video_token_id=VIDEO, vision_start_token_id=261, vision_end_token_id=262,
+    )  # fmt: skip
+
+
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN3 = {
+    "qwen3-vl": lambda: _qwen3(hf.Qwen3VLConfig, {}, deepstack_visual_indexes=[0, 1]),
+    "qwen3-vl-moe": lambda: _qwen3(hf.Qwen3VLMoeConfig, _EXPERTS, deepstack_visual_indexes=[0, 2]),
+}
+FAMILIES = QWEN3 | {
     "qwen2-vl": lambda: _qwen(hf.Qwen2VLConfig, embed_dim=32, hidden_size=96),
     "qwen2.5-vl": lambda: _qwen(
         hf.Qwen2_5_VLConfig, hidden_size=32, intermediate_size=44, out_hidden_size=96,
@@ -57,10 +81,10 @@ FAMILIES = {
 }  # fmt: skip
 
 
-def write(name, folder, seed=0):
+def write(name, folder, seed=0, config=None):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = hf.AutoModelForImageTextToText.from_config(FAMILIES[name]())
+        model = hf.AutoModelForImageTextToText.from_config(config or FAMILIES[name]())
         for key, parameter in model.named_parameters():
             if parameter.dim() > 1:
                 parameter.normal_(0, 1.5 / parameter[0].numel() ** 0.5)
@@ -75,12 +99,24 @@ def write(name, folder, seed=0):
     else:
         added = [*MARKS.values(), "<|vision_start|>", "<|vision_end|>"]
         parts = "<|vision_start|><|{{ p.type }}_pad|><|vision_end|>"
-        Qwen2VLImageProcessorPil().save_pretrained(folder)
+        if name in QWEN3:
+            _write_qwen3_processors(folder)
+        else:
+            Qwen2VLImageProcessorPil().save_pretrained(folder)
     tokenizer.add_tokens(added, special_tokens=True)
     tokenizer.chat_template = None
     tokenizer.save_pretrained(folder)
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": _template(parts)}))
     return folder
+
+
+def _write_qwen3_processors(folder):
+    """In the two files, and with the entries, that the published models have."""
+    both = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
+    both |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    for name, most in ("preprocessor", 1 << 24), ("video_preprocessor", 24 << 20):
+        size = {"longest_edge": most, "shortest_edge": 4096}
+        (folder / f"{name}_config.json").write_text(json.dumps(both | {"size": size}))
 
 
 def random_image(width, height, seed=0):
@@ -172,6 +208,71 @@ def qwen_inputs(folder, *parts, before=(), seconds=1.0, **options):
     types = (ids == IMAGE).int() + 2 * (ids == VIDEO).int()
     inputs = {"input_ids": ids, "mm_token_type_ids": types, "attention_mask": torch.ones_like(ids)}
     return inputs | {name: torch.cat(values) for name, values in found.items()}
+
+
+class _WithoutTorchvision(BaseVideoProcessor):
+    """The three steps of a video processor that need torchvision, with Pillow's rounding."""
+
+    def convert_to_rgb(self, video):
+        return video
+
+    def resize(self, image, size, resample):
+        frames = image.flatten(0, 1).permute(0, 2, 3, 1).numpy()
+        resized = [Image.fromarray(x).resize((size.width, size.height), resample) for x in frames]
+        return torch.tensor(np.stack(resized)).permute(0, 3, 1, 2).unflatten(0, image.shape[:2])
+
+    def rescale_and_normalize(self, videos, do_rescale, factor, do_normalize, mean, std):
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (mean, std))
+        return ((videos * factor - mean) / std).contiguous()
+
+
+class PillowVideoProcessor(Qwen3VLVideoProcessor, _WithoutTorchvision):
+    """Qwen3-VL's own choice of frames, sizes and patches."""
+
+
+class _Qwen3VLProcessor(hf.Qwen3VLProcessor):
+    def check_argument_for_proper_class(self, *_):
+        """It cannot look up the class of video processors without torchvision."""
+
+
+def qwen3_inputs(folder, *parts, rate=2.0, video_processor=PillowVideoProcessor, **options):
+    """Of one user's turn of texts, Pillow's images and arrays of `rate` frames a second."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    videos = video_processor(**json.loads((folder / "video_preprocessor_config.json").read_text()))
+    processor = _Qwen3VLProcessor(
+        Qwen2VLImageProcessorPil.from_pretrained(folder), tokenizer, videos
+    )
+    bare, media = [], {}
+    for part in parts:
+        kind = "video" if isinstance(part, np.ndarray) else "image"
+        bare.append(part if isinstance(part, str) else {"type": kind})
+        if not isinstance(part, str):
+            media.setdefault(f"{kind}s", []).append(part)
+    if "videos" in media:
+        media["video_metadata"] = [VideoMetadata(len(one), rate) for one in media["videos"]]
+    text = _chat(folder, tokenizer, bare)
+    if hf.__version__.startswith("5.17."):  # it leaves a second pair of delimiters around a video
+        text = text.replace(f"<|vision_start|>{MARKS['video']}<|vision_end|>", MARKS["video"])
+    return dict(
+        processor(text=text, **media, **options, add_special_tokens=False, return_tensors="pt")
+    )
+
+
+def inputs_for(folder, *parts, **options):
+    kind = reference(folder).config.model_type[:5]
+    make = {"qwen2": qwen_inputs, "qwen3": qwen3_inputs}.get(kind, idefics_inputs)
+    return make(folder, *parts, **options)
+
+
+def chat(*parts, **preprocess):
+    """A request with the turn that `inputs_for` takes."""
+
+    def part(given):
+        if isinstance(given, np.ndarray):
+            return {"type": "video", "tensor": given, "preprocess": preprocess}
+        return given if isinstance(given, str) else image_part(given, preprocess=preprocess)
+
+    return Request(messages=user(*map(part, parts)))
 
 
 def assert_matches(folder, inputs, result, prefix=0, **options):

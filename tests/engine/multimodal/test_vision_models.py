@@ -17,13 +17,13 @@ from tests.support.thread_world import parallel_llm
 from tests.support.vision import (
     FAMILIES,
     assert_matches,
+    chat,
     clip,
     idefics_inputs,
-    image_part,
+    inputs_for,
     qwen_inputs,
     random_image,
     reference,
-    user,
     write,
 )
 from tokenloom import LLM, Config, ConfigError, Request
@@ -34,20 +34,6 @@ from tokenloom.engine.multimodal import worker as media_encoder
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "returns": ["logits"]}
 QWENS = ["qwen2-vl", "qwen2.5-vl"]
 WIDE, TALL = random_image(200, 130), random_image(50, 95, seed=1)
-
-
-def inputs_for(folder, *parts, **options):
-    is_qwen = "qwen" in reference(folder).config.model_type
-    return (qwen_inputs if is_qwen else idefics_inputs)(folder, *parts, **options)
-
-
-def chat(*parts, **preprocess):
-    def part(given):
-        if isinstance(given, np.ndarray):
-            return {"type": "video", "tensor": given, "preprocess": preprocess}
-        return given if isinstance(given, str) else image_part(given, preprocess=preprocess)
-
-    return Request(messages=user(*map(part, parts)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
