@@ -56,6 +56,32 @@ _LONGROPE = {
     "rope_type": "longrope", "rope_theta": 2000.0, "short_factor": [1, 1.1, 1.3, 1.5, 2, 2.5],
     "long_factor": [1.2, 2, 3, 5, 7, 9],
 }  # fmt: skip
+_DELTA_NET = _SMALL | {
+    "num_hidden_layers": 4, "head_dim": 32, "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32, "linear_value_head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+}  # fmt: skip
+_SHARED_EXPERT = {
+    "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}  # fmt: skip
+# transformers 5.17 takes `time_step_min`, which is meant for initialization, as a limit on dt.
+_MAMBA = {key: value for key, value in _SMALL.items() if key != "num_hidden_layers"} | {
+    "head_dim": 16, "mamba_num_heads": 16, "mamba_head_dim": 16, "ssm_state_size": 32,
+    "n_groups": 4, "chunk_size": 32, "time_step_min": 1e-9, "pad_token_id": None,
+}  # fmt: skip
+_NEMOTRON_EXPERTS = {
+    "n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 64, "routed_scaling_factor": 2.5,
+}  # fmt: skip
+_WIDE_DELTA_NET = _WIDE | {
+    "num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 2,
+    "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+}  # fmt: skip
+_WIDE_EXPERTS = {
+    "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+}  # fmt: skip
 FAMILIES = {
     "llama": lambda: hf.LlamaConfig(**_SMALL),
     "llama-tied": lambda: hf.LlamaConfig(
@@ -88,6 +114,16 @@ FAMILIES = {
     "phi3-long": lambda: hf.Phi3Config(
         **_PHI, original_max_position_embeddings=64, rope_parameters=dict(_LONGROPE)
     ),
+    "qwen3.5": lambda: hf.Qwen3_5TextConfig(**deepcopy(_DELTA_NET)),
+    "qwen3.5-moe": lambda: hf.Qwen3_5MoeTextConfig(**deepcopy(_DELTA_NET), **_SHARED_EXPERT),
+    "qwen3-next": lambda: hf.Qwen3NextConfig(
+        **deepcopy(_DELTA_NET), **_SHARED_EXPERT, mlp_only_layers=[2]
+    ),
+    # Of two stages, the first has no attention. With experts, the second has no recurrence.
+    "nemotron-h": lambda: hf.NemotronHConfig(**_MAMBA, hybrid_override_pattern="M-M*M-"),
+    "nemotron-h-moe": lambda: hf.NemotronHConfig(
+        **_MAMBA, **_NEMOTRON_EXPERTS, hybrid_override_pattern="MEME*E"
+    ),
     "gpt2": lambda: hf.GPT2Config(vocab_size=VOCAB, n_embd=96, n_layer=2, n_head=4),
     # For pipelines: stages with different layer groups, and a head that only the embedding stores.
     "deep": lambda: hf.Qwen2Config(
@@ -107,6 +143,14 @@ FAMILIES = {
     "wide-phi3": lambda: hf.Phi3Config(
         **_WIDE | _PHI_TOKENS | {"hidden_size": 768, "num_attention_heads": 8},
         partial_rotary_factor=0.75, sliding_window=2047,
+    ),
+    "wide-qwen3.5": lambda: hf.Qwen3_5TextConfig(**_WIDE_DELTA_NET),
+    "wide-qwen3.5-moe": lambda: hf.Qwen3_5MoeTextConfig(**_WIDE_DELTA_NET, **_WIDE_EXPERTS),
+    "wide-qwen3-next": lambda: hf.Qwen3NextConfig(**_WIDE_DELTA_NET, **_WIDE_EXPERTS),
+    "wide-nemotron-h": lambda: hf.NemotronHConfig(
+        **_WIDE | {"num_hidden_layers": 6}, hybrid_override_pattern="MEM*M-", mamba_num_heads=16,
+        n_groups=2, n_routed_experts=32, num_experts_per_tok=4, moe_intermediate_size=192,
+        moe_shared_expert_intermediate_size=384, time_step_min=1e-9, chunk_size=64,
     ),
     "t5": lambda: hf.T5Config(**_T5),
     "flan-t5": lambda: hf.T5Config(
@@ -140,6 +184,7 @@ def write(name, folder, seed=0):
                 parameter.normal_(0 if key.endswith("bias") else 1, 0.2)
         if config.is_encoder_decoder:
             _sharpen(model)
+        lengthen_memory(model)
     model.save_pretrained(folder, max_shard_size="200KB" if name == "llama" else "1GB")
     byte_tokenizer().save_pretrained(folder)
     return folder
@@ -158,6 +203,17 @@ def _sharpen(model):
             tensor.normal_(0, 1)
         elif key.endswith(".q.weight"):
             tensor /= 6
+
+
+def lengthen_memory(model):
+    """Let recurrent states last for tens to hundreds of tokens, so that a stale one shows."""
+    for key, tensor in model.state_dict().items():
+        if key.endswith("A_log"):
+            tensor.uniform_(-6, -3)
+        elif key.endswith("conv1d.weight"):
+            tensor.normal_(0, 0.5)
+        elif key.endswith("e_score_correction_bias"):
+            tensor.normal_(0, 0.2)
 
 
 def byte_tokenizer():

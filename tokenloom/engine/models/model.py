@@ -1,5 +1,6 @@
 """`Model`, which the worker runs, and the transformer that any `ModelSpec` is built into."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Protocol
@@ -7,21 +8,28 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tokenloom.engine.kv_cache.specs import CacheSpec
+from tokenloom.engine.kv_cache.specs import CacheSpec, StateSpec
 from tokenloom.engine.models.layer_specs import ConvolutionsSpec
-from tokenloom.engine.models.layers.attention import Attend, RelativeBias, local_heads
+from tokenloom.engine.models.layers.attention import RelativeBias, local_heads
 from tokenloom.engine.models.layers.embedding import (
     AdjustEmbedding,
     Convolutions,
     VocabParallelEmbedding,
 )
 from tokenloom.engine.models.layers.linear import BuildContext, Linear
-from tokenloom.engine.models.layers.transformer_layer import Probe, TransformerLayer
+from tokenloom.engine.models.layers.transformer_layer import (
+    Backends,
+    Cache,
+    Probe,
+    TransformerLayer,
+)
 from tokenloom.engine.models.layers.vision import build_tower
 from tokenloom.engine.models.spec import HEAD_WEIGHT, EncoderSpec, ModelSpec, StackSpec, VisionSpec
 from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens
 
 __all__ = [
+    "Backends",
+    "Cache",
     "Encoder",
     "HeadAdapter",
     "Model",
@@ -46,8 +54,8 @@ class HeadAdapter(Protocol):
 class Model(Protocol):
     """One rank's part of a model: its shard of the layers of one pipeline stage.
 
-    It knows nothing of requests. The worker owns the residual stream, the KV cache and the
-    attention back end, and passes them in.
+    It knows nothing of requests. The worker owns the residual stream, the KV cache, the recurrent
+    states and their back ends, and passes them in.
     """
 
     heads: Heads  # this rank's, for which attention is planned
@@ -58,25 +66,26 @@ class Model(Protocol):
     adjust_embedding: AdjustEmbedding | None
     head_adapter: HeadAdapter | None
 
-    def cache_specs(self) -> list[CacheSpec]:
-        """List what this rank's layers keep in the KV cache."""
+    def cache_specs(self) -> list[CacheSpec | StateSpec]:
+        """List what this rank's layers keep of a sequence."""
 
     def forward(
         self,
         hidden: Tensor,
         tokens: Tokens,
-        caches: list[LayerCache],
-        attend: Attend,
+        caches: Sequence[Cache],
+        backends: Backends,
         probe: Probe,
         wanted: Tensor | None = None,
     ) -> None:
         """Take `hidden`, [tokens, hidden size], through the layers in place.
 
-        The first stage fills it with embeddings first. If `wanted` lists some rows, only those
-        must come out right, and the others need only leave their keys and values in the cache.
+        The first stage fills it with embeddings first. `caches` has an entry for each layer with a
+        mixer. If `wanted` lists some rows, only those must come out right, and the others need only
+        update the caches.
         """
 
-    def store_encoded(self, encoded: Tensor, tokens: Tokens, caches: list[LayerCache]) -> None:
+    def store_encoded(self, encoded: Tensor, tokens: Tokens, caches: Sequence[Cache]) -> None:
         """Cache the keys and values that each layer's cross-attention makes of `encoded`."""
 
     def normalize(self, hidden: Tensor, slots: Slots | None = None) -> Tensor:
@@ -120,8 +129,8 @@ class _Stack:
         self,
         hidden: Tensor,
         tokens: Tokens,
-        caches: list[LayerCache],
-        attend: Attend,
+        caches: Sequence[Cache],
+        backends: Backends,
         probe: Probe,
         wanted: Tensor | None = None,
     ) -> None:
@@ -138,12 +147,14 @@ class _Stack:
             probe("embedding", hidden)
         if self._bias is not None:
             bias = self._bias()
-            caches = [replace(kv, bias=bias) for kv in caches]
-        for index, (layer, kv) in enumerate(zip(self._layers, caches, strict=True)):
+            caches = [replace(kv, bias=bias) for kv in caches if isinstance(kv, LayerCache)]
+        remaining = iter(caches)
+        for index, layer in enumerate(self._layers):
+            own = None if layer.mixer is None else next(remaining)
             if wanted is not None and layer is self._skipping_layer:
-                layer.forward_rows(hidden, tokens, kv, attend, wanted)
+                layer.forward_rows(hidden, tokens, own, backends, wanted)
             else:
-                layer.forward(hidden, tokens, kv, attend, probe)
+                layer.forward(hidden, tokens, own, backends, probe)
             self._after_layer(index, hidden, tokens)
 
     def _after_layer(self, index: int, hidden: Tensor, tokens: Tokens) -> None:
@@ -187,7 +198,8 @@ class Transformer(_Stack):
             self._head = table(embedding_name if spec.head.tied else HEAD_WEIGHT)
             if spec.head.bias_name:
                 self._logit_bias = context.weights.whole(spec.head.bias_name, 1, spec.vocab_size)
-        attention, ranks = spec.attentions[layers.start], range(group.size)
+        # A stage without attention plans it too, since the plan decides how a step is padded.
+        attention, ranks = spec.attentions[0], range(group.size)
         self.group_heads = [local_heads(attention, rank, group.size) for rank in ranks]
         self.heads = self.group_heads[group.rank]
         self.linears = context.linears
@@ -195,12 +207,12 @@ class Transformer(_Stack):
         cache_specs = spec.cache_specs(group.rank, group.size)
         self._cache_specs = [one for one in cache_specs if one.layer in layers]
 
-    def cache_specs(self) -> list[CacheSpec]:
+    def cache_specs(self) -> list[CacheSpec | StateSpec]:
         return self._cache_specs
 
-    def store_encoded(self, encoded: Tensor, tokens: Tokens, caches: list[LayerCache]) -> None:
+    def store_encoded(self, encoded: Tensor, tokens: Tokens, caches: Sequence[Cache]) -> None:
         for layer, kv in zip(self._layers, caches, strict=True):
-            assert layer.cross_attention is not None and kv.cross is not None
+            assert layer.cross_attention and isinstance(kv, LayerCache) and kv.cross
             layer.cross_attention.store(encoded, tokens, kv.cross)
 
     def normalize(self, hidden: Tensor, slots: Slots | None = None) -> Tensor:
@@ -259,8 +271,8 @@ class VisionLanguageModel(Transformer):
         self,
         hidden: Tensor,
         tokens: Tokens,
-        caches: list[LayerCache],
-        attend: Attend,
+        caches: Sequence[Cache],
+        backends: Backends,
         probe: Probe,
         wanted: Tensor | None = None,
     ) -> None:
@@ -268,7 +280,7 @@ class VisionLanguageModel(Transformer):
             # The embedding leaves the row of an id past the vocabulary alone.
             ids = tokens.ids.masked_fill(tokens.positions >= self.first_spare, self._vocab_size)
             tokens = replace(tokens, ids=ids)
-        super().forward(hidden, tokens, caches, attend, probe, wanted)
+        super().forward(hidden, tokens, caches, backends, probe, wanted)
         if tokens.may_have_media and self.deepstack is not None:
             self.deepstack[:, : len(hidden)].zero_()
 

@@ -1,20 +1,23 @@
 """The model's forward pass, and the CUDA graphs that replay it."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 
+from tokenloom.engine.kv_cache.specs import StateSpec
 from tokenloom.engine.messages import Ints, SchedulerOutput
-from tokenloom.engine.models.model import Model, Probe
+from tokenloom.engine.models.model import Backends, Cache, Model, Probe
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.worker.input_batch import InputBatch
 from tokenloom.engine.worker.memory import Limits
 from tokenloom.engine.worker.profiler import Profiler
-from tokenloom.kernels.data import AttentionLimits, Batch, LayerCache, Shape
-from tokenloom.kernels.interface import Kernels
+from tokenloom.kernels.data import AttentionLimits, Batch, Shape
+from tokenloom.kernels.interface import Kernels, Recurrence
+from tokenloom.kernels.recurrent import RecurrentHeads, RecurrentLimits
 
 Size = TypeVar("Size", bound=Hashable)
 Value = TypeVar("Value")
@@ -75,7 +78,7 @@ class ForwardPass:
         kernels: Kernels,
         limits: Limits,
         inputs: InputBatch,
-        caches: Callable[[], list[LayerCache]],
+        caches: Callable[[], Sequence[Cache]],
         max_sequences: int,
     ) -> None:
         self._model, self._inputs, self._caches = model, inputs, caches
@@ -91,13 +94,18 @@ class ForwardPass:
             fp8=limits.fp8_kv,
         )
         self.attention = kernels.attention(self.attention_limits, limits.dtype)
+        self.recurrence = _recurrence(model, kernels, limits)
         self.hidden = torch.zeros(
             limits.max_num_tokens, spec.hidden_size, dtype=limits.dtype, device=limits.device
         )
 
     def plan(self, step: SchedulerOutput, block_table: Ints) -> tuple[Batch, Shape]:
-        """Plan a step's inputs and attention. Return its batch, and the shape to pad it to."""
+        """Plan a step's inputs and mixers. Return its batch, and the shape to pad it to."""
         batch = self._inputs.plan(step, block_table)
+        if self.recurrence and self._inputs.has_drafts:  # `batch` leaves out a caller's drafts
+            self.recurrence.plan(replace(batch, drafts=np.maximum(step.sample_rows - 1, 0)))
+        elif self.recurrence:
+            self.recurrence.plan(batch)
         return batch, self.attention.plan(batch)
 
     def plan_empty_step(self) -> None:
@@ -128,7 +136,8 @@ class ForwardPass:
         """Launch the model kernel by kernel. The last layer finishes only the `wanted` rows."""
         tokens, hidden = self._inputs.gather(shape.tokens), self.hidden[: shape.tokens]
         attend = partial(self.attention, tokens=tokens, shape=shape)
-        self._model.forward(hidden, tokens, self._caches(), attend, probe, wanted)
+        recur = partial(self.recurrence, tokens=tokens, shape=shape) if self.recurrence else None
+        self._model.forward(hidden, tokens, self._caches(), Backends(attend, recur), probe, wanted)
 
     def _run_for_graph(self, shape: Shape) -> None:
         """Launch what a graph holds. Only those for prompts take media, which spares decoding."""
@@ -148,3 +157,15 @@ class ForwardPass:
     def close(self) -> None:
         """Free the graphs."""
         self.graphs.close()
+
+
+def _recurrence(model: Model, kernels: Kernels, limits: Limits) -> Recurrence | None:
+    """Create the back end for this rank's recurrent layers, if it has any."""
+    states = [one for one in model.cache_specs() if isinstance(one, StateSpec)]
+    if not states:
+        return None
+    first = states[0]
+    sizes = first.key_dim, first.value_dim, first.conv_width
+    heads = RecurrentHeads(first.key_heads, first.value_heads, *sizes, first.delta_rule)
+    batch = limits.max_batch_size, limits.max_num_tokens, limits.max_drafts
+    return kernels.recurrence(RecurrentLimits(heads, len(states), *batch), limits.dtype)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tokenloom.engine.messages import CrossKV, NewSequence
 from tokenloom.engine.models.layer_specs import FRAMES_PER_POSITION
-from tokenloom.engine.models.model import Model
+from tokenloom.engine.models.model import Backends, Model
 from tokenloom.engine.models.spec import EncoderSpec
 from tokenloom.engine.worker.cuda_graphs import CudaGraphs, ForwardPass
 from tokenloom.engine.worker.hooks import Component, PendingOutputs
@@ -170,8 +170,8 @@ class EncoderRunner(Component):
     def _encode(self, shape: Shape) -> None:
         if (encoder := self._model.encoder) and (cache := self._kv.layers[0].cross):
             hidden, tokens = self._hidden[: shape.tokens], self._tokens(shape)
-            attend = partial(self._attention, tokens=tokens, shape=shape)
-            encoder.forward(hidden, tokens, [cache] * encoder.num_layers, attend, lambda *_: None)
+            backends = Backends(partial(self._attention, tokens=tokens, shape=shape))
+            encoder.forward(hidden, tokens, [cache] * encoder.num_layers, backends, lambda *_: None)
             hidden.copy_(encoder.normalize(hidden))
 
     def _store(self, shape: Shape) -> None:

@@ -1,7 +1,7 @@
 """One layer of a model: a mixer and a feed-forward, each with its norms and residual sum."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -10,14 +10,25 @@ from tokenloom.engine.models.layer_specs import (
     LayerSpec,
     MLPSpec,
     MoESpec,
+    RecurrentSpec,
     Residual,
 )
 from tokenloom.engine.models.layers.attention import Attend, CrossAttention, SelfAttention
 from tokenloom.engine.models.layers.feed_forward import MLP, FeedForward, MoE
 from tokenloom.engine.models.layers.linear import BuildContext, RowParallelLinear
+from tokenloom.engine.models.layers.recurrent import Recur, RecurrentMixer
 from tokenloom.kernels.data import LayerCache, Norm, Tokens
+from tokenloom.kernels.recurrent import LayerState
 
 Probe = Callable[[str, Tensor], None]  # gets a module's name, and the residual stream after it
+Cache = LayerCache | LayerState  # what a mixer keeps of the running sequences
+
+
+class Backends(NamedTuple):
+    """The planned kernels that mixers call, bound to a step's tokens and shape."""
+
+    attend: Attend
+    recur: Recur | None = None  # None on a stage without recurrent layers
 
 
 class Mixer(Protocol):
@@ -28,14 +39,15 @@ class Mixer(Protocol):
 
     out_projection: RowParallelLinear
 
-    def __call__(
-        self, hidden: Tensor, norm: Norm | None, cache: LayerCache, attend: Attend
-    ) -> Tensor:
-        """Update the cache, and return the input of `out_projection`."""
+    def __call__(self, hidden: Tensor, norm: Norm | None, cache: Any, backend: Any, /) -> Tensor:
+        """Update its own kind of `Cache`, and return the input of `out_projection`."""
 
 
 # The module that is built for each kind of description.
-_MIXERS: dict[type, Callable[[Any, BuildContext], Mixer]] = {AttentionSpec: SelfAttention}
+_MIXERS: dict[type, Callable[[Any, BuildContext], Mixer]] = {
+    AttentionSpec: SelfAttention,
+    RecurrentSpec: RecurrentMixer,
+}
 _FEED_FORWARDS: dict[type, Callable[[Any, BuildContext], FeedForward]] = {
     MLPSpec: MLP,
     MoESpec: MoE,
@@ -48,44 +60,56 @@ class TransformerLayer:
     def __init__(self, spec: LayerSpec, index: int, context: BuildContext) -> None:
         self._normalize = context.kernels.normalize
         self._probe_names = [f"layers.{index}.{x}" for x in ("attention", "cross_attention", "mlp")]
-        self._mixer_norms = _Norms(spec.mixer, context)
-        self._mixer = _MIXERS[type(spec.mixer.module)](spec.mixer.module, context)
+        self.mixer: Mixer | None = None
         self.cross_attention: CrossAttention | None = None
+        self._feed_forward: FeedForward | None = None
+        if spec.mixer:
+            self._mixer_norms = _Norms(spec.mixer, context)
+            self.mixer = _MIXERS[type(spec.mixer.module)](spec.mixer.module, context)
         if spec.cross_attention:
             self._cross_norms = _Norms(spec.cross_attention, context)
             self.cross_attention = CrossAttention(spec.cross_attention.module, context)
-        module = spec.feed_forward.module
-        self._feed_forward_norms = _Norms(spec.feed_forward, context)
-        self._feed_forward = _FEED_FORWARDS[type(module)](module, context)
+        if spec.feed_forward:
+            module = spec.feed_forward.module
+            self._feed_forward_norms = _Norms(spec.feed_forward, context)
+            self._feed_forward = _FEED_FORWARDS[type(module)](module, context)
 
     def forward(
-        self, hidden: Tensor, tokens: Tokens, cache: LayerCache, attend: Attend, probe: Probe
+        self, hidden: Tensor, tokens: Tokens, cache: Cache | None, backends: Backends, probe: Probe
     ) -> None:
-        """Run the layer for every token."""
-        norms, names = self._mixer_norms, self._probe_names
-        self._add(hidden, self._mixer, self._mixer(hidden, norms.input, cache, attend), norms)
-        probe(names[0], hidden)
+        """Run the layer for every token. A layer without a mixer has no cache."""
+        names = self._probe_names
+        if (mixer := self.mixer) is not None:
+            self._add(hidden, mixer, self._mix(mixer, hidden, cache, backends), self._mixer_norms)
+            probe(names[0], hidden)
         if (cross := self.cross_attention) is not None:
-            assert cache.cross is not None
+            assert isinstance(cache, LayerCache) and cache.cross is not None
             norms = self._cross_norms
-            self._add(hidden, cross, cross(hidden, norms.input, cache.cross, attend), norms)
+            self._add(
+                hidden, cross, cross(hidden, norms.input, cache.cross, backends.attend), norms
+            )
             probe(names[1], hidden)
-        self.feed_forward(hidden, tokens)
-        probe(names[2], hidden)
+        if self._feed_forward is not None:
+            self.feed_forward(hidden, tokens)
+            probe(names[2], hidden)
 
     def forward_rows(
-        self, hidden: Tensor, tokens: Tokens, cache: LayerCache, attend: Attend, rows: Tensor
+        self, hidden: Tensor, tokens: Tokens, cache: Cache | None, backends: Backends, rows: Tensor
     ) -> None:
         """Update the cache for every token, but finish only `rows`. It skips cross-attention."""
-        mixed = self._mixer(hidden, self._mixer_norms.input, cache, attend)
+        if (mixer := self.mixer) is not None:
+            mixed = self._mix(mixer, hidden, cache, backends)
         if len(rows):
             few = hidden.index_select(0, rows)
-            self._add(few, self._mixer, mixed.index_select(0, rows), self._mixer_norms)
-            self.feed_forward(few, tokens)
+            if mixer is not None:
+                self._add(few, mixer, mixed.index_select(0, rows), self._mixer_norms)
+            if self._feed_forward is not None:
+                self.feed_forward(few, tokens)
             hidden.index_copy_(0, rows.long(), few)
 
     def feed_forward(self, hidden: Tensor, tokens: Tokens) -> None:
         """Add the feed-forward's output to `hidden`."""
+        assert self._feed_forward is not None
         norms = self._feed_forward_norms
         if norms.output is None:
             self._feed_forward.add_to(hidden, norms.input, tokens)
@@ -94,6 +118,10 @@ class TransformerLayer:
             self._normalize(output, norms.output, residual=hidden)
         if norms.post is not None:
             hidden.copy_(self._normalize(hidden, norms.post))
+
+    def _mix(self, mixer: Mixer, hidden: Tensor, cache: Cache | None, backends: Backends) -> Tensor:
+        backend = backends.recur if isinstance(cache, LayerState) else backends.attend
+        return mixer(hidden, self._mixer_norms.input, cache, backend)
 
     def _add(self, hidden: Tensor, mixer: Mixer, mixed: Tensor, norms: "_Norms") -> None:
         """Project what a mixer returned, and add that to `hidden`."""
