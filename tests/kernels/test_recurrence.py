@@ -17,7 +17,7 @@ from tokenloom.kernels.recurrent import (
     RecurrentWeights,
 )
 
-DELTA, MAMBA = RecurrentHeads(1, 2, 16, 32, 4, True), RecurrentHeads(2, 4, 16, 8, 4, False)
+DELTA, MAMBA = RecurrentHeads(1, 2, 64, 32, 4, True), RecurrentHeads(2, 4, 16, 8, 4, False)
 ODD_DELTA, ODD_MAMBA = RecurrentHeads(2, 2, 24, 20, 3, True), RecurrentHeads(1, 3, 8, 24, 2, False)
 QWEN, NEMOTRON = RecurrentHeads(16, 32, 128, 128, 4, True), RecurrentHeads(8, 64, 128, 64, 4, False)
 SLOTS, LAYERS, PADDING = 48, 2, 3

@@ -364,7 +364,7 @@ def packed_expert_vectors(width: int, inner: int, active: int) -> tuple[VectorTi
 
 def recurrent_step(tokens: int, value_dim: int, key_dim: int) -> StepTile:
     """Return the tile for the decoding sequences of a step of this many tokens."""
-    values = min(next_power_of_2(value_dim), 16384 // key_dim)
+    values = min(next_power_of_2(value_dim), 4096 // key_dim)
     return StepTile(values, 8 if values * key_dim > 8192 else 4)
 
 

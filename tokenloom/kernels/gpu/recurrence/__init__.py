@@ -113,8 +113,7 @@ class TritonRecurrence:
             tokens.cache_positions, *self._decodes, self._pending, self._records[state.index],
             self._draft_inputs[state.index], eager=shape.tokens == 1,
             X_STRIDE=x.stride(0), GATE_STRIDE=gates.stride(0), **_strides(state), **constants,
-            DELTA=heads.delta_rule, TILE_WIDTH=next_power_of_2(heads.conv_width),
-            num_warps=tile.warps, maxnreg=tile.registers,
+            DELTA=heads.delta_rule, num_warps=tile.warps, maxnreg=tile.registers,
         )  # fmt: skip
         if not fused:
             size = next_power_of_2(heads.norm_width)
@@ -175,7 +174,7 @@ class TritonRecurrence:
             prepare_chunks, (heads.value, cdiv(len(x), tile.chunk) + prompts),
             qkv, gates, *squares, *_gate_arguments(weights), *self._chunks, **shared,
             GATE_STRIDE=gates.stride(0), DECAY_STRIDE=self._decays.stride(1), HEADS=heads.value,
-            CHUNK=tile.chunk,
+            CHUNK=tile.chunk, num_stages=1,
         )  # fmt: skip
         programs, constants = self._split_heads(tile.values)
         self._gpu.chain(

@@ -80,7 +80,7 @@ def prepare_chunks(
     rate, step_bias = decay_rate(log_decays, head), tl.load(step_biases + head)
     await_inputs(CHAINED)
 
-    for chunk in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), num_stages=1):
+    for chunk in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), disable_licm=True):
         tokens, is_token = tl.load(chunks + chunk * 4) + at, at < tl.load(chunks + chunk * 4 + 1)
         pointers = qkv + tokens.to(tl.int64)[:, None] * CHANNELS + queries[None, :]
         mask = is_token[:, None] & (columns < KEY_DIM)[None, :]
@@ -94,17 +94,17 @@ def prepare_chunks(
         between = tl.where(at[:, None] >= at[None, :], between, 0)
         mix = _dot(q, k.T) * between
         cells = (tokens.to(tl.int64)[:, None] * HEADS + head) * CHUNK + at[None, :]
-        if DELTA:
-            gain = tl.sigmoid(tl.load(own_gates + HEADS, is_token, 0).to(tl.float32))
-            inverse = _invert(_dot(k, k.T) * between * gain[:, None], k.dtype == tl.float32)
-            tl.store(writes + cells, inverse * gain[None, :], is_token[:, None])
-        else:
+        if not DELTA:
             mix, to_end = mix * step[None, :], to_end * step
         if skips is not None:
             mix += tl.where(at[:, None] == at[None, :], tl.load(skips + head).to(tl.float32), 0)
         tl.store(mixes + cells, mix, is_token[:, None])
         tl.store(decays + 2 * head * DECAY_STRIDE + tokens, tl.exp(total), is_token)
         tl.store(decays + (2 * head + 1) * DECAY_STRIDE + tokens, to_end, is_token)
+        if DELTA:
+            gain = tl.sigmoid(tl.load(own_gates + HEADS, is_token, 0).to(tl.float32))
+            inverse = _invert(_dot(k, k.T) * between * gain[:, None], k.dtype == tl.float32)
+            tl.store(writes + cells, inverse * gain[None, :], is_token[:, None])
 
 
 @triton.jit
@@ -152,7 +152,7 @@ def scan_chunks(
     at, own_decays = tl.arange(0, CHUNK), decays + 2 * head * DECAY_STRIDE
     await_inputs(CHAINED)
 
-    for item in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), num_stages=1):
+    for item in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), disable_licm=True):
         slot, first = tl.load(items + item * 4).to(tl.int64), tl.load(items + item * 4 + 1)
         end, start = first + tl.load(items + item * 4 + 2), tl.load(positions + first)
         matrix = tl.load(matrices + slot * MATRIX_STRIDE + cells, is_cell, 0)

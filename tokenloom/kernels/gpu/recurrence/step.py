@@ -24,8 +24,8 @@ def recurrent_step(
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, MATRIX_STRIDE: tl.constexpr,
     INPUT_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, DELTA: tl.constexpr,
-    TILE_KEY: tl.constexpr, TILE_VALUE: tl.constexpr, TILE_WIDTH: tl.constexpr,
-    TILE_SHARE: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_KEY: tl.constexpr, TILE_VALUE: tl.constexpr, TILE_SHARE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Run the convolution and the recurrence and, if `norm` is given, the gated norm too."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
@@ -35,38 +35,42 @@ def recurrent_step(
     is_row, is_column = rows < VALUE_DIM, columns < KEY_DIM
     cells, is_cell = matrix_cells(head, rows, columns, KEY_DIM, VALUE_DIM)
     outputs, queries = head * VALUE_DIM + rows, head // (HEADS // KEY_HEADS) * KEY_DIM + columns
-    keys, values = KEYS + queries, 2 * KEYS + outputs
+    # The values are convolved as a vector as long as the keys, so that each thread takes one. In a
+    # shorter one, every thread would repeat the work for all the rows of which it holds a part.
+    lanes = tl.arange(0, max(TILE_KEY, TILE_VALUE))
+    first_row = tl.program_id(0) % tl.cdiv(VALUE_DIM, TILE_VALUE) * TILE_VALUE
+    is_value = lanes < tl.minimum(VALUE_DIM - first_row, TILE_VALUE)
+    keys, values = KEYS + queries, 2 * KEYS + head * VALUE_DIM + first_row + lanes
 
-    for item in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
+    # Addresses that were hoisted out of these loops would take more registers than the matrix.
+    for item in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), disable_licm=True):
         slot, first = tl.load(items + item * 4).to(tl.int64), tl.load(items + item * 4 + 1)
         matrix = tl.load(matrices + slot * MATRIX_STRIDE + cells, is_cell, 0)
         start, ring = tl.load(positions + first), inputs + slot * INPUT_STRIDE
         matrix = tl.where(start > 0, matrix, 0)
-        recent_q = _recent_inputs(ring, queries, is_column, start, CHANNELS, WIDTH, TILE_WIDTH)
-        recent_k = _recent_inputs(ring, keys, is_column, start, CHANNELS, WIDTH, TILE_WIDTH)
-        recent_v = _recent_inputs(ring, values, is_row, start, CHANNELS, WIDTH, TILE_WIDTH)
-        for offset in range(tl.load(items + item * 4 + 2)):
+        for offset in tl.range(tl.load(items + item * 4 + 2), disable_licm=True):
             position, token = start + offset, (first + offset).to(tl.int64)
-            taps_q = _taps(conv, queries, is_column, position, WIDTH, TILE_WIDTH)
-            taps_k = _taps(conv, keys, is_column, position, WIDTH, TILE_WIDTH)
-            taps_v = _taps(conv, values, is_row, position, WIDTH, TILE_WIDTH)
-            rate, step_bias = decay_rate(log_decays, head), tl.load(step_biases + head)
-            if norm is not None:
-                gain = tl.load(norm + rows, is_row, 0).to(tl.float32)
-            await_inputs(CHAINED)
-
             own, own_gates = x + token * X_STRIDE, gates + token * GATE_STRIDE + head
-            recent_q = _with_newest(recent_q, own, queries, is_column, position, WIDTH)
-            recent_k = _with_newest(recent_k, own, keys, is_column, position, WIDTH)
-            recent_v = _with_newest(recent_v, own, values, is_row, position, WIDTH)
+            q, k, v = 0.0, 0.0, 0.0
+            for age in tl.static_range(WIDTH - 1, -1, -1):
+                if age == 0:  # A sequence's first token of the step needs nothing of x until here.
+                    rate, step_bias = decay_rate(log_decays, head), tl.load(step_biases + head)
+                    await_inputs(CHAINED)
+                earlier = ring + (position + WIDTH - age) % WIDTH * CHANNELS
+                source = tl.where(age <= offset, own - age * X_STRIDE, earlier)
+                tap, known = conv + (WIDTH - 1 - age), age <= position
+                q += _weighted(source, tap, queries, is_column, known, WIDTH)
+                k += _weighted(source, tap, keys, is_column, known, WIDTH)
+                v += _weighted(source, tap, values, is_value, known, WIDTH)
             a = tl.load(own_gates)
             if DELTA:
                 b = tl.load(own_gates + HEADS).to(tl.float32)
             if norm is not None:
-                z = tl.load(own + CHANNELS + outputs, is_row, 0).to(tl.float32)
-            q = activate(tl.sum(recent_q * taps_q, 0), conv_bias, queries, is_column)
-            k = activate(tl.sum(recent_k * taps_k, 0), conv_bias, keys, is_column)
-            v = activate(tl.sum(recent_v * taps_v, 0), conv_bias, values, is_row)
+                gain = tl.load(norm + rows, is_row, 0).to(tl.float32)
+                gain *= silu(tl.load(own + CHANNELS + outputs, is_row, 0).to(tl.float32))
+            q = activate(q, conv_bias, queries, is_column)
+            k = activate(k, conv_bias, keys, is_column)
+            v = tl.gather(activate(v, conv_bias, values, is_value), tl.arange(0, TILE_VALUE), 0)
             step = step_size(a, step_bias, min_step, max_step)
             decay = tl.exp(rate * step)
             matrix *= decay
@@ -95,7 +99,7 @@ def recurrent_step(
             if skips is not None:
                 output += tl.load(skips + head).to(tl.float32) * v
             if norm is not None:
-                output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps) * gain * silu(z)
+                output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps) * gain
             tl.store(out + token * (HEADS * VALUE_DIM) + outputs, output, is_row)
     await_inputs(CHAINED)
 
@@ -151,37 +155,10 @@ def fork_states(
 
 
 @triton.jit
-def _ages(position, WIDTH: tl.constexpr, TILE_WIDTH: tl.constexpr):
-    """Return how far the token of each row of `LayerState.inputs` lies before `position`."""
-    rows = tl.arange(0, TILE_WIDTH)[:, None]
-    return tl.where(rows < WIDTH, (position + WIDTH - rows) % WIDTH, WIDTH)
-
-
-@triton.jit
-def _recent_inputs(
-    ring, channels, is_channel, position,
-    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TILE_WIDTH: tl.constexpr,
-):  # fmt: skip
-    """Load the inputs before `position`. Its own row, which another program may write, is 0."""
-    ages = _ages(position, WIDTH, TILE_WIDTH)
-    known = (ages > 0) & (ages < WIDTH) & (ages <= position) & is_channel[None, :]
-    rows = tl.arange(0, TILE_WIDTH)[:, None]
-    return tl.load(ring + rows * CHANNELS + channels[None, :], known, 0).to(tl.float32)
-
-
-@triton.jit
-def _taps(conv, channels, is_channel, position, WIDTH: tl.constexpr, TILE_WIDTH: tl.constexpr):
-    """Load the convolution's weights, in the order that the inputs have at `position`."""
-    ages = _ages(position, WIDTH, TILE_WIDTH)
-    pointers = conv + channels[None, :] * WIDTH + (WIDTH - 1 - ages)
-    return tl.load(pointers, (ages < WIDTH) & is_channel[None, :], 0).to(tl.float32)
-
-
-@triton.jit
-def _with_newest(recent, x, channels, is_channel, position, WIDTH: tl.constexpr):
-    newest = tl.load(x + channels, is_channel, 0).to(tl.float32)
-    is_newest = tl.arange(0, recent.shape[0])[:, None] == position % WIDTH
-    return tl.where(is_newest, newest[None, :], recent)
+def _weighted(source, tap, channels, is_channel, known, WIDTH: tl.constexpr):
+    """Return one token's term of the convolution, which is 0 unless the token is `known`."""
+    value = tl.where(known, tl.load(source + channels, is_channel, 0).to(tl.float32), 0)
+    return value * tl.load(tap + channels * WIDTH, is_channel, 0).to(tl.float32)
 
 
 # The chunked kernels use the rest too.
