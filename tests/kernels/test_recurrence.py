@@ -165,6 +165,7 @@ def test_only_accepted_drafts_reach_the_state_even_if_another_step_ran_since(ker
     layer = Layer(kernels, heads, dtype, waiting_steps=2)
     layer.step({0: 5, 1: 2, 2: 3})
     first = layer.step({0: 8, 3: 4, 1: 3}, drafts={0: 7, 1: 2})
+    layer.step({5: 2})
     second = layer.step({2: 3, 4: 3}, drafts={2: 2, 4: 2})
     layer.reject(first, {0: 1, 1: 2})
     layer.reject(second, {4: 1})

@@ -73,7 +73,9 @@ class TritonRecurrence:
         counts, size = batch.counts, self._scan.chunk
         firsts = np.cumsum(counts) - counts
         drafts = np.zeros_like(counts) if batch.drafts is None else batch.drafts
-        self._first_record = (self._first_record + self._limits.max_drafts) % self._records.shape[1]
+        if drafts.any():
+            self._first_record += self._limits.max_drafts
+            self._first_record %= self._records.shape[1]
         records = self._first_record + np.cumsum(drafts) - drafts
         items, decoding = np.stack([batch.slots, firsts, counts, records], 1), counts - drafts == 1
         prompts = items[~decoding]
