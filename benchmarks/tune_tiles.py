@@ -1,6 +1,6 @@
 """Searches for better tiles than those that `tiling.py` picks.
 
-    python benchmarks/tune_tiles.py [--compile-only] [SCENE_PATTERN]
+    python benchmarks/tune_tiles.py [--compile-only] [SCENE_PATTERN [KNOB_PATTERN]]
 
 A scene is a batch going through one layer, timed inside a CUDA graph on weights and KV too large
 for the L2 cache. Kernels overlap their neighbours, so they are tuned in place: one knob at a time,
@@ -42,6 +42,7 @@ from tokenloom.kernels.gpu import TritonKernels, tiling
 DEVICE = torch.device("cuda", 0)
 BLOCK = 64
 MODELS = {"8b": (4096, 14336, Heads(32, 8, 128)), "0.6b": (1024, 3072, Heads(16, 8, 128))}
+MODELS["9b"] = 4096, 12288, Heads(16, 4, 256)
 MODELS["8b-fp8"] = MODELS["8b"]  # its weights and its KV
 PICKED = dict(vars(tiling))
 _last_graph: list[torch.cuda.CUDAGraph] = []  # keeps one memory pool alive for all of them
@@ -175,6 +176,7 @@ DECODE_TILES = [
 PREFILL_TILES = [
     (128, 64, 3, 8), (128, 64, 2, 8, 0, 128), (128, 128, 2, 8), (128, 128, 3, 8), (128, 64, 2, 4),
     (64, 64, 2, 4), (64, 64, 3, 4), (256, 64, 3, 16), (256, 64, 4, 16), (128, 32, 4, 8, 0, 128),
+    (128, 64, 2, 8), (128, 32, 4, 8),
 ]  # fmt: skip
 # (outputs, inputs, stages, prefetch)
 SKINNY_TILES = [
@@ -271,23 +273,24 @@ def trial(scene: Scene, chosen: dict[str, Any], timed: bool) -> float:
         return microseconds(run) if timed else 0.0
 
 
-def compile_part(pattern: str, part: int, parts: int) -> None:
+def compile_part(pattern: str, knobs: str, part: int, parts: int) -> None:
     trials = [
         (scene, {knob: value})
         for scene in scenes(pattern).values()
         for knob, values in scene.knobs()
         for value in values
+        if re.search(knobs, knob)
     ]
     for scene, chosen in islice(trials, part, None, parts):
         trial(scene, chosen, timed=False)
 
 
-def search(pattern: str) -> None:
+def search(pattern: str, knobs: str) -> None:
     torch.cuda.set_stream(torch.cuda.Stream())
     for name, scene in scenes(pattern).items():
         chosen: dict[str, Any] = {}
         for knob, values in scene.knobs():
-            if len(values) > 1:
+            if len(values) > 1 and re.search(knobs, knob):
                 before = trial(scene, chosen, timed=True)
                 times = [(trial(scene, {**chosen, knob: v}, timed=True), v) for v in values]
                 times.sort(key=lambda pair: pair[0])
@@ -298,11 +301,13 @@ def search(pattern: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("knobs", nargs="?", default="")
     parser.add_argument("--compile-only", action="store_true")
     options = parser.parse_args()
     if options.compile_only:
         count = max((os.cpu_count() or 1) // 2, 1)
         with multiprocessing.get_context("spawn").Pool(count) as workers:
-            workers.starmap(compile_part, [(options.pattern, i, count) for i in range(count)])
+            parts = [(options.pattern, options.knobs, part, count) for part in range(count)]
+            workers.starmap(compile_part, parts)
     else:
-        search(options.pattern)
+        search(options.pattern, options.knobs)
