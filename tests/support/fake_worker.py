@@ -1,6 +1,7 @@
 """A worker without a model, which checks the scheduler's use of slots and blocks.
 
 A KV cell holds a fingerprint of all the tokens up to it, so reading a wrong or stale block shows.
+So does a slot's recurrent state, and each page of a snapshot of it.
 """
 
 import time
@@ -78,6 +79,7 @@ class FakeWorker:
         self.tables, self.tokens, self.lengths, self.seeds = {}, {}, {}, {}
         self.given, self.drafts_well = {}, lambda tokens: fingerprint(tokens) % 4 > 0
         self.encoder = FakeEncoder(self)
+        self.states = {}  # by slot; like the device's, it outlives the slot's sequence
         self.in_flight = deque()  # (slots, pages, output)
 
     def launch(self, step):
@@ -114,10 +116,48 @@ class FakeWorker:
         for (page, place), offset in product(step.stores, offsets):
             assert 0 <= place < self.info.host_blocks * len(self.info.windows)
             self.host[place, offset] = self.cells[page, offset]
+        for copy in step.state_copies:
+            self._copy_state(copy)
         for (page, place), offset in product(step.loads, offsets):
             self.cells[page, offset] = self.host[place, offset]
         for (source, target), offset in product(np.reshape(step.copies, (-1, 2)).tolist(), offsets):
             self.cells[target, offset] = self.cells.get((source, offset))
+
+    def _copy_state(self, copy):
+        pairs = np.reshape(copy.partial_blocks, (-1, 2)).tolist()
+        self.cells |= {
+            (target, offset): self.cells.get((source, offset))
+            for (source, target), offset in product(pairs, range(self.info.block_size))
+        }
+        if isinstance(copy.source, int):
+            state = self.states[copy.source]
+        else:
+            state = self.read_snapshot(copy.source, dict(copy.loads))
+        if isinstance(copy.target, int):
+            self.states[copy.target] = state
+        else:
+            self._write_snapshot(copy.target, state)
+
+    def read_snapshot(self, pages, on_host=()):
+        """Return the state that these pages hold, each of them its own part."""
+        assert len(pages) == self.info.snapshot_pages
+        states = set()
+        for (part, page), offset in product(enumerate(pages), range(self.info.block_size)):
+            cell = self.host[on_host[part], offset] if part in on_host else self.cells[page, offset]
+            assert cell[0] == f"part {part}"
+            states.add(cell[1])
+        assert len(states) == 1
+        return states.pop()
+
+    def _write_snapshot(self, pages, state):
+        assert len(set(pages)) == self.info.snapshot_pages
+        for (part, page), offset in product(enumerate(pages), range(self.info.block_size)):
+            assert 0 <= page < self.info.pages
+            self.cells[page, offset] = f"part {part}", state
+
+    def marks(self, tokens):
+        """Return the fingerprint of each prefix of these tokens, from the empty one on."""
+        return list(accumulate(map(int, tokens), lambda *pair: hash(pair), initial=self.version))
 
     def collect(self):
         self._check_alive()
@@ -132,7 +172,10 @@ class FakeWorker:
 
     def receive(self, tokens, pages):
         """Write the KV of these tokens to the given pages, as a KV transfer does."""
-        marks = list(accumulate(map(int, tokens), lambda *pair: hash(pair), initial=self.version))
+        marks = self.marks(tokens)
+        if self.info.snapshot_pages:
+            *pages, state_pages = pages
+            self._write_snapshot([page for _, page in state_pages], marks[-1])
         for group, own in enumerate(pages):
             for (index, block), offset in product(own, range(self.info.block_size)):
                 place = index * self.info.block_size + offset
@@ -161,6 +204,9 @@ class FakeWorker:
             tokens, start = self.tokens[slot] + drafts, self.lengths[slot]
             assert start + count <= len(tokens) and (not drafts or start + count == len(tokens))
             used |= self.encoder.attend(slot)
+            if self.info.snapshot_pages:
+                assert not start or self.states[slot] == self.marks(tokens[:start])[-1]
+                assert not drafts or count == 1 + len(drafts), "drafts follow a single token"
             mark = self.version
             for place in range(start + count):
                 mark = hash((mark, tokens[place]))
@@ -184,6 +230,9 @@ class FakeWorker:
             else:
                 sampled[slot] = self._verify(slot, sampled[slot])
         extras = [(own[0], "beams", self._search(own)) for own in searches.values()]
+        # A state covers the drafts that were kept, and follows the beam that a slot continues.
+        for slot in slots if self.info.snapshot_pages else ():
+            self.states[slot] = self.marks(self.tokens[slot][: self.lengths[slot]])[-1]
         tokens = [token for slot in sampling for token in sampled[slot] or self.tokens[slot][-1:]]
         self.in_flight.append((slots, used, StepOutput(np.array(tokens, np.int32), extras)))
 

@@ -78,7 +78,7 @@ class EngineCore:
         self._info, self._state, self._executor = info, scheduler.state, executor
         self._adapters = AdapterSlots(scheduler.state, scheduler.admission)
         self._imports = KVImports(scheduler, executor.call)
-        self._exports = KVExports(scheduler.state)
+        self._exports = KVExports(scheduler.state, executor.call)
         self._slow_calls: deque[tuple[ControlRequest, SlowCall]] = deque()  # they run one by one
         # What new workers need, to take over from lost ones.
         self._restorable = restorable

@@ -291,6 +291,18 @@ class DraftBatch:
 
 
 @dataclass(slots=True)
+class StateCopy:
+    """A copy of a sequence's recurrent state. Each end is a slot, or the pages of a snapshot."""
+
+    source: int | list[int]
+    target: int | list[int]
+    # The parts of the source that only the host has: (index among its pages, host page).
+    loads: Sequence[Sequence[int]] = ()
+    # The KV of an unfinished block that goes with it, flattened: (source page, target page).
+    partial_blocks: Sequence[int] = ()
+
+
+@dataclass(slots=True)
 class SchedulerOutput:
     """One step: changes to the worker's tables, applied in this order, and the batch to run."""
 
@@ -309,6 +321,7 @@ class SchedulerOutput:
     shared_blocks: Sequence[tuple[int, int, Ints, list[int]]] = ()
     drafting: DraftBatch | None = None
     calls: Sequence[tuple[str, Sequence[Any]]] = ()  # calls to features, made before all else
+    state_copies: Sequence[StateCopy] = ()  # made one by one, between `stores` and `loads`
 
     @classmethod
     def empty(cls) -> "SchedulerOutput":
@@ -380,11 +393,17 @@ class WorkerInfo:
     draft_costs: DraftCosts = DraftCosts()
     max_encoder_len: int = 0  # of one input; 0 without an encoder
     max_encoder_tokens: int = 0  # of a step
+    snapshot_pages: int = 0  # that hold a copy of one recurrent state; 0 for a model without any
 
     @property
     def pages(self) -> int:
         """The size of the pool that the cache groups share."""
         return self.blocks * len(self.windows)
+
+    @property
+    def snapshot_blocks(self) -> int:
+        """The blocks of the cache that one snapshot of recurrent state takes."""
+        return -(-self.snapshot_pages // len(self.windows))
 
 
 CODEC = Codec(
@@ -392,7 +411,7 @@ CODEC = Codec(
         SamplingParams, BiasParams, DecayParams, ScoringParams, BeamSettings,
         EngineRequest, EncoderInput, DraftOptions, CacheOptions, Cancel, ControlRequest,
         ControlAnswer, SequenceUpdate, EngineOutputs, MirroredRequest, RankFinished,
-        NewSequence, CrossKV, DraftBatch, SchedulerOutput,
+        NewSequence, CrossKV, DraftBatch, StateCopy, SchedulerOutput,
         StepOutput, PromptChunkOutput, Heartbeat, DraftCosts, WorkerInfo,
     ]
 )  # fmt: skip

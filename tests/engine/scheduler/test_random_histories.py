@@ -26,14 +26,14 @@ WINDOWS = [[0], [0], [0], [6], [0, 6], [3, 9], [0, 5, 5, 0]]
 
 
 class History:
-    def __init__(self, seed):
+    def __init__(self, seed, hybrid=False):
         self.pick = pick = random.Random(seed)
         batch, stages = pick.choice([1, 2, 3, 4, 6, 8]), pick.choice([1, 1, 1, 2, 3])
         self.policy = pick.choice(["max_utilization", "max_utilization", "no_evict", "static"])
         self.caching = self.policy != "static" and pick.random() < 0.85
         self.depth = depth = pick.choice([0, 1, 4])
         drafting = {"method": "ngram", "draft_len": depth, "adaptive": pick.random() < 0.5}
-        self.encodes = seed % 4 == 3
+        self.encodes, self.hybrid = seed % 4 == 3 and not hybrid, hybrid
         self.rig = Rig(
             max_encoder_len=12 * self.encodes, max_encoder_tokens=8 * self.encodes,
             policy=self.policy, prefix_cache=self.caching, chunking=pick.choice(["fcfs", "equal"]),
@@ -43,6 +43,7 @@ class History:
             windows=[0] if self.encodes else pick.choice(WINDOWS),
             steps_in_flight=stages + pick.randint(0, 1),
             speculation=drafting if depth else None, draft_depth=depth,
+            snapshot_pages=pick.choice([1, 2, 3, 9]) if hybrid else 0,
         )  # fmt: skip
         self.info, self.requests, self.held, self.ever_held = self.rig.worker.info, [], set(), set()
         self.starts = [pick.choices(range(POISON), k=20) for _ in range(2)]
@@ -50,6 +51,7 @@ class History:
         self.prefix *= not self.encodes
         self.kills = 0
         self.splits, self.imports = seed % 4 == 1, {}  # by key: the make_request
+        self.exports = {}  # by key: the request, and the future of its pages
         self.spread = pick.choice([0, 1])  # of priorities
         self.sharing = random.Random(-seed)
         self.shares = self.sharing.choice(["a", "aaab", "abc", "aaaaabcdefgh"])
@@ -67,6 +69,10 @@ class History:
         pick, key = self.pick, sum(one.samples for one in self.requests)
         prefix = pick.choice([[], self.prefix])
         prompt = prefix + pick.choice(self.starts)[: pick.randint(0, 20)]
+        if self.hybrid and self.rig.endings and pick.random() < 0.5:  # a conversation's next turn
+            last = pick.choice(list(self.rig.endings)[-3:])
+            earlier = next(one for one in reversed(self.requests) if one.key <= last)
+            prefix, prompt = [], earlier.prompt.tolist() + self.rig.tokens[last]
         prompt += pick.choices(range(POISON), k=pick.randint(1, 4))
         width = min(pick.choice([1, 1, 1, 2, 4]), self.info.max_batch_size)
         if width == 1 and not prefix and pick.random() < 0.05:
@@ -86,7 +92,8 @@ class History:
                 given,
                 SamplingParams(),
                 self.info,
-                len(self.prefix) // self.info.block_size,
+                len(self.prefix) // self.info.block_size
+                + bool(self.prefix) * self.info.snapshot_blocks,
             )
         except RequestError:
             return
@@ -108,6 +115,9 @@ class History:
             new.drafts = DraftOptions(depth=self.depth, width=pick.choice([0, 0, self.depth + 3]))
         imported = self.splits and width == 1 and scored is None and len(prompt) > 1 and not private
         new.kv_transfer = KVTransferRole.IMPORT if imported else KVTransferRole.NONE
+        if self.hybrid and not self.splits and new.samples == count == 1:
+            new.kv_transfer = KVTransferRole.EXPORT
+            self.exports[key] = new, self.rig.core.await_export(key)
         self.requests.append(new)
         self.rig.scheduler.add_request(new)
         if imported:
@@ -115,6 +125,13 @@ class History:
             self.rig.core.handle_control(ControlRequest("reserve_import", (key,), key + 1))
 
     def transfer(self):
+        for key in [key for key, (_, found) in self.exports.items() if found.done()]:
+            one, found = self.exports.pop(key)
+            worker = self.rig.worker
+            if found.result() and self.rig.core.end_export(key) and not worker.dead:
+                version, _, state_pages = found.result()
+                if version == self.rig.core.stats()["weights_version"]:
+                    assert worker.read_snapshot(state_pages) == worker.marks(one.prompt)[-1]
         if ready := [key for key in self.imports if key + 1 in self.rig.answers]:
             one = self.imports.pop(self.pick.choice(ready))
             pages, arrived = self.rig.answers[one.key + 1], None
@@ -159,21 +176,22 @@ class History:
         rare = [self.hold, self.hold, self.cancel, self.fail, self.limit, self.kill]
         rare += [lambda: self.call("reset_prefix_cache"), lambda: self.call("update_weights", "")]
         events = [self.add] * 8 + [self.rig.step] * 14 + self.pick.sample(rare, 4)
-        events += [self.transfer] * 6 * self.splits
-        for event in self.pick.choices(events, k=self.pick.randint(10, 70)):
+        events += [self.transfer] * (6 * self.splits + self.hybrid)
+        events += [self.rig.step] * 14 * self.hybrid  # so that more turns end
+        for event in self.pick.choices(events, k=self.pick.randint(10, 70 + 70 * self.hybrid)):
             event()
         for keys in self.held:
             self.call("hold", keys, False)
         for _ in range(2000):
-            if not self.imports:
+            if not (self.imports or self.exports):
                 break
             self.rig.step()
             self.transfer()
         self.rig.run()
 
 
-def check(seed):
-    history = History(seed)
+def check(seed, hybrid=False):
+    history = History(seed, hybrid)
     history.play()
     rig, state = history.rig, history.rig.scheduler.state
     # A more urgent request may come between the beams of a search as they are admitted.
@@ -199,11 +217,12 @@ def check(seed):
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (300, 600, 900))]
 )
-def test_every_request_ends_with_its_own_tokens_and_nothing_is_left(first, monkeypatch):
+@pytest.mark.parametrize("hybrid", [False, True], ids=["attention", "hybrid"])
+def test_every_request_ends_with_its_own_tokens_and_nothing_is_left(first, hybrid, monkeypatch):
     for seed in range(first, first + 300):
         monkeypatch.setattr(manager, "MIN_SHARED_RUN", 2 if seed % 3 else 256)
         try:
-            check(seed)
+            check(seed, hybrid)
         except BaseException as error:
             error.add_note(f"seed {seed}")
             raise

@@ -8,7 +8,9 @@ from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.parallel.shards import vocabulary_rows
 
 # These statistics are the same on each replica, or make no sense as a sum.
-_NOT_SUMMED = frozenset({"block_size", "bounds", "max_model_len", "start_seconds"})
+_NOT_SUMMED = frozenset(
+    {"block_size", "snapshot_size_blocks", "bounds", "max_model_len", "start_seconds"}
+)
 
 
 def answers_by_replica(answers: dict[str, Any]) -> dict[str, Any]:

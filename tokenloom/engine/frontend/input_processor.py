@@ -22,7 +22,7 @@ from tokenloom.engine.frontend.control_answers import described
 from tokenloom.engine.frontend.model_defaults import GenerationDefaults, read_embedding_defaults
 from tokenloom.engine.frontend.sampling_params import SamplingParamsBuilder
 from tokenloom.engine.kv_cache.groups import max_sequence_blocks
-from tokenloom.engine.kv_cache.pins import KEPT_SHARE
+from tokenloom.engine.kv_cache.pins import max_kept_blocks
 from tokenloom.engine.lora.adapter import checked_lora
 from tokenloom.engine.lora.cache import Lease
 from tokenloom.engine.lora.registry import LoRARegistry
@@ -116,7 +116,8 @@ class InputProcessor:
         self._drafts = DraftRequests(checkpoint.config, info)
         self._grammars = GrammarBuilder(tokenizer, info.vocab_size, self.end_ids)
         self._pinned_blocks = sum(
-            len(ids) // info.block_size for ids in self.prompts.prefixes.values()
+            len(ids) // info.block_size + info.snapshot_blocks
+            for ids in self.prompts.prefixes.values()
         )
 
     def process(
@@ -326,7 +327,9 @@ def max_total_length(
             f"no room in a context of {info.max_model_len}; shorten it or raise max_model_len"
         )
         raise RequestError("context_length_exceeded", prompt.field, message)
-    reused = 0 if request.warmup or request.lora else min(prompt.start, length - 1) // size
+    # With recurrent state, a request shares its prefix only if it can start from the snapshot.
+    shares = not (request.warmup or request.lora or info.snapshot_pages)
+    reused = min(prompt.start, length - 1) // size if shares else 0
     blocks = info.blocks - pinned + reused
     encoded = -(-prompt.encoder_input.length // size) if prompt.encoder_input else 0
     if encoded and (blocks := blocks - encoded) < request.beam_width:
@@ -352,7 +355,7 @@ def max_total_length(
         )
         culprit = prompt.field if length >= longest else "max_tokens"
         raise RequestError("kv_cache_exceeded", culprit, message)
-    if request.keep_cache and length // size + encoded > (budget := int(info.blocks * KEPT_SHARE)):
+    if request.keep_cache and length // size + encoded > (budget := max_kept_blocks(info)):
         kept = length + encoded * size
         message = f"the prompt has {kept} tokens, and keep_cache holds at most {budget * size}"
         raise RequestError("kv_cache_exceeded", "keep_cache", message)

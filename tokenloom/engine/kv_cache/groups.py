@@ -122,7 +122,8 @@ def cache_groups(info: WorkerInfo) -> list[CacheGroup]:
 def request_capacity(info: WorkerInfo, input_len: int, output_len: int) -> int:
     """Return how many requests of these lengths fit in the KV cache at once.
 
-    The last token needs no KV. With an encoder, `input_len` is the encoder's.
+    The last token needs no KV. With an encoder, `input_len` is the encoder's. With recurrent
+    layers, each request also needs one of the `max_batch_size` states.
     """
     if info.max_encoder_len:  # its output takes whole blocks, and the decoder has a start token
         input_len += -input_len % info.block_size + 1
@@ -134,7 +135,8 @@ def request_capacity(info: WorkerInfo, input_len: int, output_len: int) -> int:
     # The last request to arrive needs room for a chunk of its prompt beyond its windows.
     decoding = pages(1 + info.draft_depth)
     last = max(pages(input_len), decoding)
-    return (info.pages - last) // decoding + 1 if last <= info.pages else 0
+    count = (info.pages - last) // decoding + 1 if last <= info.pages else 0
+    return min(count, info.max_batch_size) if info.snapshot_pages else count
 
 
 def max_sequence_blocks(info: WorkerInfo, pages: int) -> int | None:
@@ -177,12 +179,7 @@ class CrossAttentionGroup:
         """Return the pages that a new sequence of this request could share, if there are any."""
         if in_use := self._in_use.get(request.key):
             return in_use.pages
-        return [] if encoder_input(request).returned else self.find(self._keys(request))
-
-    def find(self, keys: list[bytes]) -> list[int]:
-        """Return the cached pages for these keys, or nothing unless all of them are cached."""
-        pages = [page for key in keys if (page := self._pool.find(key)) is not None]
-        return pages if len(pages) == len(keys) else []
+        return [] if encoder_input(request).returned else self._pool.find_all(self._keys(request))
 
     def pages_to_admit(self, request: EngineRequest) -> int:
         """Count the free pages that admitting a new sequence of this request would use up."""
@@ -206,7 +203,7 @@ class CrossAttentionGroup:
         pages = [self._pool.allocate() for _ in range(self._size(request))]
         encoded = self._register(request, pages, "missed")
         # A complete cached copy stays, since it may be pinned. An incomplete one is replaced.
-        if not self.find(encoded.keys):
+        if not self._pool.find_all(encoded.keys):
             for page, key in zip(pages, encoded.keys, strict=False):
                 self._pool.erase(key)
                 self._pool.publish(page, key)
@@ -217,7 +214,7 @@ class CrossAttentionGroup:
 
         If the sequence `failed`, an output that was computed for it is removed from the cache.
         """
-        if failed and encoded.step >= 0 and self.find(encoded.keys) == encoded.pages:
+        if failed and encoded.step >= 0 and self._pool.find_all(encoded.keys) == encoded.pages:
             for key in encoded.keys:
                 self._pool.erase(key)
         encoded.sequences -= 1

@@ -6,7 +6,7 @@ has been launched, and a page behind a window is free as soon as the last step t
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,8 @@ from tokenloom.engine.kv_cache.prefix_cache import (
 )
 from tokenloom.engine.messages import Ints, SchedulerOutput, WorkerInfo
 
-ImportPages = list[list[tuple[int, int]]]  # for each cache group: (block index, page)
+# For each cache group, and then for any recurrent state: (index, page).
+ImportPages = list[list[tuple[int, int]]]
 # From this length on, a run of pages is sent once for all the sequences that share it. Each run
 # costs the worker an upload, so shorter ones go with the other table entries.
 MIN_SHARED_RUN = 256
@@ -47,14 +48,22 @@ class BlockTable:
     published: int = 0  # they have been added to the prefix cache
     announced: int = 0  # other prompts may be waiting for them
     encoder_kv: EncoderKV | None = None
+    # These two are only for a model with recurrent state.
+    state_pages: Sequence[int] = ()  # they hold its state on the way to or from another replica
+    snapshots: Sequence[tuple[bytes, int]] = ()  # the names and positions of its last ones
 
 
 class KVCacheManager:
     """Allocates pages. A block of tokens takes one page in each cache group that keeps it."""
 
+    # By slot: the length at which a prompt's chunk must end. None if chunks may end anywhere.
+    cuts: Ints | None = None
+    exporting = 0  # the running sequences whose state will need pages for an export
+
     def __init__(self, info: WorkerInfo, prefix_caching: bool) -> None:
         self._info, self._prefix_caching = info, prefix_caching
         self.total_pages, self.block_size = info.pages, info.block_size
+        self.snapshot_pages = info.snapshot_pages
         self.groups = groups = cache_groups(info)
         self.keeps_all_blocks = all(group.keeps_all_blocks for group in groups)
         self._pools = TieredPagePool(info.pages, info.host_blocks * len(groups))
@@ -144,16 +153,16 @@ class KVCacheManager:
                 self._copies += (source[full], table[full])
 
     def allocate_for_import(
-        self, own: BlockTable, prefix: CachedPrefix, tokens: int, reserved: int
+        self, own: BlockTable, prefix: CachedPrefix, tokens: Ints, reserved: int
     ) -> ImportPages | None:
-        """Attach the cached prefix, and allocate pages for the rest of the first `tokens` tokens.
+        """Attach the cached prefix, and allocate pages for the rest of these tokens.
 
         Return the new pages, for a KV transfer to fill. If fewer than `reserved` pages would stay
         free, take nothing and return None.
         """
-        have, need = len(prefix.tables[0]), self.blocks_for(tokens)
-        firsts = [max(group.first_needed(tokens), have) for group in self.groups]
-        skip_unneeded(self.groups, prefix.tables, tokens)
+        have, need = len(prefix.tables[0]), self.blocks_for(len(tokens))
+        firsts = [max(group.first_needed(len(tokens)), have) for group in self.groups]
+        skip_unneeded(self.groups, prefix.tables, len(tokens))
         wanted = sum(self.pages_to_attach(prefix)) + sum(need - first for first in firsts)
         if wanted + reserved > self.pool.free:
             return None
@@ -234,6 +243,13 @@ class KVCacheManager:
             self.publish(own, computed)
         self.prefix_cache.withdraw(own.hashes, range(own.published, own.announced))
 
+    def save_end(self, own: BlockTable, slot: int, tokens: Ints) -> None:
+        """Cache what else a slot holds, after `unbind`, if it has computed exactly these tokens."""
+
+    def hold_for_export(self, own: BlockTable, slot: int) -> bool:
+        """Move into pages what else another replica needs of a slot. False if there is no room."""
+        return True
+
     # While it has none.
 
     def shrink(self, own: BlockTable, tokens: int) -> int:
@@ -251,10 +267,8 @@ class KVCacheManager:
 
     def pin(self, own: BlockTable, tokens: Ints) -> Tables:
         """Take a reference to the cached device pages of these tokens, until `release`."""
-        found = self.find_prefix(own, tokens, wait=False)
-        assert found is not None
-        tables = [[page for page in table if page >= 0] for table in found.tables]
-        tables[0] += self.cross.find(own.encoder_kv.keys) if own.encoder_kv else ()
+        tables = [[page for page in one if page >= 0] for one in self._find_kv(own, tokens).tables]
+        tables[0] += self._pages_beside_blocks(own, len(tokens))
         for table in tables:
             self.pool.share(table)
         return tables
@@ -311,6 +325,17 @@ class KVCacheManager:
             "host_used_blocks": math.ceil(self._pools.host.cached / groups),
             "host_reused_blocks": counts["host"],
         }
+
+    def _find_kv(self, own: BlockTable, tokens: Ints) -> CachedPrefix:
+        """Return the cached KV of these tokens as it is now."""
+        count = self._cacheable_blocks(own, tokens)
+        found = self.prefix_cache.lookup(own.hashes.compute(count, tokens)[:count], wait=False)
+        assert found is not None
+        return found
+
+    def _pages_beside_blocks(self, own: BlockTable, tokens: int) -> list[int]:
+        """Return the other cached pages that a hit on a sequence's first `tokens` needs."""
+        return self.pool.find_all(own.encoder_kv.keys) if own.encoder_kv else []
 
     def _on_device(self, tables: Tables) -> Tables:
         live = [group.live_pages(table) for group, table in zip(self.groups, tables, strict=False)]

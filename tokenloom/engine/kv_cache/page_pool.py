@@ -45,6 +45,11 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
+    def find_all(self, keys: list[bytes]) -> list[int]:
+        """Return the pages of these keys, or nothing unless all of them are cached."""
+        pages = [page for page in map(self._by_key.get, keys) if page is not None]
+        return pages if len(pages) == len(keys) else []
+
     def ref_count(self, page: int) -> int:
         return self._ref_counts[page]
 
@@ -76,9 +81,22 @@ class PagePool:
                 self._evictable[page] = None
 
     def publish(self, page: int, key: bytes) -> None:
-        """Let `find` return this page, unless the page or the key is already taken."""
-        if self._keys[page] is None and self._by_key.setdefault(key, page) == page:
-            self._keys[page] = key
+        """Let `find` return this page, unless it has a key, or a page in use has this one."""
+        if self._keys[page] is not None:
+            return
+        if (other := self._by_key.setdefault(key, page)) != page:
+            if self._ref_counts[other]:
+                return
+            self.erase(key)  # that copy is older, and its eviction would cut off the later blocks
+            self._by_key[key] = page
+        self._keys[page] = key
+
+    def evict(self, key: bytes) -> None:
+        """Evict the page of this key ahead of its turn, unless it is in use or is gone."""
+        if (page := self._by_key.get(key, -1)) in self._evictable:
+            self.erase(key)
+            if self._on_eviction:
+                self._on_eviction(key, page)
 
     def erase(self, key: bytes) -> None:
         """Remove a key from the pool, if it is there. Its page stays with those who use it."""
@@ -100,28 +118,46 @@ class TieredPagePool:
 
     def __init__(self, pages: int, host_pages: int) -> None:
         self.device = PagePool(pages, self._offload if host_pages else None)
-        self.host = PagePool(host_pages)
+        self.host, self._offloads = PagePool(host_pages), host_pages > 0
         # The next step makes these copies, stores first. Each is (page, host page).
         self._stores: list[tuple[int, int]] = []
         self._loads: list[tuple[int, int]] = []
+        self._held: list[int] = []  # the host's pages that the next step reads
+        self._unwritten: set[int] = set()  # cached pages that it fills only after its stores
 
     def load(self, keys: list[bytes]) -> list[int]:
         """Allocate a page for each of these keys, which the next step fills from the host."""
-        sources = [page for key in keys if (page := self.host.find(key)) is not None]
-        self.host.share(sources)  # allocating may offload other pages, which must not evict these
+        sources = self.hold_on_host(keys)  # allocating may offload pages, which could evict these
         pages = [self.device.allocate() for _ in keys]
         self._loads += zip(pages, sources, strict=True)
+        return pages
+
+    def hold_on_host(self, keys: list[bytes]) -> list[int]:
+        """Return the host's pages for these keys, which stay there until the next step."""
+        self.host.share(pages := self.host.find_all(keys))
+        self._held += pages
+        return pages
+
+    def reserve_cached(self, keys: list[bytes]) -> list[int]:
+        """Return a page for each of these keys, for the next step to fill. They stay free."""
+        pages = [self.device.allocate() for _ in keys]
+        for page, key in zip(pages, keys, strict=True):
+            self.device.publish(page, key)
+        self.device.release(pages)
+        if self._offloads:
+            self._unwritten.update(pages)
         return pages
 
     def take_copies(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
         """Return the stores and the loads that have come up since the last call."""
         stores, loads, self._stores, self._loads = self._stores, self._loads, [], []
-        self.host.release([source for _, source in loads])
+        self.host.release(self._held)
+        self._held, self._unwritten = [], set()
         return stores, loads
 
     def _offload(self, key: bytes, page: int) -> None:
         host = self.host
-        if key.startswith(DEVICE_ONLY):
+        if key.startswith(DEVICE_ONLY) or page in self._unwritten:
             return
         if (known := host.find(key)) is not None:
             host.share([known])  # the host has it already, so it only becomes the most recent

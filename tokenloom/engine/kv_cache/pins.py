@@ -8,12 +8,20 @@ from itertools import chain
 
 from tokenloom.engine.kv_cache.manager import BlockTable, KVCacheManager
 from tokenloom.engine.kv_cache.prefix_cache import Tables
-from tokenloom.engine.messages import CacheOptions, Ints
+from tokenloom.engine.messages import CacheOptions, Ints, WorkerInfo
 
 # The limits of `keep_cache`.
 KEPT_SHARE = 0.25  # of the cache's blocks
 KEPT_SECONDS = 600
 MAX_KEPT_REQUESTS = 65536
+
+
+def max_kept_blocks(info: WorkerInfo) -> int:
+    """Return the most blocks of one sequence that `keep_cache` can pin.
+
+    A recurrent state needs room for its snapshots at the end of the prompt and of the answer.
+    """
+    return max(int(info.blocks * KEPT_SHARE) - 2 * info.snapshot_blocks, 0)
 
 
 @dataclass(slots=True)
@@ -27,8 +35,9 @@ class _KeptRequest:
 class Pins:
     """Protects cached pages from eviction. Prefixes stay for good, and requests' pins expire."""
 
-    def __init__(self, kv: KVCacheManager) -> None:
-        self._kv, self._max_blocks = kv, int(kv.total_pages // len(kv.groups) * KEPT_SHARE)
+    def __init__(self, kv: KVCacheManager, info: WorkerInfo) -> None:
+        self._kv, self._max_blocks = kv, int(info.blocks * KEPT_SHARE)
+        self._max_tokens = max_kept_blocks(info) * info.block_size  # of one sequence
         self._prefixes: list[Tables] = []
         self._kept: OrderedDict[str, _KeptRequest] = OrderedDict()  # oldest first
         self._pin_counts: dict[int, int] = {}  # by page, without the prefixes
@@ -46,7 +55,7 @@ class Pins:
         if options.forever:
             self._prefixes.append(self._kv.pin(own, tokens))
             return
-        tables = self._kv.pin(own, tokens[: self._max_blocks * self._kv.block_size])
+        tables = self._kv.pin(own, tokens[: self._max_tokens])
         kept = self._kept.pop(options.pin, None) or _KeptRequest(0)
         kept.until, self._kept[options.pin] = time.monotonic() + KEPT_SECONDS, kept
         kept.samples.append(tables)

@@ -19,19 +19,19 @@ class BlockHashes:
     samples of a request take the hashes of the prompt from `first_sample`, so it is hashed once.
     """
 
-    __slots__ = "_block_size", "_first_sample", "_request", "known"
+    __slots__ = "_block_size", "first_sample", "known", "request"
 
     def __init__(
         self, request: EngineRequest, block_size: int, first_sample: "BlockHashes | None" = None
     ) -> None:
-        self._request, self._block_size, self._first_sample = request, block_size, first_sample
+        self.request, self._block_size, self.first_sample = request, block_size, first_sample
         self.known: list[bytes] = []
 
     def compute(self, count: int, tokens: Ints) -> list[bytes]:
         """Hash at least the first `count` blocks of `tokens`, and return all hashes so far."""
-        known, size, request = self.known, self._block_size, self._request
-        if self._first_sample and len(known) < (shared := min(count, len(request.prompt) // size)):
-            known += self._first_sample.compute(shared, tokens)[len(known) : shared]
+        known, size, request = self.known, self._block_size, self.request
+        if self.first_sample and len(known) < (shared := min(count, len(request.prompt) // size)):
+            known += self.first_sample.compute(shared, tokens)[len(known) : shared]
         if len(known) < count:
             tags = request.cache_options.tags if request.cache_options else {}
             digest = known[-1] if known else sha256(b"salt:" + request.salt.encode()).digest()
@@ -40,9 +40,15 @@ class BlockHashes:
                 known.append(digest := sha256(digest + block + tags.get(index, b"")).digest())
         return known
 
+    def stem(self, index: int) -> bytes:
+        """Hash all that shapes a block's KV but its own tokens. The one before must be known."""
+        options = self.request.cache_options
+        tag = options.tags.get(index, b"") if options else b""
+        return sha256(self.known[index - 1] + tag).digest()
+
     def forget_output(self) -> None:
         """Drop the hashes beyond the prompt, for a sequence whose output may be replaced."""
-        del self.known[len(self._request.prompt) // self._block_size :]
+        del self.known[len(self.request.prompt) // self._block_size :]
 
 
 @dataclass(frozen=True, slots=True)

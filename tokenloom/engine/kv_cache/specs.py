@@ -6,8 +6,9 @@ the pages that a sliding window leaves behind are room for other requests.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 # Each group has its own block table, which the scheduler must keep up.
 _MAX_GROUPS = 8
@@ -45,9 +46,17 @@ class StateSpec:
     delta_rule: bool  # Gated DeltaNet's update; otherwise Mamba-2's
 
 
+Spec = TypeVar("Spec", CacheSpec, StateSpec)
+
+
+def only(kind: type[Spec], specs: Iterable[CacheSpec | StateSpec]) -> list[Spec]:
+    """Return the specs of one kind, in their order."""
+    return [spec for spec in specs if isinstance(spec, kind)]
+
+
 @dataclass(frozen=True)
 class CacheGroups:
-    """The cache group of every layer. It is the same on all ranks, whatever `tp` and `pp` are.
+    """The cache group of every attention layer. It does not depend on `tp` and `pp`.
 
     The model's groups come first, then any that only the draft model uses, then cross-attention's.
     """

@@ -7,7 +7,13 @@ import numpy as np
 
 from tokenloom.engine.kv_cache.groups import encoder_input
 from tokenloom.engine.kv_cache.prefix_cache import CachedPrefix
-from tokenloom.engine.messages import CrossKV, EngineRequest, NewSequence, WorkerInfo
+from tokenloom.engine.messages import (
+    CrossKV,
+    EngineRequest,
+    KVTransferRole,
+    NewSequence,
+    WorkerInfo,
+)
 from tokenloom.engine.scheduler.batching import ChunkedPrefill
 from tokenloom.engine.scheduler.sequence import Sequence
 from tokenloom.engine.scheduler.state import SchedulerState
@@ -127,6 +133,10 @@ class Admission:
         free, own = self._kv.free_pages, reservations.for_admission(sequence, prefix)
         need = round_.reserved_pages + own + sum(map(reservations.for_fork, mates))
         need += self._headroom(sequence)
+        # An export's state takes pages when it ends. One that is alone runs even without them.
+        if self._kv.snapshot_pages and self._table.running:
+            is_export = sequence.request.kv_transfer == KVTransferRole.EXPORT
+            need += (self._kv.exporting + is_export) * self._kv.snapshot_pages
         if need > free:
             round_.reserved_pages = None
             return not round_.forks and self._free_pages_for(sequence, need)

@@ -90,10 +90,8 @@ class KVImports:
             answers.append((waiting.answer, pages))
         if any(pages for _, pages in answers):
             # What the steps so far do with those pages must come before the transfer's writes.
-            self._state.kv.flush_changes(changes := SchedulerOutput.empty())
             targets = [page for _, pages in answers for own in pages or () for _, page in own]
-            with suppress(RequestError):  # the workers are lost, and `on_workers_lost` will follow
-                self._call_workers("expect_kv", changes, targets)
+            _flush_changes(self._state, self._call_workers, targets)
         for answer, pages in answers:
             answer.set_result(pages)
 
@@ -181,8 +179,9 @@ class KVImports:
         started = state.table.taken + len(self._transfers) + len(state.preempted_with_kv)
         if preempts or started < state.limits.live.max_batch_size * _PREFETCH:
             reserved = self._reserved_for_others(sequence)
-            if pages := kv.allocate_for_import(own, prefix, len(tokens), reserved):
-                self._transfers[key] = _Transfer(share, own, prefix.tokens, state.weights_version)
+            if pages := kv.allocate_for_import(own, prefix, tokens, reserved):
+                cached = own.reused * kv.block_size
+                self._transfers[key] = _Transfer(share, own, cached, state.weights_version)
                 self._transfers_by_share[share] += 1
                 return pages, False
         # Only admission can take pages from pins, from the preempted and by preemption. So where
@@ -214,25 +213,33 @@ class KVImports:
 class KVExports:
     """Keeps the KV of prompts that were computed for a decode replica, until that has read it."""
 
-    def __init__(self, state: SchedulerState) -> None:
-        self._state = state
+    def __init__(self, state: SchedulerState, call_workers: Callable[..., list[Any]]) -> None:
+        self._state, self._call_workers = state, call_workers
         self._awaited: dict[int, Future[Any]] = {}
         self._leases: dict[int, float] = {}  # by key: the time at which the KV is freed anyway
         self.sent = 0
 
     def wait_until_computed(self, key: int) -> Future[Any]:
-        """Return a future of the prompt's weights version and block tables, or None if it ends."""
+        """Return a future of the prompt's weights version, block tables and state's pages.
+
+        It is None if the request ends without them.
+        """
         self._awaited[key] = Future()
         return self._awaited[key]
 
     def advance(self) -> None:
         """Resolve the futures of prompts that are computed or have ended, and free expired KV."""
+        flushed = False
         for key in list(self._awaited):
             if (sequence := self._state.sequences.get(key)) is None:
                 self._awaited.pop(key).set_result(None)
             elif sequence.state is State.REMOTE_RUNNING:
                 self._leases[key] = time.monotonic() + LEASE_SECONDS
-                found = sequence.weights_version, sequence.block_table.tables
+                own = sequence.block_table
+                if own.state_pages and not flushed:  # no step may come to copy the state there
+                    _flush_changes(self._state, self._call_workers, [])
+                    flushed = True
+                found = sequence.weights_version, own.tables, list(own.state_pages)
                 self._awaited.pop(key).set_result(found)
         while self._leases and self._leases[key := next(iter(self._leases))] < time.monotonic():
             self._finish(key, "timeout", ("timeout", "nobody has fetched its KV"))
@@ -254,3 +261,12 @@ class KVExports:
             return False
         self._state.finish(sequence, reason, error)
         return True
+
+
+def _flush_changes(
+    state: SchedulerState, call_workers: Callable[..., list[Any]], targets: list[int]
+) -> None:
+    """Have the workers make all pending copies before any transfer, which may fill `targets`."""
+    state.kv.flush_changes(changes := SchedulerOutput.empty())
+    with suppress(RequestError):  # the workers are lost, and `on_workers_lost` will follow
+        call_workers("expect_kv", changes, targets)

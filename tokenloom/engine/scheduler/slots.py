@@ -20,7 +20,7 @@ class SlotTable:
     follows once its last step in flight has ended.
     """
 
-    def __init__(self, size: int, max_length: int, vocab_size: int) -> None:
+    def __init__(self, size: int, max_length: int, vocab_size: int, cuts: Ints | None) -> None:
         self.running: dict[int, Sequence] = {}  # the active sequences by slot, oldest first
         self.tokens = np.zeros((size, max_length), np.int32)
         # Lengths, in tokens.
@@ -30,6 +30,7 @@ class SlotTable:
         self.capacity = np.zeros(size, np.int32)  # that its pages can hold
         self.trim_at = np.zeros(size, np.int32)  # at which it next has pages to free
         self.prefill_length = np.zeros(size, np.int32)  # that it had when it was admitted
+        self._cuts = cuts  # at which its next chunk must end, if the cache manager sets any
         self.max_length = np.zeros(size, np.int32)
         self.sent = np.zeros(size, np.int32)  # that the front end has
 
@@ -79,6 +80,8 @@ class SlotTable:
         if self._in_groups:  # members compute their last tokens apart, all in one step
             last_apart = (self._group_size[slots] > 0) & (pending > 1)
             pending = self.align_groups(slots, pending - last_apart)
+        if self._cuts is not None:
+            pending = np.minimum(pending, self._cuts[slots] - self.computed[slots])
         if self._scoring:  # they share MAX_GATHERED_BYTES, in the order of their admission
             at = np.flatnonzero((pending > 1) & (self._gathered[slots] > 0))
             each = self._gathered[slots[at]]

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.engine.config import Config
-from tokenloom.engine.kv_cache.manager import BlockTable, KVCacheManager
+from tokenloom.engine.kv_cache.hybrid import cache_manager
+from tokenloom.engine.kv_cache.manager import BlockTable
 from tokenloom.engine.kv_cache.pins import Pins
 from tokenloom.engine.kv_cache.prefix_cache import BlockHashes, CachedPrefix
 from tokenloom.engine.messages import (
@@ -44,10 +45,12 @@ class SchedulerState:
 
     def __init__(self, info: WorkerInfo, config: Config, group_for: GroupFactory) -> None:
         self.sequences: dict[int, Sequence] = {}  # by key
-        self.kv = KVCacheManager(info, config.prefix_cache)
-        self.pins = Pins(self.kv)
+        self.kv = cache_manager(info, config.prefix_cache)
+        self.pins = Pins(self.kv, info)
         self.limits = LiveLimits(info, config.auto_tune)
-        self.table = SlotTable(info.max_batch_size, info.max_model_len + 1, info.vocab_size)
+        self.table = SlotTable(
+            info.max_batch_size, info.max_model_len + 1, info.vocab_size, self.kv.cuts
+        )
         self.deadlines = Deadlines(self.sequences)
         self.queue = WaitingQueue(info.max_batch_size, self.deadlines.set_waiting)
         self.in_flight = InFlightSteps()
@@ -247,10 +250,14 @@ class SchedulerState:
             self._requeue(sequence, min(computed, len(sequence.tokens) - 1))
             return
         is_normal = sequence.finish_reason in NORMAL_FINISH_REASONS
-        if is_normal and request.kv_transfer == KVTransferRole.EXPORT:
+        is_export = is_normal and request.kv_transfer == KVTransferRole.EXPORT
+        if is_export and self.kv.hold_for_export(own, slot):
             sequence.finish_reason = None
             self.states.move(sequence, State.REMOTE_RUNNING)
             return
+        # A step in flight may have computed tokens past the end, which were dropped.
+        if is_normal and computed == len(cacheable) and not sequence.group:
+            self.kv.save_end(own, slot, cacheable)
         self.kv.shrink(own, 0)
         if is_normal and request.cache_options and request.cache_options.pin is not None:
             self.pins.pin(request.cache_options, own, cacheable)

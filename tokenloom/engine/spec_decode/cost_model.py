@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.engine.kv_cache.specs import CacheSpec, only
 from tokenloom.engine.messages import DraftCosts, Ints, WorkerInfo
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.scheduler.slots import Slots
@@ -132,7 +133,8 @@ def draft_costs(spec: ModelSpec, draft: ModelSpec | None, gpu: bool, tp: int) ->
         layers, head = model.num_layers, model.vocab_size * model.hidden_size
         return (layers * model.layer_parameters + head) / tp + layers * device.layer
 
-    keys = 2 * sum(cache.width for cache in spec.cache_specs() if not cache.cross) / tp
+    caches = only(CacheSpec, spec.cache_specs())
+    keys = 2 * sum(cache.width for cache in caches if not cache.cross) / tp
     row = 1 / device.rows
     for moe in spec.moe_modules:  # in a small batch, another row reads other experts
         unread = 1 - moe.router.top_k / moe.experts.count

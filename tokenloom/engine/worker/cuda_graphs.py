@@ -8,16 +8,18 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from tokenloom.engine.kv_cache.specs import StateSpec
+from tokenloom.engine.config import MOST_DRAFTED
+from tokenloom.engine.kv_cache.specs import StateSpec, only
 from tokenloom.engine.messages import Ints, SchedulerOutput
 from tokenloom.engine.models.model import Backends, Cache, Model, Probe
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.worker.input_batch import InputBatch
 from tokenloom.engine.worker.memory import Limits
 from tokenloom.engine.worker.profiler import Profiler
+from tokenloom.engine.worker.state_memory import recurrent_heads
 from tokenloom.kernels.data import AttentionLimits, Batch, Shape
 from tokenloom.kernels.interface import Kernels, Recurrence
-from tokenloom.kernels.recurrent import RecurrentHeads, RecurrentLimits
+from tokenloom.kernels.recurrent import RecurrentLimits
 
 Size = TypeVar("Size", bound=Hashable)
 Value = TypeVar("Value")
@@ -161,11 +163,10 @@ class ForwardPass:
 
 def _recurrence(model: Model, kernels: Kernels, limits: Limits) -> Recurrence | None:
     """Create the back end for this rank's recurrent layers, if it has any."""
-    states = [one for one in model.cache_specs() if isinstance(one, StateSpec)]
-    if not states:
+    if not (specs := only(StateSpec, model.cache_specs())):
         return None
-    first = states[0]
-    sizes = first.key_dim, first.value_dim, first.conv_width
-    heads = RecurrentHeads(first.key_heads, first.value_heads, *sizes, first.delta_rule)
-    batch = limits.max_batch_size, limits.max_num_tokens, limits.max_drafts
-    return kernels.recurrence(RecurrentLimits(heads, len(states), *batch), limits.dtype)
+    tokens = limits.max_num_tokens
+    sizes = limits.max_batch_size, tokens, min(MOST_DRAFTED, tokens), limits.waiting_steps
+    return kernels.recurrence(
+        RecurrentLimits(recurrent_heads(specs[0]), len(specs), *sizes), limits.dtype
+    )

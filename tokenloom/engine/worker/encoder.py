@@ -168,7 +168,9 @@ class EncoderRunner(Component):
         return Tokens(ids, slots, positions, self._plan[3, :1], positions)
 
     def _encode(self, shape: Shape) -> None:
-        if (encoder := self._model.encoder) and (cache := self._kv.layers[0].cross):
+        first = self._kv.layers[0]
+        assert isinstance(first, LayerCache)
+        if (encoder := self._model.encoder) and (cache := first.cross):
             hidden, tokens = self._hidden[: shape.tokens], self._tokens(shape)
             backends = Backends(partial(self._attention, tokens=tokens, shape=shape))
             encoder.forward(hidden, tokens, [cache] * encoder.num_layers, backends, lambda *_: None)

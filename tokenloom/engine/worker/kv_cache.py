@@ -3,7 +3,8 @@
 The memory is a stack of *planes*, each with a cell of keys and a cell of values for every page. All
 cache groups lay their layers over the same planes, since a page belongs to one group at a time. A
 layer's keys are one plane, so attention reads neighbouring pages from neighbouring memory. Layers
-that are narrower than a cell, such as a draft model's, share one.
+that are narrower than a cell, such as a draft model's, share one. The recurrent layers of a hybrid
+model keep their state apart, in `state_memory.py`.
 """
 
 import math
@@ -17,11 +18,13 @@ import torch
 from torch import Tensor
 
 from tokenloom.engine.errors import ConfigError
-from tokenloom.engine.kv_cache.specs import CacheSpec, group_layers
-from tokenloom.engine.messages import SchedulerOutput
+from tokenloom.engine.kv_cache.specs import CacheSpec, StateSpec, group_layers, only
+from tokenloom.engine.messages import SchedulerOutput, StateCopy
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.worker.memory import Limits
+from tokenloom.engine.worker.state_memory import StateMemory, snapshot_pages
 from tokenloom.kernels.data import FP8, LayerCache
+from tokenloom.kernels.recurrent import LayerState
 from tokenloom.kernels.transfer import SlotSettings, upload
 from tokenloom.parallel.world import WorldConfig
 
@@ -43,24 +46,35 @@ class PagedKVCache:
     def __init__(
         self, spec: ModelSpec, draft: ModelSpec | None, world: WorldConfig, limits: Limits
     ) -> None:
-        self.groups = group_layers(spec.cache_specs(), draft.cache_specs() if draft else ())
+        def attention(model: ModelSpec | None, *share: int) -> list[CacheSpec]:
+            return only(CacheSpec, model.cache_specs(*share)) if model else []
+
+        self.groups = group_layers(attention(spec), attention(draft))
         self.windows = windows = list(self.groups.windows)
         self._limits = limits
         # FP8 is kept as bytes, which all of torch's indexing can move.
         self._dtype = torch.uint8 if limits.fp8_kv else limits.dtype
         stage, share = spec.layers_by_stage(world.pp)[world.stage], (world.tensor_rank, world.tp)
-        grouped = zip(self.groups.of_layers, spec.cache_specs(*share), strict=True)
+        grouped = zip(self.groups.of_layers, attention(spec, *share), strict=True)
         layers = [(group, own, self._dtype) for group, own in grouped if own.layer in stage]
         drafted = []
         if draft and world.embeds:
-            grouped = zip(self.groups.of_draft_layers, draft.cache_specs(*share), strict=True)
+            grouped = zip(self.groups.of_draft_layers, attention(draft, *share), strict=True)
             drafted = [(group, own, limits.dtype) for group, own in grouped]
-        self._cell_bytes, placements = _place(layers + drafted, limits.block_size)
-        self._planes = 1 + max(placement.plane for placement in placements)
-        own, self._draft = placements[: len(layers)], placements[len(layers) :]
+        # A stage without attention still has pages, for its snapshots.
+        stand_in = 0, attention(spec, *share)[0], self._dtype
+        self._cell_bytes, placements = _place(layers + drafted or [stand_in], limits.block_size)
+        self._first, self._planes = placements[0], 1 + max(one.plane for one in placements)
+        own, self._draft = placements[: len(layers)], placements[len(layers) :][: len(drafted)]
         self._own = [placement for placement in own if not placement.spec.cross]
         self._cross = [placement for placement in own if placement.spec.cross]
         self._scales: list[Tensor | None] = [None] * len(self._own)
+
+        self.snapshot_pages = snapshot_pages(spec, world.tp, len(windows), limits)
+        recurrent = [one for one in only(StateSpec, spec.cache_specs(*share)) if one.layer in stage]
+        self.state = StateMemory(recurrent, self._cell_bytes, limits) if recurrent else None
+        if self.state:
+            self._planes = max(self._planes, math.ceil(self.state.cells / self.snapshot_pages / 2))
         self.page_bytes = 2 * self._planes * self._cell_bytes
         self.block_bytes = self.page_bytes * len(windows)  # for a block in every group
 
@@ -87,24 +101,32 @@ class PagedKVCache:
         size = self.pages * self.page_bytes + self._cell_bytes
         self._bytes = torch.empty(size, dtype=torch.uint8, device=self._limits.device)
         # [planes, keys and values, pages, heads, block size, head dim], for moving whole pages.
-        self.memory = self._view(self._own[0], self._planes)
-        self.layers = [
-            replace(self._layer_cache(placement), scales=scales)
+        self.memory = self._view(self._first, self._planes)
+        self.planes = self._bytes[: -self._cell_bytes].view(-1, self.pages, self._cell_bytes)
+        caches = {
+            placement.spec.layer: replace(self._layer_cache(placement), scales=scales)
             for placement, scales in zip(self._own, self._scales, strict=True)
-        ]
-        for index, placement in enumerate(self._cross):
+        }
+        for placement in self._cross:
             cross = replace(self._layer_cache(placement), lengths=self.cross_lengths.tensor[:, 0])
-            self.layers[index] = replace(self.layers[index], cross=cross)
+            caches[placement.spec.layer] = replace(caches[placement.spec.layer], cross=cross)
+        by_layer: dict[int, LayerCache | LayerState] = {**caches}
+        if state := self.state:
+            by_layer |= {one.layer: state.states.layer(at) for at, one in enumerate(state.specs)}
+        self.layers = [by_layer[layer] for layer in sorted(by_layer)]
         self.draft_layers = [self._layer_cache(placement) for placement in self._draft]
 
     def add_host_cache(self, blocks: int) -> None:
         """Set host memory aside for the blocks that the device evicts."""
         self._host_cache = HostCache(self, blocks)
 
-    def layer_memory(self, layer: int) -> Tensor:
-        """Return a layer's memory: [keys and values, pages, kv heads, block size, head dim]."""
-        placement = self._own[layer]
-        return self._view(placement, 1)[0, :, :, : placement.spec.kv_heads]
+    def layer_memories(self, group: int, layers: range) -> list[Tensor]:
+        """Return the memory of those of the model's `layers` that are in a cache group.
+
+        Each is [keys and values, pages, kv heads, block size, head dim].
+        """
+        chosen = (one for one in self._own if one.group == group and one.spec.layer in layers)
+        return [self._view(one, 1)[0, :, :, : one.spec.kv_heads] for one in chosen]
 
     def update(self, step: SchedulerOutput) -> None:
         """Apply a step's block table entries, its moves to and from the host, and its copies."""
@@ -115,15 +137,37 @@ class PagedKVCache:
             columns, device = slice(first, first + len(pages)), self._limits.device
             self.host_tables[group, slots, columns] = pages
             self.tables[group, upload(np.array(slots), device), columns] = upload(pages, device)
-        if self._host_cache:  # first: a copy may read a loaded page, or overwrite a stored one
-            self._host_cache.update(step)
+        # Whatever follows the stores may overwrite a stored page, and a copy may read a loaded one.
+        if self._host_cache:
+            self._host_cache.store(step.stores)
+        for copy in step.state_copies:
+            self._copy_state(copy)
+        if self._host_cache:
+            self._host_cache.load(step.loads)
         for source, target in zip(step.copies[::2], step.copies[1::2], strict=True):
             self.memory[:, :, target] = self.memory[:, :, source]
 
     def close(self) -> None:
         """Free the memory, on the device and on the host. The cache cannot be used again."""
-        self._host_cache = None
-        del self._bytes, self.memory, self.layers, self.draft_layers
+        self._host_cache = self.state = None
+        del self._bytes, self.memory, self.planes, self.layers, self.draft_layers
+
+    def _copy_state(self, copy: StateCopy) -> None:
+        source, target, state = copy.source, copy.target, self.state
+        if copy.partial_blocks:  # all are read before any is written, since they may overlap
+            pages = upload(np.reshape(copy.partial_blocks, (-1, 2)).T, self._limits.device)
+            self.planes.index_copy_(1, pages[1], self.planes.index_select(1, pages[0]))
+        if state is None:
+            return
+        if isinstance(target, list):
+            state.save(state.rows[source], self.planes, target)
+        elif isinstance(source, int):
+            state.rows[target] = state.rows[source]
+        else:
+            if len(copy.loads) < len(source):  # page 0 stands in for those that the host has
+                state.restore(state.rows[target], self.planes, [max(page, 0) for page in source])
+            if copy.loads and self._host_cache:
+                self._host_cache.load_into(state.rows[target], copy.loads)
 
     def _set_table_entries(self, entries: list[int]) -> None:
         *where, pages = np.array(entries).reshape(-1, 4).T
@@ -206,12 +250,8 @@ class HostCache:
         if like.is_cuda:
             self._pin(self._host)
 
-    def update(self, step: SchedulerOutput) -> None:
-        """Store the pages that a step evicts, and then load those that it needs."""
-        self._store(step.stores)
-        self._load(step.loads)
-
-    def _store(self, copies: Copies) -> None:
+    def store(self, copies: Copies) -> None:
+        """Start to copy the pages that a step evicts to the host."""
         for pages, host_pages in self._batches(copies):
             self._outgoing.rotate()
             outgoing = self._outgoing[0]
@@ -228,15 +268,28 @@ class HostCache:
                 if outgoing.emptied:
                     outgoing.emptied.record()
 
-    def _load(self, copies: Copies) -> None:
+    def load(self, copies: Copies) -> None:
+        """Copy the pages that a step needs from the host."""
         for pages, host_pages in self._batches(copies):
-            for outgoing in self._outgoing:
-                if outgoing.emptied and not outgoing.host_pages.isdisjoint(host_pages):
-                    outgoing.emptied.wait()
+            self._wait_for_stores(host_pages)
             staged = self._incoming[: len(host_pages)]
             for host_page, page in zip(host_pages, staged, strict=True):
                 page.copy_(self._host[host_page], non_blocking=True)
             self._pages().index_copy_(0, pages, staged)
+
+    def load_into(self, row: Tensor, parts: Copies) -> None:
+        """Copy pages from the host into a row of bytes. Each part is (index there, host page)."""
+        self._wait_for_stores([host_page for _, host_page in parts])
+        size = self._kv.page_bytes
+        for index, host_page in parts:
+            if len(part := row[index * size : (index + 1) * size]):
+                page = self._host[host_page].view(-1).view(torch.uint8)
+                part.copy_(page[: len(part)], non_blocking=True)
+
+    def _wait_for_stores(self, host_pages: list[int]) -> None:
+        for outgoing in self._outgoing:
+            if outgoing.emptied and not outgoing.host_pages.isdisjoint(host_pages):
+                outgoing.emptied.wait()
 
     def _batches(self, copies: Copies) -> Iterator[tuple[Tensor, list[int]]]:
         for start in range(0, len(copies), self._at_once):

@@ -1,6 +1,6 @@
-"""Reads and writes KV blocks for disaggregated prefill, on any thread, while steps run."""
+"""Reads and writes KV and states for disaggregated prefill, on any thread, while steps run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom.engine.kv_cache.specs import StateSpec, only
 from tokenloom.engine.messages import SchedulerOutput
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.worker.model_runner import ModelRunner
@@ -29,19 +30,33 @@ class KVChunk:
     blocks: list[int]
 
 
+@dataclass(frozen=True)
+class StateChunk:
+    """Part of one sequence's recurrent state. Layers and key heads are those of the whole model."""
+
+    layers: range
+    heads: range
+    pages: list[int]  # that hold the rank's whole state
+
+
+Chunk = KVChunk | StateChunk
+
+
 class KVConnector:
     """Copies chunks of this rank's KV cache to and from the host, on a CUDA stream of its own."""
 
     def __init__(self, runner: ModelRunner, spec: ModelSpec, world: WorldConfig) -> None:
         self._runner, self._kv, self._spec, self._world = runner, runner.kv, spec, world
-        self._layers, self._heads = self._shard(world)
+        _, self._heads = self._shard(world)
         self._stream = torch.cuda.Stream() if runner.hidden.is_cuda else None
 
     def expect(self, changes: SchedulerOutput, pages: list[int]) -> None:
         """Prepare `pages` to receive another replica's KV. Call this on the step thread.
 
-        It applies `changes`, and makes later writes wait for them and for all earlier steps.
+        It applies `changes`, and makes later reads and writes wait for them and for earlier steps.
         """
+        if changes.state_copies:  # a stage may have yet to commit the last drafts of their slots
+            self._runner.pipeline.flush()
         self._runner.update_states(changes)
         self._runner.drafter.invalidate_pages(pages)
         if self._stream:
@@ -55,15 +70,7 @@ class KVConnector:
         Yield a rank there, the chunk to read from it, and the chunk to write here. `pairs` has,
         for each cache group, pairs of a block there and its block here.
         """
-        seen = set()
-        # Each rank starts elsewhere, which spreads the reads of a head that several ranks hold.
-        for offset in range(tp * pp):
-            rank = (offset + self._world.rank) % (tp * pp)
-            their_layers, their_heads = self._shard(WorldConfig(tp, pp, rank))
-            layers, heads = _overlap(self._layers, their_layers), _overlap(self._heads, their_heads)
-            if not (layers and heads) or (layers, heads) in seen:
-                continue
-            seen.add((layers, heads))
+        for rank, layers, heads in self._sources(tp, pp, self._shard):
             for group, own in enumerate(pairs):
                 size = sum(
                     view[:, 0].nbytes for view in self._views(KVChunk(group, layers, heads, []))
@@ -77,41 +84,89 @@ class KVConnector:
                         KVChunk(group, layers, heads, ours),
                     )
 
-    def read(self, chunk: KVChunk) -> NDArray[np.uint8]:
-        """Return a chunk's keys and values as bytes."""
-        with self._on_transfer_stream(chunk) as pages:
-            layers = [view[:, pages] for view in self._views(chunk)]
-            return torch.stack(layers).view(torch.uint8).cpu().numpy()
+    def state_pieces(
+        self, tp: int, pp: int, theirs: list[int], ours: list[int]
+    ) -> Iterator[tuple[int, StateChunk, StateChunk]]:
+        """Like `pieces`, for a recurrent state that is in the pages `theirs` and goes to `ours`."""
+        if state := self._kv.state:
+            for rank, layers, heads in self._sources(tp, pp, self._state_shard):
+                if any(spec.layer in layers for spec in state.specs):
+                    yield rank, StateChunk(layers, heads, theirs), StateChunk(layers, heads, ours)
 
-    def write(self, chunk: KVChunk, data: NDArray[np.uint8]) -> None:
+    def read(self, chunk: Chunk) -> NDArray[np.uint8]:
+        """Return a chunk's content as bytes."""
+        with self._on_transfer_stream() as device:
+            if isinstance(chunk, StateChunk):
+                with self._state_parts(chunk, write_back=False) as parts:
+                    data = torch.cat([part.flatten().view(torch.uint8) for part in parts])
+            else:
+                pages = upload(np.array(chunk.blocks), device)
+                data = torch.stack([view[:, pages] for view in self._views(chunk)])
+            return data.view(torch.uint8).cpu().numpy()
+
+    def write(self, chunk: Chunk, data: NDArray[np.uint8]) -> None:
         """Store in a chunk the bytes that `read` returned on another replica."""
-        with self._on_transfer_stream(chunk) as pages:
-            for view, layer in zip(self._views(chunk), upload(data, pages.device), strict=True):
-                view[:, pages] = layer.view(view.dtype)
+        with self._on_transfer_stream() as device:
+            received = upload(data, device)
+            if isinstance(chunk, StateChunk):
+                with self._state_parts(chunk, write_back=True) as parts:
+                    sources = received.split([part.nbytes for part in parts])
+                    for part, source in zip(parts, sources, strict=True):
+                        part.copy_(source.view(part.dtype).view(part.shape))
+            else:
+                pages = upload(np.array(chunk.blocks), device)
+                for view, layer in zip(self._views(chunk), received, strict=True):
+                    view[:, pages] = layer.view(view.dtype)
+
+    def _sources(
+        self, tp: int, pp: int, shard: Callable[[WorldConfig], tuple[range, range]]
+    ) -> Iterator[tuple[int, range, range]]:
+        """Yield ranks of another replica, each with the layers and heads to read from it."""
+        seen, own = set(), shard(self._world)
+        # Each rank starts elsewhere, which spreads the reads of a head that several ranks hold.
+        for offset in range(tp * pp):
+            rank = (offset + self._world.rank) % (tp * pp)
+            layers, heads = map(_overlap, own, shard(WorldConfig(tp, pp, rank)))
+            if layers and heads and (layers, heads) not in seen:
+                seen.add((layers, heads))
+                yield rank, layers, heads
 
     @contextmanager
-    def _on_transfer_stream(self, chunk: KVChunk) -> Iterator[Tensor]:
-        """Run on the transfers' own stream, and yield the chunk's pages as a tensor."""
+    def _on_transfer_stream(self) -> Iterator[torch.device]:
+        """Run on the transfers' own stream, and yield the device."""
         set_thread_device(device := self._runner.hidden.device)
         with torch.cuda.stream(self._stream):
-            yield upload(np.array(chunk.blocks), device)
+            yield device
             if self._stream:
                 self._stream.synchronize()
 
     def _views(self, chunk: KVChunk) -> list[Tensor]:
         """Return each layer's memory: [keys and values, pages, heads, block size, head dim]."""
         first = chunk.heads.start - self._heads.start
-        return [
-            self._kv.layer_memory(layer - self._layers.start).narrow(2, first, len(chunk.heads))
-            for layer in chunk.layers
-            if self._kv.groups.of_layers[layer] == chunk.group
-        ]
+        layers = self._kv.layer_memories(chunk.group, chunk.layers)
+        return [layer.narrow(2, first, len(chunk.heads)) for layer in layers]
+
+    @contextmanager
+    def _state_parts(self, chunk: StateChunk, write_back: bool) -> Iterator[list[Tensor]]:
+        """Gather a state from its pages, and yield views of the chunk's part of it."""
+        state, first = self._kv.state, chunk.heads.start - self._state_shard(self._world)[1].start
+        assert state is not None
+        state.restore(row := torch.empty_like(state.rows[0]), self._kv.planes, chunk.pages)
+        yield state.parts(row, chunk.layers, range(first, first + len(chunk.heads)))
+        if write_back:
+            state.save(row, self._kv.planes, chunk.pages)
 
     def _shard(self, world: WorldConfig) -> tuple[range, range]:
         """Return the layers and the KV heads that a rank holds."""
         spec = self._spec
         _, heads = head_share(spec.query_heads, spec.kv_heads, world.tensor_rank, world.tp)
         return spec.layers_by_stage(world.pp)[world.stage], heads
+
+    def _state_shard(self, world: WorldConfig) -> tuple[range, range]:
+        """Return the layers and the recurrent key heads that a rank holds."""
+        spec = only(StateSpec, self._spec.cache_specs())[0]
+        _, heads = head_share(spec.value_heads, spec.key_heads, world.tensor_rank, world.tp)
+        return self._shard(world)[0], heads
 
 
 def _overlap(first: range, second: range) -> range:

@@ -17,6 +17,10 @@ _HISTORY_ENTRIES = 1 << 27  # slots times context: a very long context gets fewe
 # A step is worth a graph while the host needs longer to launch a layer than the GPU to run it.
 _GRAPHED_LAYER_FLOP = 1 << 37
 _MAX_GRAPH_TOKENS = 4096  # tokens
+# Recurrent states get at most this share of what the weights leave. Beyond this many sequences, a
+# step's time is mostly their states', so more would take memory from the cache for little gain.
+_STATE_SHARE, _MAX_STATES = 0.5, 256
+_STEP_BYTES = 2 << 30  # an estimate of a step's activations, which are measured only later
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 
 
@@ -34,6 +38,7 @@ class Limits:
     max_encoder_len: int = 0  # of one input; 0 without an encoder
     max_encoder_tokens: int = 0  # of a step
     fp8_kv: bool = False
+    waiting_steps: int = 1  # the most steps that a pipeline stage has run without their tokens
 
 
 def uses_gpu(config: Config) -> bool:
@@ -104,6 +109,7 @@ def resolve_limits(config: Config, spec: ModelSpec, serving: bool = False) -> Li
         max_encoder_len=(encoder.max_positions if encoder.features else length) if encoder else 0,
         max_encoder_tokens=(config.max_encoder_tokens or tokens) if encoder else 0,
         fp8_kv=config.kv_cache_dtype == "fp8",
+        waiting_steps=config.pp + (config.pp > 1),
     )
 
 
@@ -121,6 +127,27 @@ class MemoryProfiler:
         """Return the bytes of GPU memory that this worker has taken."""
         return self._free_at_start - self._free() + _CONTEXT_BYTES
 
+    def state_slots(self, config: Config, limits: Limits, state_bytes: int) -> int:
+        """Return the batch size of a model that keeps `state_bytes` of state for each sequence.
+
+        Call this once the weights have their memory.
+        """
+        gpu = self._device.type == "cuda"
+        if config.max_batch_size:
+            wanted = config.max_batch_size * state_bytes
+            if wanted > (free := self._free() if gpu else psutil.virtual_memory().total):
+                raise ConfigError(
+                    f"max_batch_size is {config.max_batch_size}, whose recurrent states take "
+                    f"{_gib(wanted)}, and only {_gib(free)} is free; lower it or leave it unset"
+                )
+            return config.max_batch_size
+        room = DEFAULT_CPU_BYTES
+        if gpu:
+            left = self._room(config) - _STEP_BYTES
+            room = min(int(left * _STATE_SHARE), left - (config.kv_cache_bytes or 0))
+        slots = max(room // state_bytes, 1)
+        return min(slots - slots % 8 if slots > 16 else slots, limits.max_batch_size, _MAX_STATES)
+
     def kv_blocks(self, config: Config, block_size: int, block_bytes: int) -> int:
         """Return how many blocks the KV cache gets.
 
@@ -134,13 +161,13 @@ class MemoryProfiler:
             wanted = config.kv_cache_bytes or DEFAULT_CPU_BYTES
         else:
             total = torch.cuda.mem_get_info(self._device)[1]
-            wanted = min(int(share * total) - self.used(), self._free()) - _GRAPH_BYTES
+            wanted = self._room(config)
             if wanted < block_bytes:
                 raise ConfigError(
                     f"no room for a KV cache: the model and its largest step take "
                     f"{_gib(self.used())} of the card's {_gib(total)}, {_gib(self._free())} is "
                     f"free, and gpu_memory_utilization is {share}; raise it, or lower "
-                    "max_num_tokens"
+                    "max_num_tokens or max_batch_size"
                 )
         if wanted < block_bytes:
             raise ConfigError(f"kv_cache_bytes {wanted} is less than one block, {block_bytes}")
@@ -157,6 +184,12 @@ class MemoryProfiler:
         if wanted > room:
             raise ConfigError(f"host_cache_bytes is {_gib(wanted)}, and {_gib(room)} is available")
         return wanted // block_bytes
+
+    def _room(self, config: Config) -> int:
+        """Return the bytes of GPU memory that this worker may still take for its caches."""
+        total = torch.cuda.mem_get_info(self._device)[1]
+        budget = int((config.gpu_memory_utilization or DEFAULT_GPU_SHARE) * total)
+        return min(budget - self.used(), self._free()) - _GRAPH_BYTES
 
     def _free(self) -> int:
         return torch.cuda.mem_get_info(self._device)[0]

@@ -150,6 +150,7 @@ class ModelRunner:
     def compile_kernels(self) -> None:
         """Call every kernel that the CUDA graphs of the model, drafter and encoder use."""
         self.forward.compile_kernels()
+        self._verifier.compile_kernels()
         for component in *self._components, *self.plugins.components:
             component.compile_kernels()
 

@@ -24,10 +24,16 @@ class Verifier:
     def __init__(self, context: WorkerContext, pipeline: PipelineStage, plugins: Plugins) -> None:
         self._kernels, self._inputs, self._kv = context.kernels, context.inputs, context.kv
         self._history, self._pipeline, self._drafter = context.history, pipeline, plugins.drafter
+        self._recurrence = context.forward.recurrence
         self._forking_selectors = plugins.forking_selectors
         self._may_fork = False  # in this step, a sequence may continue from another, as beams do
         self._round: DraftRound | None = None
         self._tree_tokens: list[Tensor] = []  # what `Drafter.sample_tree` returned, if anything
+
+    def compile_kernels(self) -> None:
+        """Call the kernel that commits drafts to recurrent states. No step may be waiting."""
+        if self._recurrence and (state := self._kv.state):
+            self._recurrence.commit(state.states, self._inputs.sequences, self._history)
 
     def prepare_drafts(self, step: SchedulerOutput, batch: Batch) -> None:
         """Have the first stage propose drafts, and put them into every stage's token history."""
@@ -66,7 +72,8 @@ class Verifier:
         """
         inputs = self._inputs
         if inputs.has_drafts or sources is not None:  # otherwise the sampler has stored its tokens
-            self._store(inputs.sequences, tokens, inputs.sample_rows(len(tokens)).slots, sources)
+            slots = inputs.sample_rows(len(tokens)).slots
+            self._store(inputs.sequences, inputs.has_drafts, tokens, slots, sources)
         if self._may_fork and sources is None:
             sources = inputs.sample_rows(len(tokens)).slots
         self._pipeline.send_tokens(
@@ -79,13 +86,15 @@ class Verifier:
         slots = inputs.sample_rows(rows).slots.clone() if self._may_fork else None
         size = rows * (1 + self._may_fork) + sum(map(len, self._tree_tokens))
         round_ = self._round if self._tree_tokens else None
-        on_arrival = partial(self._commit_received, inputs.sequences.clone(), rows, slots, round_)
+        step = inputs.sequences.clone(), inputs.has_drafts
+        on_arrival = partial(self._commit_received, *step, rows, slots, round_)
         buffer = self._history.lengths.new_empty(size)
         self._pipeline.expect_tokens(inputs.sample_slots, buffer, on_arrival)
 
     def _commit_received(
         self,
         sequences: Tensor,
+        has_drafts: bool,
         rows: int,
         slots: Tensor | None,
         round_: DraftRound | None,
@@ -99,12 +108,22 @@ class Verifier:
         sources = None if slots is None else received[rows : 2 * rows].clone()
         if round_:
             self._drafter.select_branch(round_, received[rows if slots is None else 2 * rows :])
-        self._store(sequences, received[:rows], slots, sources)
+        self._store(sequences, has_drafts, received[:rows], slots, sources)
 
     def _store(
-        self, sequences: Tensor, tokens: Tensor, slots: Tensor | None, sources: Tensor | None
+        self,
+        sequences: Tensor,
+        has_drafts: bool,
+        tokens: Tensor,
+        slots: Tensor | None,
+        sources: Tensor | None,
     ) -> None:
+        recurrence, state = self._recurrence, self._kv.state
         if slots is not None and sources is not None:
             for table in self._kv.tables[: len(self._kv.windows)]:
                 self._kernels.fork_sequences(slots, sources, self._history, self._kv.memory, table)
+            if recurrence and state:
+                recurrence.fork(state.states, slots, sources)
         self._kernels.accept_drafts(sequences, tokens, self._history)
+        if has_drafts and recurrence and state:
+            recurrence.commit(state.states, sequences, self._history)

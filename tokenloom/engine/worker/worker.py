@@ -30,6 +30,7 @@ from tokenloom.engine.worker.hooks import Plugins, WorkerContext
 from tokenloom.engine.worker.kv_transfer import KVConnector
 from tokenloom.engine.worker.memory import Limits, MemoryProfiler, resolve_limits, select_gpu
 from tokenloom.engine.worker.model_runner import LaunchedStep, ModelRunner
+from tokenloom.engine.worker.state_memory import state_bytes
 from tokenloom.kernels import kernels_for
 from tokenloom.kernels.transfer import set_thread_device
 from tokenloom.parallel.process_groups import PeerError, Rendezvous
@@ -155,7 +156,7 @@ class Worker:
                 torch.cuda.set_stream(torch.cuda.Stream(limits.device))  # graphs need their own
             memory = MemoryProfiler(limits.device)
             self._rendezvous.connect(limits.device)
-            weight_bytes = self._load(checkpoint, loader, limits)
+            limits, weight_bytes = self._load(checkpoint, loader, limits, memory)
         runner, drafter, drafting = self.runner, self.runner.drafter, speculation_of(config)
         block_bytes = runner.kv.block_bytes
         with self._phase("size the KV cache"):
@@ -175,6 +176,8 @@ class Worker:
             runner.kv.allocate(blocks)
             drafter.on_cache_allocated(runner.kv.pages, host_blocks * len(runner.kv.windows))
         sizes = {"weight_bytes": weight_bytes, "kv_bytes": blocks * block_bytes}
+        if runner.kv.snapshot_pages:
+            sizes["state_bytes"] = runner.kv.state.rows.nbytes if runner.kv.state else 0
         if gpu:
             with self._phase("capture graphs"):
                 gather(None)
@@ -202,6 +205,7 @@ class Worker:
             draft_costs=runner.plugins.draft_costs,
             max_encoder_len=limits.max_encoder_len,
             max_encoder_tokens=limits.max_encoder_tokens,
+            snapshot_pages=runner.kv.snapshot_pages,
             step_timeout=config.step_timeout or max(step_seconds, _SILENCE_SECONDS),
             silence_timeout=config.step_timeout or _SILENCE_SECONDS,
         )
@@ -217,8 +221,13 @@ class Worker:
                     f"a tensor group needs cards of one kind, not {device} and {other_device}"
                 )
 
-    def _load(self, checkpoint: Checkpoint, loader: ModelLoader, limits: Limits) -> int:
-        """Build the model and its runner, and load the weights. Return their size in bytes."""
+    def _load(
+        self, checkpoint: Checkpoint, loader: ModelLoader, limits: Limits, memory: MemoryProfiler
+    ) -> tuple[Limits, int]:
+        """Build the model and its runner, and load the weights.
+
+        Return the limits, whose batch size depends on any recurrent state, and the weights' bytes.
+        """
         spec, groups, gather = loader.spec, self._rendezvous.groups, self._rendezvous.gather
         kernels = kernels_for(limits.device, spec.vocab_size)
         layers = spec.layers_by_stage(self.world.pp)[self.world.stage]
@@ -226,6 +235,11 @@ class Worker:
         model = loader.build(kernels, groups.tensor, layers, *sizes)
         loader.check(used := {name for names in gather(loader.tensor_names()) for name in names})
         self._updater = WeightUpdater(checkpoint, loader.weights, used, self.world)
+        if state_bytes(spec.cache_specs(), limits.dtype):
+            slots = limits.max_batch_size
+            if size := state_bytes(model.cache_specs(), limits.dtype):
+                slots = memory.state_slots(checkpoint.config, limits, size)
+            limits = replace(limits, max_batch_size=min(gather(slots)))
         self.runner = ModelRunner(
             checkpoint, model, spec, kernels, limits, self._rendezvous, self._build_plugins
         )
@@ -243,7 +257,7 @@ class Worker:
                     self.runner.compile_kernels()
                 loading.result()
             torch.cuda.synchronize()
-        return loader.weights.nbytes + self.runner.drafter.weight_bytes
+        return limits, loader.weights.nbytes + self.runner.drafter.weight_bytes
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

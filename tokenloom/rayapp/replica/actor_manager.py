@@ -95,9 +95,10 @@ class ActorManager:
     async def _replace_lost_workers(self, engine: AsyncLLM, timeout: float) -> None:
         """Start new workers whenever the scheduler reports that it has lost them."""
         info = engine.input_processor.info
-        # The scheduler goes on counting in the blocks that the first workers had room for.
+        # The scheduler goes on counting in the blocks and slots that the first workers had.
         size = dict.fromkeys(CACHE_SIZES) | {"kv_cache_tokens": info.blocks * info.block_size}
-        config = checked_config(self._checkpoint.config, **size)
+        slots = {"max_batch_size": info.max_batch_size, "max_beam_width": None}
+        config = checked_config(self._checkpoint.config, **size, **slots)
         checkpoint = replace(self._checkpoint, config=config)
         try:
             while True:

@@ -106,9 +106,20 @@ class WorkerActor:
         return self._kv_connector.read(piece)
 
     @ray.method(concurrency_group=TRANSFERS)
-    def fetch_kv(self, workers: list[Any], tp: int, pairs: list[list[tuple[int, int]]]) -> int:
-        """Copy this rank's share of some blocks from another replica. Return the bytes copied."""
-        pieces = deque(self._kv_connector.pieces(tp, len(workers) // tp, pairs))
+    def fetch_kv(
+        self,
+        workers: list[Any],
+        tp: int,
+        pairs: list[list[tuple[int, int]]],
+        state_pages: tuple[list[int], list[int]],
+    ) -> int:
+        """Copy this rank's share of some blocks from another replica. Return the bytes copied.
+
+        `state_pages` has the pages of any recurrent state, there and here.
+        """
+        connector, pp = self._kv_connector, len(workers) // tp
+        pieces = deque[Any](connector.pieces(tp, pp, pairs))
+        pieces += connector.state_pieces(tp, pp, *state_pages)
         asked: deque[tuple[Any, Any]] = deque()
         size = 0
         while pieces or asked:

@@ -48,6 +48,7 @@ class Export:
     workers: list[Any]
     tp: int
     tables: list[list[int]]  # the block table of each cache group
+    state_pages: list[int]  # They hold the recurrent state, if the model has one.
     weights_version: int
     adapter: bytes | None  # the digest of the LoRA adapter that it used
 
@@ -153,13 +154,17 @@ class Importer:
 
         Return the weights' version, the bytes and the microseconds, or None if the KV is unusable.
         """
+        ours = [page for _, page in blocks.pop()] if export.state_pages else []
+        state_pages = export.state_pages, ours
         pairs = [  # The last groups may be a draft model's, which only one side has.
             [(table[index], block) for index, block in own]
             for table, own in zip(export.tables, blocks, strict=False)
         ]
         same_adapter = export.adapter == processed.engine_request.sampling.adapter
         workers = self._actors.workers if same_adapter else []
-        fetches = (worker.fetch_kv.remote(export.workers, export.tp, pairs) for worker in workers)
+        fetches = (
+            one.fetch_kv.remote(export.workers, export.tp, pairs, state_pages) for one in workers
+        )
         began, sizes = time.monotonic(), await asyncio.gather(*fetches, return_exceptions=True)
         took = round((time.monotonic() - began) * 1e6)
         held = await self._prefill_replicas.ask(
@@ -211,8 +216,9 @@ async def export(
         raise
     if found is None:
         return None
-    (version, tables), adapter = found, engine_request.sampling.adapter
-    return Export(replica, engine_request.key, actors.workers, actors.tp, tables, version, adapter)
+    version, tables, state_pages = found
+    source = replica, engine_request.key, actors.workers, actors.tp
+    return Export(*source, tables, state_pages, version, engine_request.sampling.adapter)
 
 
 async def announce_to(decode: Registry) -> None:
