@@ -1,3 +1,4 @@
+import asyncio
 import codecs
 import fcntl
 import importlib
@@ -16,6 +17,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.support import checkpoints
+from tests.support.bridged import bridged
 from tests.support.servers import COMMAND, eventually
 from tokenloom import LLM, RequestError
 from tokenloom.cli import batch_files, main
@@ -452,3 +454,107 @@ def test_results_that_an_editor_has_saved_keep_every_row(run, source, target, fo
     assert run(*FILES, "--resume").status == 0
     assert target.read_bytes().startswith(saved)
     assert [row["line"] for row in rows(target)] == [1, 2, 3, 4]
+
+
+def openai_line(custom_id, url, **body):
+    return {"custom_id": custom_id, "method": "POST", "url": f"/v1/{url}", "body": body}
+
+
+GREEDY = {"model": "tiny", "temperature": 0}
+OPENAI_LINES = [
+    openai_line(
+        "chat",
+        "chat/completions",
+        messages=REQUESTS[1]["messages"],
+        max_completion_tokens=3,
+        logprobs=True,
+        **GREEDY,
+    ),
+    openai_line("list", "completions", prompt=["Grüße", "b"], max_tokens=2, **GREEDY),
+    openai_line("response", "responses", input="Hi", max_output_tokens=3, **GREEDY),
+    openai_line("vectors", "embeddings", input=["a", "bc"], model="tiny"),
+]
+
+
+@pytest.fixture
+def named(llm, monkeypatch):
+    """Serve the model as "tiny" too."""
+    monkeypatch.setitem(vars(llm.config), "served_model_name", ["tiny", llm.config.model])
+
+
+def comparable(value):
+    """Drop what differs between any two runs, and round what depends on the batch."""
+    if isinstance(value, dict):
+        varying = "id", "created", "created_at", "completed_at", "cached_tokens"
+        return {key: comparable(item) for key, item in value.items() if key not in varying}
+    if isinstance(value, list):
+        return list(map(comparable, value))
+    return pytest.approx(value, abs=1e-4) if isinstance(value, float) else value
+
+
+def test_openais_batch_lines_get_the_responses_that_a_server_gives(run, llm, source, target, named):
+    async def served():
+        async with bridged(llm) as server:
+            posts = (server.http.post(line["url"], json=line["body"]) for line in OPENAI_LINES)
+            return [(await post).json() for post in posts]
+
+    source.write_text(jsonl([*OPENAI_LINES, REQUESTS[0]]), encoding="utf-8")
+    assert run(*FILES, "--max-tokens=9").status == 0
+    *found, native = rows(target)
+    assert_answers([native], REQUESTS[:1], llm, lines=[5])
+    for row, line, expected in zip(found, OPENAI_LINES, asyncio.run(served()), strict=True):
+        assert (row["custom_id"], row["error"]) == (line["custom_id"], None)
+        assert row["response"]["status_code"] == 200
+        assert comparable(row["response"]["body"]) == comparable(expected)
+    assert ["chat_template" in row["made_by"] for row in found] == [True, False, True, False]
+
+
+def test_flags_fill_in_an_openai_body_ahead_of_its_routes_default(run, source, target):
+    body = {"prompt": "a", "ignore_eos": True, "stream": True}
+    source.write_text(jsonl([openai_line("a", "completions", **body)]))
+    run(*FILES, "--max-tokens=20")
+    reply = rows(target)[0]["response"]["body"]
+    assert (reply["object"], reply["usage"]["completion_tokens"]) == ("text_completion", 20)
+
+
+def test_a_bad_openai_line_gets_an_error_row_in_that_format(run, source, target, named):
+    bad = {
+        "is not JSON": '{"custom_id": "cut',
+        "served_model_name": json.dumps(
+            openai_line("a", "completions", model="gpt-4o", prompt="a")
+        ),
+        "/v1/embeddings, not": json.dumps(openai_line("a", "moderations")),
+        "custom_id must be text": json.dumps({"url": "/v1/completions", "body": {"prompt": "a"}}),
+        "body must be an object": json.dumps({"custom_id": "a", "url": "/v1/responses"}),
+        "input[1]: the prompt has": json.dumps(
+            openai_line("a", "embeddings", input=["a", "b" * 999])
+        ),
+        "must be an object like": "5",
+    }
+    source.write_text("\n".join([*bad.values(), json.dumps(OPENAI_LINES[1])]))
+    assert run(*FILES).status == 3
+    *failed, good = rows(target)
+    assert good["error"] is None
+    assert [row["response"]["status_code"] for row in failed] == [400, 404, *[400] * 5]
+    assert [row["custom_id"] for row in failed] == [None, "a", "a", None, "a", "a", None]
+    for row, says in zip(failed, bad, strict=True):
+        assert says in row["error"]["message"] == row["response"]["body"]["error"]["message"]
+
+
+def test_an_openai_batch_resumes_after_a_half_written_row(run, source, target, named):
+    source.write_text(jsonl([openai_line("bad", "completions"), *OPENAI_LINES]), encoding="utf-8")
+    run(*FILES)
+    before = rows(target)
+    kept = "".join(json.dumps(row) + "\n" for row in before[:3])
+    target.write_text(kept + json.dumps(before[3])[:50])
+    done = run(*FILES, "--resume")
+    assert done.status == 3 and "4 finished, 1 failed (3 of these from before)" in done.err
+    assert target.read_text().startswith(kept)
+    assert [row["custom_id"] for row in rows(target)] == [row["custom_id"] for row in before]
+
+
+def test_an_openai_line_with_more_inputs_than_the_queue_holds_still_runs(run, tiny, source, target):
+    source.write_text(jsonl([openai_line("a", "completions", prompt=list("abcdef"), max_tokens=9)]))
+    with LLM(tiny("llama"), max_batch_size=1, max_queued=0, kv_cache_tokens=512) as small:
+        assert run(*FILES, engine=small).status == 0
+    assert len(rows(target)[0]["response"]["body"]["choices"]) == 6

@@ -16,11 +16,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenloom.cli.provenance import Provenance
 from tokenloom.engine.errors import ConfigError, RequestError, quoted
-from tokenloom.engine.results import Result, State
+from tokenloom.engine.results import State
+from tokenloom.rayapp.http.serialization import as_list
 
 MAX_LINE_CHARACTERS = 32 << 20
 
@@ -62,6 +63,14 @@ class Line:
 
     def _error(self, problem: str, code: str = "invalid_json") -> RequestError:
         return RequestError(code, None, f"line {self.number} {problem}")
+
+
+class Row(NamedTuple):
+    """What the results file gets for one line."""
+
+    entries: dict[str, Any]
+    state: State
+    ran: Mapping[str, Any]  # The request's fields. A refused one used no template or adapter.
 
 
 class RequestFile:
@@ -151,19 +160,17 @@ class ResultFile:
             self.close()
             raise
 
-    def write(self, line: Line, result: Result) -> None:
+    def write(self, line: Line, row: Row) -> None:
         """Append the row for `line`. It is not buffered, so a kill loses at most this row."""
-        row = {"line": line.number, **result.to_dict(), "input_hash": self._hash(line)}
-        # A line that was refused has used no template or adapter, and may not be JSON at all.
-        ran = result.outputs or result.state is State.FINISHED
-        row["made_by"] = self._provenance.for_request(line.fields() if ran else {})
-        data = json.dumps(row).encode() + b"\n"
+        entries = {"line": line.number, **row.entries, "input_hash": self._hash(line)}
+        entries["made_by"] = self._provenance.for_request(row.ran)
+        data = json.dumps(entries, default=as_list).encode() + b"\n"
         try:
             while data:
                 data = data[os.write(self._file.fileno(), data) :]
         except OSError as error:
             raise self._failed("write", error) from None
-        self.states[result.state] += 1
+        self.states[row.state] += 1
 
     def remaining_lines(self) -> Iterator[Line]:
         """Yield the input lines that have no row yet, after checking every existing row."""
@@ -230,7 +237,7 @@ class ResultFile:
                     model = made_by.pop("model", None)
                     for part, digest in made_by.items():
                         origins.setdefault((str(part), digest), (int(row["line"]), model))
-                    self.states[State(row["state"])] += 1
+                    self.states[_state_of(row)] += 1
                 except (ValueError, KeyError, TypeError, RecursionError):
                     raise ConfigError(
                         f"cannot resume {self.name}: its line {number} is not a row that this "
@@ -262,6 +269,12 @@ class ResultFile:
 
     def _failed(self, verb: str, error: OSError) -> ConfigError:
         return ConfigError(f"cannot {verb} {self.name}: {error.strerror}")
+
+
+def _state_of(row: dict[str, Any]) -> State:
+    if "custom_id" in row:  # OpenAI's format has no state.
+        return State.STOPPED if row["error"] else State.FINISHED
+    return State(row["state"])
 
 
 def _is_half_written(line: bytes) -> bool:

@@ -25,7 +25,10 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="The text to continue.")] = None,
     source: Annotated[
         str | None,
-        typer.Option("--input", help="A JSON Lines file of requests, or - for standard input."),
+        typer.Option(
+            "--input",
+            help="A JSON Lines file of requests, or of OpenAI's batch lines; - is standard input.",
+        ),
     ] = None,
     target: Annotated[
         str | None,

@@ -5,6 +5,7 @@ The digests are of content, so a model that has been moved or copied still match
 
 import hashlib
 import json
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -38,7 +39,7 @@ class Provenance:
         for name in self._config.loras or ():
             self.digest(f"lora:{name}")
 
-    def for_request(self, fields: dict[str, Any]) -> dict[str, str | None]:
+    def for_request(self, fields: Mapping[str, Any]) -> dict[str, str | None]:
         """Return the model's name, and the digest of each part that this request uses."""
         parts = [*_OF_EVERY_ROW, *(["chat_template"] if fields.get("messages") else [])]
         for field, kind in ("lora", "lora"), ("prefix_name", "prefix"):

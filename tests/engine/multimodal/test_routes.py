@@ -93,3 +93,18 @@ async def test_slow_downloads_hold_up_no_other_request(folder, settings):
             assert not any(task.done() for task in waiting)
             released.set()
             assert all(reply.is_success for reply in await asyncio.gather(*waiting))
+
+
+@in_a_loop
+async def test_an_image_in_responses_or_messages_gives_the_chats_answer(vision_llm):
+    llm, url = vision_llm("qwen2-vl"), data_url(ITEM["file"])
+    expected = llm.generate(messages=user(image_part(MOTH), "Hi"), **GREEDY)
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    items = user({"type": "input_image", "image_url": url}, {"type": "input_text", "text": "Hi"})
+    blocks = {"messages": user({"type": "image", "source": source}, "Hi")}
+    async with bridged(llm) as server:
+        response = await server.openai.responses.create(input=items, extra_body=GREEDY)
+        message = (await server.http.post("/v1/messages", json=blocks | GREEDY)).json()
+        counted = (await server.http.post("/v1/messages/count_tokens", json=blocks)).json()
+    assert response.output_text == message["content"][0]["text"] == expected.outputs[0].text
+    assert response.usage.input_tokens == counted["input_tokens"] == len(expected.prompt_token_ids)

@@ -150,3 +150,53 @@ async def test_a_client_that_stalls_is_dropped_but_not_one_that_waits_for_the_mo
     await until(lambda: len(scheduler.live) == 1)
     assert len(scheduler.jobs) == 2 and not patient.done()
     patient.cancel()
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"x-api-key": "api"}, 200),
+        ({"x-api-key": "api", "authorization": "Bearer another"}, 200),
+        ({"x-api-key": "another", "authorization": "Bearer api"}, 200),
+        ({"x-api-key": "ap"}, 401),
+        ({"x-api-key": ""}, 401),
+        ({"authorization": "Basic api"}, 401),
+    ],
+)
+@in_a_loop
+async def test_the_key_may_come_as_anthropics_clients_send_it(headers, status):
+    http = server(**BOTH).http
+    assert (await http.post("/generate", json=HI, headers=headers)).status_code == status
+    assert (await http.get("/admin/stats", headers=headers)).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("allowed", "granted"),
+    [
+        (None, None),
+        (["https://other.example"], None),
+        ("http://localhost:3000, HTTPS://Chat.example:443/", "https://chat.example"),
+        ("*", "*"),
+    ],
+)
+@in_a_loop
+async def test_only_a_page_of_an_allowed_origin_may_read_the_api_and_none_admin(allowed, granted):
+    http, page = server(allowed_origins=allowed, **BOTH).http, {"origin": "https://chat.example"}
+    asks = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+    preflight = await http.options("/v1/completions", headers=page | asks)
+    assert preflight.is_success == bool(granted)
+    for key, status in ("api", 200), ("wrong", 401):
+        body, headers = HI | {"stream": True}, page | {"x-api-key": key}
+        reply = await http.post("/v1/completions", json=body, headers=headers)
+        assert reply.status_code == status
+        assert reply.headers.get("access-control-allow-origin") == granted
+    admin = await http.get("/admin/stats", headers=page | {"x-api-key": "admin"})
+    assert admin.status_code == 403
+
+
+@pytest.mark.parametrize(
+    "origin", ["chat.example", "https://a.example/app", "https://*.a", "null", 5]
+)
+def test_an_origin_that_no_browser_would_send_is_refused(origin):
+    with pytest.raises(ConfigError, match="allowed_origins must list origins"):
+        HttpConfig.pop_from({"allowed_origins": [origin]})

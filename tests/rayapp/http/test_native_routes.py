@@ -12,6 +12,7 @@ import pytest
 from fastapi.openapi.models import OpenAPI
 from numpy.typing import NDArray
 
+from tests.support.agents import strict_events
 from tests.support.scripted import CONTEXT, END, HI, TIMER, VOCAB, in_a_loop, model, serving
 from tokenloom import Request, Result, State
 from tokenloom.engine.results import Aux
@@ -34,6 +35,8 @@ def decoded(reply):
         return kind, list(unpacker)
     if kind == JSON:
         return kind, [reply.json()]
+    if reply.text.startswith("event: "):
+        return kind, strict_events(reply.text)
     *events, done = (line.removeprefix("data: ") for line in reply.text.split("\n\n")[:-1])
     assert done == "[DONE]"
     return kind, [*map(json.loads, events)]
@@ -187,7 +190,10 @@ async def test_the_openapi_document_holds_to_the_routes_and_to_real_replies():
     tiny = model("hermes", reasoning_parser="qwen3")
     rich = {"messages": HI, "tools": [TIMER], "n": 2}
     openais = {"return_token_ids": True, "stream_options": {"include_usage": True}, "user": "me"}
+    function = {"type": "function", **TIMER["function"]}
     generating = {
+        "/v1/responses": [{"input": HI, "tools": [function], "store": False}],
+        "/v1/messages": [{"messages": HI, "tools": [{"name": "set_timer"}], "metadata": {}}],
         "/generate": [rich | {"logprobs": 1}],
         "/v1/chat/completions": [
             rich | openais | {"logprobs": True, "top_logprobs": 1},

@@ -242,3 +242,50 @@ async def test_a_stream_of_text_alone_has_the_chunks_of_any_other(route, given, 
         plain = await chunks()
         assert plain == await chunks(return_token_ids=True)
         assert len(plain) > 3
+
+
+@pytest.mark.parametrize(
+    ("route", "given"),
+    [
+        ("completions", {"prompt": "Hi"}),
+        ("completions", {"prompt": ["Hi", "Ho"]}),
+        ("chat/completions", {"messages": HI}),
+    ],
+)
+@in_a_loop
+async def test_continuous_usage_stats_put_the_count_so_far_on_every_chunk(route, given):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    async with serving(model(), model().says("abcd")) as server:
+        body = given | {"stream": True, "stream_options": options, "stop": ""}
+        reply = await server.http.post(f"/v1/{route}", json=body)
+    *chunks, last = [json.loads(line[6:]) for line in reply.text.split("\n\n")[:-2]]
+    first = [chunk["usage"] for chunk in chunks if chunk["choices"][0]["index"] == 0]
+    assert [usage["completion_tokens"] for usage in first] == [1, 2, 3, 4, 5]
+    assert last["usage"]["completion_tokens"] == 5 * len(server.jobs)
+
+
+@in_a_loop
+async def test_reasoning_can_be_left_out_and_logprobs_can_name_tokens_by_id():
+    tiny, said = model("hermes", reasoning_parser="qwen3"), "<think>Hm.</think>Yes"
+    extra = {"include_reasoning": False, "return_tokens_as_token_ids": True}
+    names = [f"token_id:{token}" for token in (*tiny.ids(said), END)]
+    async with serving(tiny, tiny.says(said)) as server:
+        fields = {"model": "tiny", "messages": HI, "logprobs": True, "top_logprobs": 1}
+        (choice,) = (
+            await server.openai.chat.completions.create(**fields, extra_body=extra)
+        ).choices
+        stream = await server.openai.chat.completions.create(
+            **fields, extra_body=extra, stream=True
+        )
+        deltas = [chunk.choices[0].delta.to_dict() async for chunk in stream]
+        del extra["include_reasoning"]
+        plain = await server.openai.completions.create(
+            model="tiny", prompt="a", logprobs=1, extra_body=extra
+        )
+    assert choice.message.to_dict() == {"role": "assistant", "content": "Yes"}
+    assert not any("reasoning" in delta for delta in deltas)
+    assert [(e.token, e.top_logprobs[0].token) for e in choice.logprobs.content] == [
+        (n, n) for n in names
+    ]
+    logprobs = plain.choices[0].logprobs
+    assert logprobs.tokens == [name for top in logprobs.top_logprobs for name in top] == names

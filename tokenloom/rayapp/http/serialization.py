@@ -35,12 +35,13 @@ _SCALARS = frozenset({int, float, bool, type(None)})
 Json = dict[str, Any]
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
+    """Convert an array or an iterator, which a body may hold, for a JSON encoder."""
     return list(value) if isinstance(value, Iterator) else nested_lists(value)
 
 
 # The output is ASCII, because some clients split event streams at Unicode's line separators too.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_as_list).encode
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=as_list).encode
 
 
 def is_msgpack(content_type: str) -> bool:
