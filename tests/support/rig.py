@@ -14,9 +14,9 @@ _SETTINGS = "prefix_cache", "policy", "chunking", "auto_tune", "speculation"
 class Rig:
     """Collects what a front end would get: tokens and last updates by key, answers by number."""
 
-    def __init__(self, gates=(), **limits):
+    def __init__(self, gates=(), worker=None, **limits):
         config = Config("fake", **{name: limits.pop(name, None) for name in _SETTINGS})
-        self.worker = FakeWorker(worker_info(**limits))
+        self.worker = worker or FakeWorker(worker_info(**limits))
         self.losses, self._lost = 0, False
         self._supervisor = Supervisor(self.worker.info, config, self.worker, self._on_loss)
         self.core = self._supervisor.core
@@ -53,7 +53,8 @@ class Rig:
                     self.endings[update.key] = update
 
     def check_pages_in_flight_are_held(self):
-        assert all(map(self.scheduler.state.kv.pool.ref_count, self.worker.pages_in_flight()))
+        if isinstance(self.worker, FakeWorker):
+            assert all(map(self.scheduler.state.kv.pool.ref_count, self.worker.pages_in_flight()))
 
     def run(self, *requests):
         """Add the requests, and step until nothing is left to do."""

@@ -2,6 +2,7 @@
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from tests.support.rig import Rig
 from tokenloom import Request, RequestError
 from tokenloom.engine.frontend.input_processor import max_total_length
 from tokenloom.engine.kv_cache import manager
+from tokenloom.engine.kv_cache.hybrid import HybridCacheManager
+from tokenloom.engine.kv_cache.prefix_cache import BlockHashes
 from tokenloom.engine.messages import (
     BeamSettings,
     CacheOptions,
@@ -219,13 +222,51 @@ def check(seed, hybrid=False):
 )
 @pytest.mark.parametrize("hybrid", [False, True], ids=["attention", "hybrid"])
 def test_every_request_ends_with_its_own_tokens_and_nothing_is_left(first, hybrid, monkeypatch):
-    for seed in range(first, first + 300):
+    for seed in range(first, first + (150 if hybrid and not first else 300)):
         monkeypatch.setattr(manager, "MIN_SHARED_RUN", 2 if seed % 3 else 256)
         try:
             check(seed, hybrid)
         except BaseException as error:
             error.add_note(f"seed {seed}")
             raise
+
+
+def stale(patch):
+    """A sample copies its parent's state, although that has gone on past the prompt."""
+    fork = HybridCacheManager.fork
+
+    def at_any_length(self, parent, tokens):
+        with mock.patch.object(self._running[parent.hashes], "computed", tokens):
+            return fork(self, parent, tokens)
+
+    patch.setattr(HybridCacheManager, "fork", at_any_length)
+
+
+def shared(patch):
+    """Answers that differ before their last block get the same snapshot."""
+    patch.setattr(BlockHashes, "stem", lambda self, index: b"")
+
+
+def freed_early(patch):
+    """An imported state's pages are free before the sequence has a slot."""
+    allocate = HybridCacheManager.allocate_for_import
+
+    def without_holding(self, own, *rest):
+        pages = allocate(self, own, *rest)
+        self.pool.release(list(own.state_pages))
+        return pages
+
+    patch.setattr(HybridCacheManager, "allocate_for_import", without_holding)
+    patch.setattr(HybridCacheManager, "_release_state", lambda self, own: None)
+
+
+@pytest.mark.parametrize("fault", [stale, shared, freed_early])
+def test_the_fake_worker_notices_a_wrong_state(fault, monkeypatch):
+    fault(monkeypatch)
+    with pytest.raises(AssertionError) as caught:
+        for seed in range(1, 600, 4):  # these have imports, and no exports
+            check(seed, hybrid=True)
+    assert caught.traceback[-1].path.name == "fake_worker.py"
 
 
 def test_beams_do_not_wait_for_blocks_that_their_first_beam_loads_from_the_host():

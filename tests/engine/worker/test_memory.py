@@ -1,5 +1,7 @@
 """The KV cache's size on a card whose readings the test makes up."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -38,3 +40,21 @@ def test_a_size_that_cannot_be_had_is_refused_with_the_figures(blocks):
         blocks(0, gpu_memory_utilization=0.25)
     with pytest.raises(ConfigError, match=r"60\.0 GiB does not fit in 59\.5 GiB"):
         blocks(0, kv_cache_bytes=60 * GIB)
+
+
+def state_slots(monkeypatch, weights_gib, state_mb, **settings):
+    free = [80 * GIB - GIB // 2]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free[0], 80 * GIB))
+    memory = MemoryProfiler(torch.device("cuda"))
+    free[0] -= weights_gib * GIB
+    limits = SimpleNamespace(max_batch_size=512)
+    return memory.state_slots(Config("m", **settings), limits, state_mb * 10**6)
+
+
+def test_recurrent_states_take_up_to_half_of_what_the_weights_leave(monkeypatch):
+    assert state_slots(monkeypatch, 18, 50) == 256
+    assert state_slots(monkeypatch, 52, 151) == 56  # 17 GiB are left, and 60 states fit in half
+    assert state_slots(monkeypatch, 69, 151) == 1
+    assert state_slots(monkeypatch, 52, 151, max_batch_size=100) == 100
+    with pytest.raises(ConfigError, match=r"max_batch_size is 256, .* 36\.0 GiB, .* 27\.5 GiB"):
+        state_slots(monkeypatch, 52, 151, max_batch_size=256)

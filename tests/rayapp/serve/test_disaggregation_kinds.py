@@ -59,6 +59,13 @@ def test_experts_with_ngram_drafts_and_a_host_cache(split, tiny):
         assert aux.remote_prefill and aux.cached_tokens == 96
 
 
+def test_a_recurrent_state_comes_with_the_kv(split, tiny):
+    with split(tiny("qwen3.5"), prefill={"tp": 2}, kv_cache_tokens=1024) as (_, check):
+        assert check(random_ids(100, 0)).remote_prefill
+        aux = check(random_ids(100, 0) + random_ids(40, 9))
+        assert aux.remote_prefill and aux.cached_tokens == 96
+
+
 def test_a_draft_model_and_max_queued(split, tiny):
     drafts = {"method": "draft_model", "model": str(tiny("qwen3")), "adaptive": False}
     with split(tiny("qwen3"), speculation=drafts, max_batch_size=1, max_queued=1) as (
