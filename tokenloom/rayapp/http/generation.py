@@ -117,7 +117,8 @@ class ResponseWriter(ABC):
 
     def is_long(self, result: Result) -> bool:
         """Return whether writing the result would hold up the event loop."""
-        return result.aux.output_tokens > INLINE_TOKENS
+        # A stream's last events may repeat the whole output.
+        return result.state is not State.RUNNING and result.aux.output_tokens > INLINE_TOKENS
 
     def check_size(self, answer_bytes: int) -> None:
         """Refuse a request whose answer could be too large."""
