@@ -15,7 +15,7 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoP
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
-from tests.support.checkpoints import byte_tokenizer
+from tests.support.checkpoints import byte_tokenizer, lengthen_memory
 from tokenloom import Request
 
 IMAGE, VIDEO = 259, 260
@@ -61,9 +61,18 @@ def _qwen3(kind, text, **vision):
 
 
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# Half of a head rotates. Of two pipeline stages, the first has no attention.
+_HYBRID = {
+    "head_dim": 32, "rope_parameters": {"partial_rotary_factor": 0.5}, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 16,
+}  # fmt: skip
 QWEN3 = {
     "qwen3-vl": lambda: _qwen3(hf.Qwen3VLConfig, {}, deepstack_visual_indexes=[0, 1]),
     "qwen3-vl-moe": lambda: _qwen3(hf.Qwen3VLMoeConfig, _EXPERTS, deepstack_visual_indexes=[0, 2]),
+    "qwen3.5": lambda: _qwen3(hf.Qwen3_5Config, _HYBRID),
+    "qwen3.5-moe": lambda: _qwen3(
+        hf.Qwen3_5MoeConfig, _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 32}
+    ),
 }
 FAMILIES = QWEN3 | {
     "qwen2-vl": lambda: _qwen(hf.Qwen2VLConfig, embed_dim=32, hidden_size=96),
@@ -90,6 +99,7 @@ def write(name, folder, seed=0, config=None):
                 parameter.normal_(0, 1.5 / parameter[0].numel() ** 0.5)
             else:
                 parameter.normal_(0 if key.endswith("bias") else 1, 0.2)
+        lengthen_memory(model)
     model.save_pretrained(folder)
     tokenizer = byte_tokenizer()
     if name == "idefics3":

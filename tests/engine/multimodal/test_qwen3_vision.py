@@ -102,6 +102,18 @@ def test_shards_and_stages(folder, settings, family, tp, pp):
     assert_sees(folder(family), ["Only text."], results[1])
 
 
+@pytest.mark.parametrize("family", ["qwen3-vl", "qwen3.5"])
+def test_forks_and_drafts_continue_from_media(folder, settings, family):
+    drafts = {"speculation": {"method": "ngram", "adaptive": False}}
+    with LLM(folder(family), **settings | drafts) as llm:
+        result = llm.generate(chat(*BOTH), n=2, **GREEDY)
+        tokens = result.outputs[0].token_ids
+        given = llm.generate(chat(*BOTH), draft_tokens=[*tokens[:2], tokens[2] ^ 1], **GREEDY)
+    assert result.outputs[1].token_ids == tokens and given.aux.accepted_tokens >= 2
+    assert_sees(folder(family), BOTH, result)
+    assert_sees(folder(family), BOTH, given)
+
+
 def test_a_first_stage_without_all_of_deepstacks_layers_is_refused(folder):
     with pytest.raises(ConfigError, match=r"pp 4 leaves the first stage 1 layers.* the 2 "):
         Checkpoint.open(Config(folder("qwen3-vl"))).spec.layers_by_stage(4)

@@ -236,8 +236,12 @@ def test_bfloat16_stays_near_the_reference_while_others_stream(folder, settings,
         others = [llm.submit("Go on.", max_tokens=400, ignore_eos=True) for _ in range(4)]
         result = llm.generate(chat(WIDE, "?"), **GREEDY)
         assert [len(other.result().outputs[0].token_ids) for other in others] == [400] * 4
-    expected = reference(folder(family))(**inputs_for(folder(family), WIDE, "?")).logits[0, -1]
-    assert np.abs(result.outputs[0].logits[0] - expected.detach().numpy()).mean() < 0.15
+    model, inputs, limit = reference(folder(family)), inputs_for(folder(family), WIDE, "?"), 0.15
+    expected = model(**inputs).logits[0, -1].detach()
+    if family == "qwen3.5-moe":  # transformers' own error in bfloat16 is above that limit
+        rounded = type(model).from_pretrained(folder(family), dtype=torch.bfloat16)
+        limit = 2 * (rounded(**inputs).logits[0, -1] - expected).abs().mean().item()
+    assert np.abs(result.outputs[0].logits[0] - expected.numpy()).mean() < limit
 
 
 @pytest.mark.hub
