@@ -10,7 +10,7 @@ import numpy as np
 from tokenloom.engine import request as limits
 from tokenloom.engine.config import DEFAULT_MAX_DRAFT_LEN
 from tokenloom.engine.request import FIELDS
-from tokenloom.engine.text.structured_output import MAX_GRAMMAR_CHARACTERS
+from tokenloom.engine.text.grammar.structured_output import MAX_GRAMMAR_CHARACTERS
 from tokenloom.rayapp.http.serialization import JSON, MSGPACK, to_msgpack
 
 VOCABULARY, CONTEXT, HIDDEN = 16384, 4096, 96  # of the benchmark's model

@@ -29,7 +29,7 @@ from tokenloom.engine.messages import (
 )
 from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.sampling.requests import GrammarPayload
-from tokenloom.engine.text.grammar import build_vocabulary
+from tokenloom.engine.text.grammar.compiler import build_vocabulary
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.rayapp.http.app import build_http_app
 
@@ -81,8 +81,9 @@ class Model:
     def __init__(self, template, markers, settings):
         self.reference = byte_tokenizer()
         self.reference.chat_template = template
+        tokens = settings.pop("tokens", MARKERS)  # at most 13
         if markers != "spelled":
-            self.reference.add_tokens(MARKERS, special_tokens=markers == "special")
+            self.reference.add_tokens([*tokens], special_tokens=markers == "special")
         ends = settings.pop("ends", END)
         if ends == -1:  # The model has no end token at all.
             self.reference.eos_token = None
@@ -126,12 +127,13 @@ class Model:
             for token in [*tokens, END]
         )
 
-    def walk(self, job, seed=0):
+    def walk(self, job, seed=0, start=()):
         """Random tokens under the job's grammar, with a liking for those that close things."""
         matcher = llguidance.LLMatcher(
             self._vocabulary, GRAMMARS[job.sampling.payload], log_level=0
         )
-        random, tokens, weights = np.random.default_rng(seed), [], np.ones(VOCAB)
+        random, tokens, weights = np.random.default_rng(seed), [*start], np.ones(VOCAB)
+        assert matcher.consume_tokens(tokens)
         weights[[END, *self.ids('"}],'), *range(259, VOCAB)]] = 40
         while tokens[-1:] != [END]:
             odds = weights * (np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0)

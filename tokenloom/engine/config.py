@@ -55,6 +55,12 @@ def _number(default: Any, about: str, most: int = _UNBOUNDED, zero: bool = False
     return dataclasses.field(default=default, metadata={"about": about, "bounds": bounds})
 
 
+ToolCallParser = Literal[
+    "auto", "hermes", "qwen3_xml", "llama3_json", "mistral", "openai", "gemma4", "glm47",
+    "deepseek_v3", "deepseek_v32", "kimi_k2", "minimax_m2", "muse_glimmer",
+]  # fmt: skip
+
+
 @dataclass(frozen=True, init=False)
 class Config:
     """The settings of one model. A setting left at None is chosen from the model and the device."""
@@ -67,11 +73,11 @@ class Config:
     )
     tokenizer: str | None = _setting(None, "Another model name or folder for the tokenizer.")
     chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = _setting(
+    tool_call_parser: ToolCallParser = _setting(
         "auto", "The format of the model's tool calls. auto detects it from the chat template."
     )
-    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = _setting(
-        None, "The parser that separates the model's reasoning from its answer."
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1"] | None = _setting(
+        "auto", "The format of the model's reasoning. auto detects it from the chat template."
     )
     hf_overrides: dict[str, Any] | None = _setting(
         None, "Entries that override those of the model's config.json."

@@ -41,6 +41,15 @@ class DecayParams:
 
 
 @dataclass(slots=True)
+class ReasoningBudget:
+    """A request's `thinking_token_budget`, and the tokens around the model's reasoning."""
+
+    tokens: int
+    opening: list[int]  # with which the output begins if it reasons; none if it always does
+    closing: list[int]  # forced once the budget is spent. The first ends the reasoning.
+
+
+@dataclass(slots=True)
 class ScoringParams:
     """What to collect for each prompt token, from the position `start` on."""
 
@@ -97,6 +106,7 @@ class SamplingParams(_WorkerFields):  # type: ignore[misc]
     lookahead: Sequence[int] | None = None  # window, ngram, candidates
     adapter: bytes | None = None  # the digest of the LoRA adapter
     forced: dict[int, int] | None = None  # the tokens that must stand at given positions
+    reasoning_budget: ReasoningBudget | None = None
 
     @property
     def scores_tokens(self) -> bool:
@@ -408,7 +418,7 @@ class WorkerInfo:
 
 CODEC = Codec(
     [
-        SamplingParams, BiasParams, DecayParams, ScoringParams, BeamSettings,
+        SamplingParams, BiasParams, DecayParams, ScoringParams, BeamSettings, ReasoningBudget,
         EngineRequest, EncoderInput, DraftOptions, CacheOptions, Cancel, ControlRequest,
         ControlAnswer, SequenceUpdate, EngineOutputs, MirroredRequest, RankFinished,
         NewSequence, CrossKV, DraftBatch, StateCopy, SchedulerOutput,

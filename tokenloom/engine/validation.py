@@ -12,7 +12,7 @@ import os
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from numbers import Integral, Real
 from typing import Annotated, Any, TypeAlias, Union, cast, get_args, get_origin, get_type_hints
 
@@ -21,7 +21,7 @@ import numpy as np
 from msgspec import Meta, inspect
 from numpy.typing import NDArray
 
-from tokenloom.engine.errors import RequestError, invalid, unknown_name
+from tokenloom.engine.errors import RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.python_values import as_array
 
 # Takes a field's name and a value. Returns the value in built-in types, or raises a RequestError.
@@ -298,6 +298,43 @@ def checked_object(field: str, value: Any, keys: Collection[str]) -> dict[str, A
             message = f"{field} takes {', '.join(keys)}: {unknown_name('key', key, keys)}"
             raise RequestError("unknown_field", field, message)
     return given
+
+
+def known_entries(
+    field: str, value: Any, keys: tuple[str, ...], refused: Collection[str] = ()
+) -> dict[str, Any]:
+    """Return an object's entries under `keys` that are not None, and drop the client's own keys.
+
+    A key is not the client's own if it is in `refused`, or is a slip for one that is missing.
+    """
+    if not isinstance(value, Mapping):
+        raise invalid(field, value, "an object")
+    known, slips = {}, _slips(keys)
+    for key, entry in value.items():
+        if entry is None:
+            continue
+        if key in keys:
+            known[key] = entry
+        elif key in slips and slips[key] not in value:
+            checked_object(field, {key: entry}, keys)
+        elif key in refused and not (isinstance(entry, list | bool) and not entry):
+            message = f"{quoted(key)} in {field} is not supported: it takes {', '.join(keys)}"
+            raise RequestError("unsupported", field, message)
+    return known
+
+
+@cache
+def _slips(keys: tuple[str, ...]) -> dict[str, str]:
+    """Map each key with a letter left out, doubled or swapped, or with an s added, to that key."""
+    return {
+        slip: key
+        for key in keys
+        if len(key) > 3
+        for head, letter, rest in ((key[:at], key[at], key[at + 1 :]) for at in range(len(key)))
+        for slip in (
+            head + rest, head + letter * 2 + rest, head + rest[:1] + letter + rest[1:], key + "s"
+        )
+    }  # fmt: skip
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:

@@ -69,7 +69,7 @@ def test_a_bad_request(llm, fields, code, field, says):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url'"),
         ({"messages": [HI[0] | {"tool_calls": [{}]}]}, "'tool_calls'"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "no variable 'chat_template'"),
-        ({"chat_template_kwargs": {"thinking": False}}, "no variable 'thinking'"),
+        ({"chat_template_kwargs": {"musing": False}}, "no variable 'musing'"),
         ({"chat_template_kwargs": {"mood": "\ud800"}}, "surrogate"),
         ({"chat_template_kwargs": {"mood": "a" * 10**6}}, "characters"),
     ],

@@ -188,7 +188,7 @@ FEATURES = {"features": np.ones((2, 96)), "positions": np.zeros((3, 2), int)}
         ({"messages": user({"type": "video"}), "media": [ITEM]}, "invalid_value", "is video"),
         ({"messages": user(image_part(MOTH)), "media": [ITEM]}, "invalid_value", "no place"),
         ({"messages": user({"type": "file"})}, "unsupported", "'file'"),
-        ({"messages": user(image_part(MOTH, size=3))}, "unknown_field", "'size'"),
+        ({"messages": user(image_part(MOTH, size=3))}, "unsupported", "'size'"),
         ({"messages": [user(image_part(MOTH))[0] | {"role": "system"}]}, "unsupported", "a user's"),
     ],
 )  # fmt: skip

@@ -32,7 +32,7 @@ CALLS = {
     "llama": '{"name": "set_timer", "parameters": %s}',
     "mistral": '[TOOL_CALLS] [{"name": "set_timer", "arguments": %s}]',
     "mistral-args": "[TOOL_CALLS]set_timer[ARGS]%s",
-    "plain": '[{"name": "set_timer", "arguments": %s}]',
+    "plain": '<tool_call>\n{"name": "set_timer", "arguments": %s}\n</tool_call>',
 }
 MARKER_KINDS = pytest.mark.parametrize("markers", ["special", "added", "spelled"])
 
@@ -78,7 +78,7 @@ def nested(depth):
         ({"json": {"$ref": "#"}}, "invalid_value", "no text matches"),
         ({"json": {"$ref": "#/$defs/gone"}}, "invalid_value", "gone"),
         ({"json": {"$ref": "#/x-a", "x-a": {"tpye": 1}}}, "invalid_value", "must point into"),
-        ({"json": {"type": "string", "format": "zip"}}, "invalid_value", "format: zip"),
+        ({"json": {"type": "string", "format": "zip"}}, "unsupported", "format 'zip'"),
         ({"json": {"type": "string", "minLength": "1"}}, "invalid_value", "minLength"),
         ({"json": {"const": float("nan")}}, "invalid_value", "not JSON"),
         ({"json": {"const": "\ud800"}}, "invalid_value", "surrogate"),
@@ -112,7 +112,6 @@ def test_a_grammar_that_cannot_be_enforced_is_refused(structured, code, says):
         ({}, {"ignore_eos": True}, "leave ignore_eos out"),
         ({}, {"end_ids": []}, r"end tokens \[1\]"),
         ({"ends": -1}, {}, "needs an end token"),
-        ({}, {"tools": [TIMER], "tool_choice": "required"}, "leaves no answer"),
         ({"template": "llama"}, {"tools": [TIMER]}, "bare JSON"),
     ],
 )
@@ -172,7 +171,7 @@ def test_whatever_a_forced_grammar_allows_parses_as_valid_calls(family, markers)
 
 
 @MARKER_KINDS
-@pytest.mark.parametrize("family", [family for family in CALLS if family != "plain"])
+@pytest.mark.parametrize("family", CALLS)
 def test_under_auto_a_strict_tool_is_held_to_its_schema_and_text_is_free(family, markers):
     tiny, call = model(family, markers), CALLS[family]
     assert tiny.grammar(tools=[TIMER]) is None
@@ -187,6 +186,13 @@ def test_with_tools_and_a_schema_the_reply_is_calls_or_that_answer(markers):
     call = CALLS["hermes"] % "{}"
     fields = {"tools": [TIMER], "structured_outputs": {"json": ZQ}}
     check(model("hermes", markers), ['{"k": "zq"}', call, f"{call}\n{call}"], ["Hi"], **fields)
+    check(model("plain", markers), ['{"k": "zq"}', call], ["Hi"], **fields)
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_a_forced_call_is_made_despite_a_schema_for_the_answer(family):
+    fields = {"tools": [TIMER], "tool_choice": "required", "structured_outputs": {"json": ZQ}}
+    check(model(family), [CALLS[family] % '{"minutes": 7}'], ['{"k": "zq"}'], **fields)
 
 
 def linked(kind, count, next_of):
@@ -211,7 +217,7 @@ def test_references_deep_enough_to_overflow_the_compilers_stack_are_refused(kind
 
 
 def test_a_grammar_that_compiles_too_slowly_is_refused(monkeypatch):
-    monkeypatch.setattr("tokenloom.engine.text.grammar.MAX_COMPILE_SECONDS", 0)
+    monkeypatch.setattr("tokenloom.engine.text.grammar.compiler.MAX_COMPILE_SECONDS", 0)
     with pytest.raises(RequestError, match="to compile"):
         model().request(structured_outputs={"regex": "a?" * 2000})
 
@@ -233,7 +239,8 @@ def test_tools_beyond_the_compilers_size_are_refused_with_a_way_out():
 
 def test_llguidance_and_transformers_load_only_when_needed():
     code = (
-        "import sys, tokenloom.engine.frontend.input_processor, tokenloom.engine.text.grammar;"
+        "import sys, tokenloom.engine.frontend.input_processor;"
+        "import tokenloom.engine.text.grammar.compiler;"
         "print({'llguidance', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.chat_formats import parsed, parsed_at_every_cut, replied
 from tests.support.scripted import CLOCK, HI, MARKERS, TEMPLATES, TIMER, Model, model, outputs
 from tokenloom import Request, RequestError
-from tokenloom.engine.text.output_parser import OutputParser
 
 TOOLS = [TIMER, CLOCK]
 SEVEN, NOW = ("set_timer", '{"minutes":7}'), ("now", "{}")
@@ -19,37 +19,9 @@ def tagged(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def joined(pieces):
-    """Answer, reasoning and calls, put together as OpenAI's clients do."""
-    calls = []
-    for _, _, news in pieces:
-        for call in news or ():
-            assert (call.id is not None) == (call.name is not None) == (call.index == len(calls))
-            calls += [[call.name, ""]] if call.id else []
-            calls[call.index][1] += call.arguments
-    answer, reasoning = ("".join(piece[at] or "" for piece in pieces) for at in (0, 1))
-    return answer, reasoning, [tuple(call) for call in calls]
-
-
-def parsed(output_format, texts):
-    parser = OutputParser(output_format)
-    return joined([parser.feed(text, at == len(texts)) for at, text in enumerate(texts, 1)])
-
-
 def layout_of(family):
     tiny = model(family, reasoning_parser="qwen3")
     return tiny.input_processor.process(Request(messages=HI, tools=TOOLS), False).output_format
-
-
-def replied(tiny, text, **fields):
-    """The whole reply, which streams of several paces must add up to."""
-    seen = []
-    for step in None, 1, 5:
-        parts = outputs(tiny, tiny.says(text), step, **fields)
-        pieces = [(part.text, part.reasoning, part.tool_calls) for part in parts]
-        seen.append((*joined(pieces), parts[-1].finish_reason))
-    assert seen[0] == seen[1] == seen[2]
-    return seen[0]
 
 
 REPLIES = [
@@ -60,6 +32,17 @@ REPLIES = [
     ("hermes", '<tool_call>{"name":"now"}</tool_call>', "", [NOW]),
     ("hermes", tagged("set_timer", json.dumps(SEVEN[1])), "", [SEVEN]),
     ("hermes", f"<tool_call>{tagged(*NOW)}", "<tool_call>", [NOW]),
+    (
+        "hermes",
+        '<tool_call>[{"name":"now"}, {"name":"now","arguments":null}]</tool_call>',
+        "",
+        [NOW] * 2,
+    ),
+    ("hermes", '<tool_call>{"name":"functions.now","arguments":{}}\n{"name":"now"}', "", [NOW] * 2),
+    ("hermes", '<tool_call>{"name":"now","arguments":{},"why":1}', ',"why":1}', [NOW]),
+    ("plain", f"Sure. {tagged(*SEVEN)}", "Sure.", [SEVEN]),
+    ("plain", '```json\n[{"name": "now", "arguments": {}}]\n```', "", [NOW]),
+    ("mistral", '[TOOL_CALLS]{"name": "now", "arguments": {}}', "", [NOW]),
     ("llama", '{"name": "set_timer", "parameters": {"minutes":7}}', "", [SEVEN]),
     ("llama", '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}', "", [NOW]),
     ("llama", ' {"name":"now","parameters":{}}; {"name":"now","arguments":{}}', "", [NOW, NOW]),
@@ -86,6 +69,7 @@ NO_CALLS = [
     ("hermes", '<tool_call>\n{"name": "now", "argu'),
     ("llama", '{"name": "Ada", "parameters": {}}'),
     ("llama", '{"age": 36}'),
+    ("plain", '```json\n[{"name": "Ada"}]\n```'),
     ("llama", "<|python_tag|>print(1)"),
     ("mistral", "[TOOL_CALLS] [1, 2] [TOOL_CALLS]now is the time"),
 ]
@@ -95,9 +79,7 @@ NO_CALLS = [
     ("family", "text", "answer", "calls"), REPLIES + [(*case, case[1], []) for case in NO_CALLS]
 )
 def test_a_reply_parses_the_same_wherever_it_is_split(family, text, answer, calls):
-    output_format = layout_of(family)
-    for texts in [*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1)):
-        assert parsed(output_format, texts) == (answer, "", calls)
+    assert parsed_at_every_cut(layout_of(family), text) == (answer, "", calls)
 
 
 FRAGMENTS = [*MARKERS, *'{}[]",:\\< \nx', '{"name":"now"', ',"arguments":', "now", '"id"']
@@ -221,7 +203,7 @@ def test_what_tools_say_stays_text():
 def test_a_template_without_tools_still_shows_the_model_a_forced_tool_and_earlier_calls():
     text = model().prompt(messages=history(), tools=TOOLS, tool_choice="required")
     assert "Tells the time." in text and "tool: ok-77" in text
-    assert 'assistant: [{"name": "set_timer", "arguments": {"minutes": 7}}]</s>' in text
+    assert f"assistant: {tagged('set_timer', json.dumps({'minutes': 7}))}</s>" in text
 
 
 def test_a_template_that_takes_arguments_as_text_gets_them_so():
@@ -238,15 +220,18 @@ def test_a_checkpoints_second_template_serves_requests_with_tools():
         assert both.request(tools=tools).prompt.tolist() == expected["input_ids"]
 
 
-def test_a_template_that_would_drop_tools_or_results_is_refused():
-    for tiny in model(), model(tool_call_parser="hermes"):
-        with pytest.raises(RequestError, match="chat_template that has tools") as caught:
-            tiny.request(tools=TOOLS)
-        assert (caught.value.code, caught.value.field) == ("unsupported", "tools")
+def test_tools_and_results_that_a_template_would_drop_are_written_into_the_prompt():
+    for parser, example in (
+        ("auto", '{"name": "function_name"'),
+        ("qwen3_xml", "<function=function_"),
+    ):
+        text = model(tool_call_parser=parser).prompt(tools=TOOLS)
+        assert "Tells the time." in text and example in text
+    assert "Tells the time." not in model().prompt(tools=TOOLS, tool_choice="none")
     deaf = TEMPLATES["hermes"].replace("in messages", "in messages if m.role != 'tool'")
-    with pytest.raises(RequestError, match="leave out this tool result") as caught:
-        model(deaf).request(messages=history())
-    assert caught.value.field == "messages[2]"
+    assert "user: <tool_response>\nok-77\n</tool_response>" in model(deaf).prompt(
+        messages=history()
+    )
 
 
 def tool(**function):
@@ -264,7 +249,7 @@ def tool(**function):
         ({"tools": [tool(paramters={})]}, "tools[0].function", "mean 'parameters'"),
         ({"tools": [tool(parameters=[])]}, "tools[0].function.parameters", "a JSON schema"),
         (
-            {"tools": [tool(parameters={"not": {}})], "tool_choice": "required"},
+            {"tools": [tool(parameters={"not": {"required": ["a"]}}, strict=True)]},
             "tools[0].function.parameters",
             "'not'",
         ),
@@ -273,8 +258,8 @@ def tool(**function):
         ({"tools": TOOLS, "tool_choice": tool(name="noww")}, "tool_choice", "mean 'now'"),
         ({"tools": TOOLS, "tool_choice": "required", "ignore_eos": True}, "ignore_eos", "forced"),
         ({"tools": TOOLS, "prompt": "Hi"}, "tools", "applies to messages"),
-        ({"messages": history("{")}, "messages[1].tool_calls[0].function.arguments", "not JSON"),
-        ({"messages": history("[]")}, "messages[1].tool_calls[0].function.arguments", "object"),
+        ({"tools": [tool(input_schema={})]}, "tools[0].function", "'input_schema'"),
+        ({"messages": history([1])}, "messages[1].tool_calls[0].function.arguments", "object"),
         ({"messages": history(result=None)}, "messages[2].content", "text"),
     ],
 )

@@ -36,11 +36,14 @@ from tokenloom.engine.sampling.requests import CallbackPayload, GrammarPayload, 
 from tokenloom.engine.spec_decode.requests import DraftLogitsPayload, DraftRequests
 from tokenloom.engine.text.chat_messages import checked_messages
 from tokenloom.engine.text.generation_config import GenerationTokens
-from tokenloom.engine.text.output_parser import OutputFormat
+from tokenloom.engine.text.grammar.structured_output import (
+    GrammarBuilder,
+    checked_structured_outputs,
+)
+from tokenloom.engine.text.parsing.output_parser import OutputFormat
+from tokenloom.engine.text.parsing.tool_calls import checked_tool_choice, checked_tools
 from tokenloom.engine.text.prompts import EncoderDecoderPromptBuilder, Prompt, PromptBuilder
-from tokenloom.engine.text.structured_output import GrammarBuilder, checked_structured_outputs
 from tokenloom.engine.text.tokenizer import Tokenizer
-from tokenloom.engine.text.tool_calls import checked_tool_choice, checked_tools
 from tokenloom.engine.validation import token_array
 
 MAX_ANSWER_BYTES = 1 << 30
@@ -222,9 +225,8 @@ class InputProcessor:
         if request.end_ids is not None:
             ends = token_array("end_ids", request.end_ids, vocab_size).tolist()
         elif request.messages and not self._ends_overridden:
-            turn_end = self._tokenizer.turn_end_id
-            if turn_end is not None and turn_end < vocab_size and turn_end not in ends:
-                ends = [*ends, turn_end]
+            turn_ends = self._tokenizer.turn_end_ids
+            ends = [*ends, *(end for end in turn_ends if end < vocab_size and end not in ends)]
         return stops if request.ignore_eos else stops + [[end] for end in ends]
 
     def _payload(

@@ -34,8 +34,8 @@ from tokenloom.engine.multimodal.whisper import TimestampRules
 from tokenloom.engine.request import BANS, fields_with, scores_only
 from tokenloom.engine.results import Aux, Output, Result, State
 from tokenloom.engine.text.detokenizer import IncrementalDetokenizer, StopMatcher, as_characters
-from tokenloom.engine.text.output_parser import OutputParser
-from tokenloom.engine.text.structured_output import has_grammar
+from tokenloom.engine.text.grammar.structured_output import has_grammar
+from tokenloom.engine.text.parsing.output_parser import OutputParser
 from tokenloom.engine.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tokenloom.requests")
@@ -190,18 +190,13 @@ class RequestState:
     def take_text(self, most_tokens: int) -> str | None:
         """Return only the new text of a single plain sample, which is cheaper than `take`.
 
-        Return None if the reader needs `take`: for the first and the last result, or for over
-        `most_tokens` new tokens.
+        Return None if the reader needs `take`: for the first and the last result, for over
+        `most_tokens` new tokens, or while the reply may still have reasoning or calls.
         """
-        if (
-            not self._sent_prompt
-            or self.done
-            or len(self.samples) > 1
-            or self.processed.output_format is not None
-        ):
+        if not self._sent_prompt or self.done or len(self.samples) > 1:
             return None
         (sample,) = self.samples
-        if len(sample.tokens) - self._sent_tokens > most_tokens:
+        if len(sample.tokens) - self._sent_tokens > most_tokens or not sample.is_plain:
             return None
         self._sent_tokens = len(sample.tokens)
         return sample.take_text()
@@ -257,7 +252,7 @@ class RequestState:
 
     def _aux(self, samples: list["OutputState"], has_outputs: bool) -> Aux:
         processed, first = self.processed, samples[0].update
-        steps = tokens = preemptions = preempted_tokens = drafted = accepted = 0
+        steps = tokens = preemptions = preempted_tokens = drafted = accepted = reasoning = 0
         for sample in samples:
             steps = max(steps, sample.update.steps)
             tokens += len(sample.tokens)
@@ -265,6 +260,7 @@ class RequestState:
             preempted_tokens += sample.update.paused_tokens
             drafted += sample.update.drafted_tokens
             accepted += sample.update.accepted_tokens
+            reasoning += sample.reasoning_tokens
         new_tokens = tokens - self._sent_tokens if has_outputs else 0
         self._sent_tokens += new_tokens
         return Aux(
@@ -283,6 +279,7 @@ class RequestState:
             drafted_tokens=drafted,
             accepted_tokens=accepted,
             remote_prefill=first.remote_prefill,
+            reasoning_tokens=reasoning,
         )
 
 
@@ -294,13 +291,14 @@ class OutputState:
         self.key = parent.processed.engine_request.key + index
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
+        self.reasoning_tokens = 0  # Of those that have been taken.
         self.update = SequenceUpdate(self.key, [], None, None, None, None, 0, 0, 0, 0)
         # By the worker's name for them, such as "logprobs": an entry for each token not taken yet.
         self.extras: dict[str, list[Any]] = {}
         self._request = parent.processed.request
         self._stop_reason: str | int | list[int] | None = None
         self._taken = 0
-        self._ended = self._sent_end = False
+        self._ended = self._sent_end = self._counted_reasoning = False
         self._cum_logprob = 0.0
 
     @cached_property
@@ -324,6 +322,11 @@ class OutputState:
         if self._request.beam_width == 1 or not self.index:
             return True
         return self.index < self._request.n and "score" in self.extras
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all of its further text is content."""
+        return self.parent.processed.output_format is None or self._parser.is_plain
 
     @property
     def awaits_echo(self) -> bool:
@@ -424,12 +427,27 @@ class OutputState:
     def _parsed(self, output: Output) -> Output:
         """Move reasoning and tool calls out of the output's text."""
         text, reasoning, calls = self._parser.feed(output.text, self._ended)
+        if self._parser.reasoned and not self._counted_reasoning:
+            self._count_reasoning(output, text)
         reason = output.finish_reason
         if reason == "stop" and self._parser.made_calls:
             reason = "tool_calls"
         return replace(
             output, text=text, reasoning=reasoning, tool_calls=calls, finish_reason=reason
         )
+
+    def _count_reasoning(self, output: Output, content: str) -> None:
+        """Count the tokens up to the marker that ends the reasoning, which `output` may hold."""
+        form, new = self.parent.processed.output_format, output.token_ids
+        assert form is not None and form.reasoning is not None
+        marker = self.parent.tokenizer.added_id(form.reasoning.end_marker)
+        later = 0
+        if marker in new:
+            later = len(new) - new.index(marker) - 1
+        elif marker is None and content:  # The model spells it out, so this is an estimate.
+            later = len(new) * len(content) // max(len(output.text), len(content))
+        self.reasoning_tokens = len(self.tokens) - later
+        self._counted_reasoning = marker in new or bool(content)
 
     def _echoed(self, output: Output) -> Output:
         """Put the prompt's text, tokens and logprobs before the output's."""

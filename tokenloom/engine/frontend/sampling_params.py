@@ -13,6 +13,7 @@ from tokenloom.engine.messages import (
     BiasParams,
     DecayParams,
     Ints,
+    ReasoningBudget,
     SamplingParams,
     ScoringParams,
     WorkerInfo,
@@ -21,8 +22,9 @@ from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.request import TO_WORKER, Request, checked_fields, fields_with
 from tokenloom.engine.sampling.requests import ban_table
 from tokenloom.engine.text.generation_config import GenerationTokens, follows_grammar
+from tokenloom.engine.text.grammar.structured_output import has_grammar
+from tokenloom.engine.text.parsing.output_parser import Reasoning
 from tokenloom.engine.text.prompts import Prompt
-from tokenloom.engine.text.structured_output import has_grammar
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.engine.validation import token_array
 
@@ -79,9 +81,12 @@ class SamplingParamsBuilder:
         if request.allowed_token_ids is not None:
             allowed = self._tokens("allowed_token_ids", request.allowed_token_ids)
             sampling.allowed = np.flatnonzero(np.bincount(allowed)).astype(np.int32)  # Each once.
-        if request.bad_words or request.min_tokens or any(self._suppressed):
+        reopening: list[list[int]] = []
+        if request.thinking_token_budget not in (None, -1):
+            sampling.reasoning_budget, reopening = self._reasoning_budget(request, prompt)
+        if request.bad_words or request.min_tokens or reopening or any(self._suppressed):
             first_free = max(sampling.forced or [len(prompt.tokens) - 1]) + 1
-            sampling.bans = self._bans(request, prompt, first_free, stops)
+            sampling.bans = self._bans(request, prompt, first_free, stops, reopening)
         if request.top_p_decay < 1:
             sampling.decay = self._decay(request)
         if request.beam_width > 1:
@@ -123,14 +128,19 @@ class SamplingParamsBuilder:
         return BiasParams(ids, np.array(values, np.float32)) if len(ids) else None
 
     def _bans(
-        self, request: Request, prompt: Prompt, first_free: int, stops: list[list[int]]
+        self,
+        request: Request,
+        prompt: Prompt,
+        first_free: int,
+        stops: list[list[int]],
+        others: list[list[int]],
     ) -> BanTable | None:
         """Build one table of the model's bans, `bad_words`, and the stops before `min_tokens`.
 
-        `first_free` is the first position whose token is not forced.
+        `first_free` is the first position whose token is not forced. `others` are banned too.
         """
         always, at_first = self._suppressed if self.suppresses(request, prompt) else ([], [])
-        words = [[token] for token in always]
+        words = [[token] for token in always] + others
         for word in request.bad_words:
             if isinstance(word, str):
                 bare = word.lstrip(" ")
@@ -144,6 +154,30 @@ class SamplingParamsBuilder:
             until = len(prompt.tokens) + request.min_tokens
             bans += [(until, stop) for stop in stops if len(stop) == 1]
         return ban_table(bans) if bans else None
+
+    def _reasoning_budget(
+        self, request: Request, prompt: Prompt
+    ) -> tuple[ReasoningBudget | None, list[list[int]]]:
+        """Return the budget, and the tokens to ban because they would open the reasoning again.
+
+        There is no budget if the reply has no reasoning, or is too short to reach it.
+        """
+        reply, tokens = prompt.output_format, request.thinking_token_budget or 0
+        room = min(request.max_tokens or _FOREVER, self._info.max_model_len - len(prompt.tokens))
+        if not (reply and reply.reasoning) or reply.start is Reasoning.OVER or tokens >= room:
+            return None, []
+        form, encode = reply.reasoning, lambda text: self._tokenizer.encode([text], False)
+        if self._tokenizer.added_id(form.end_marker) is None:
+            message = (
+                f"thinking_token_budget needs {form.end_marker} to be one token, and this model's "
+                "tokenizer spells it out; leave it out, and limit the reply by max_tokens"
+            )
+            raise RequestError("unsupported", "thinking_token_budget", message)
+        opening = encode(form.opening) if reply.start is Reasoning.OPTIONAL else []
+        reopening = []
+        if form.headers:
+            reopening = [encode(form.closing + form.opening.removesuffix(form.headers.body))]
+        return ReasoningBudget(tokens, opening, encode(form.closing)), reopening
 
     def _decay(self, request: Request) -> DecayParams:
         reset = -1

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.engine.text.grammar import new_matcher
+from tokenloom.engine.text.grammar.compiler import new_matcher
 
 WAIT_SECONDS = 0.05  # the longest that a step waits for its masks, besides the time below
 WAIT_SECONDS_PER_SEQUENCE = 0.00025

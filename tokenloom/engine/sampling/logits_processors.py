@@ -11,7 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom.engine.messages import BiasParams, DecayParams, Ints, NewSequence, SamplingParams
+from tokenloom.engine.messages import (
+    BiasParams,
+    DecayParams,
+    Ints,
+    NewSequence,
+    ReasoningBudget,
+    SamplingParams,
+)
 from tokenloom.engine.sampling.registry import BaseProcessor, SamplingContext, Stage, register
 from tokenloom.engine.sampling.requests import ban_table, hash_weights
 from tokenloom.engine.worker.hooks import FeatureRows, Logits, SharedStates
@@ -21,6 +28,7 @@ _MAX_MERGED_BIASES = 1024  # ids; a larger bias becomes a dense vector, which it
 _MAX_MERGED_WORDS = 512  # a longer ban table is matched by itself, against all of its rows at once
 _MAX_NGRAM_CELLS = 1 << 22  # rows times positions in one pass, which bounds its memory
 _HASH_BASE = 0x9E3779B97F4A7C15  # 5 modulo 8, so no two n-grams collide by their pattern alone
+_OVERDUE_TOKENS = 16  # how long a spent reasoning budget waits for its closing token to be allowed
 
 
 @register
@@ -282,6 +290,80 @@ class ForcedTokens(BaseProcessor[dict[int, int]]):
         logits.values.add_(torch.where(token >= 0, -torch.inf, 0.0))  # a NaN stays, and fails it
         floor = torch.where(token >= 0, 0.0, -torch.inf)
         logits.values.scatter_reduce_(1, token.clamp(min=0), floor, "amax")
+
+
+@register
+class ReasoningLimit(BaseProcessor[tuple[int, ReasoningBudget]]):
+    """Forces the tokens that close the reasoning, once `thinking_token_budget` is spent.
+
+    It decides from the tokens before each row alone, so drafts and preemption need no care. A
+    closing token that is masked, as a grammar does inside a character, waits for a later position.
+    A state is the prompt's length and the budget.
+    """
+
+    stage = Stage.FORCE
+    warm_up = SamplingParams(reasoning_budget=ReasoningBudget(0, [], [1]))
+
+    def make_state(self, new: NewSequence) -> tuple[int, ReasoningBudget] | None:
+        budget = new.sampling.reasoning_budget
+        return None if budget is None else (new.prompt_length, budget)
+
+    def apply(self, logits: Logits) -> None:
+        if not (rows := self.rows(logits)):
+            return
+        if rows.cached is None:
+            rows.cached = _BudgetTables(rows)
+        tables: _BudgetTables = rows.cached
+        if logits.longest < tables.earliest:
+            return
+        history, row = self._context.history.tokens, rows.on_device
+        slots = logits.sample_rows.slots[row]
+        positions = logits.sample_rows.positions[row, None]
+        # The opening stands at the output's start, or after one token of whitespace. What the
+        # history holds past a row's position is stale, but then the deadline is still ahead.
+        at = tables.opening_positions.clamp(max=history.shape[1] - 1)
+        matches = ((history[slots[:, None, None], at] == tables.opening) | tables.padding).all(2)
+        deadline = tables.deadlines + ~matches[:, :1]
+        first, last = tables.first, min(tables.last, logits.longest)
+        columns = torch.arange(first, last, device=row.device)
+        ends = history[:, first:last][slots] == tables.closing[:, :1]
+        ends &= (columns >= tables.prompt_lengths) & (columns < positions)
+        end = torch.where(ends, columns, positions).amin(1, True)  # if it is open, right here
+        step = (positions - end).clamp(max=tables.closing.shape[1] - 1)
+        token = tables.closing.gather(1, step)
+        due = (end >= deadline) & (end < deadline + _OVERDUE_TOKENS) & (token >= 0)
+        token = token.clamp(min=0)
+        kept = logits.values[row[:, None], token]
+        due &= matches.any(1, True) & (kept > -torch.inf)
+        penalty = logits.values.new_zeros(len(logits.values), 1)
+        logits.values.add_(penalty.index_copy_(0, row, torch.where(due, -torch.inf, 0.0)))
+        logits.values[row[:, None], token] = kept
+
+
+class _BudgetTables:
+    """The reasoning budgets of a batch, by row. Lists of tokens are padded with -1."""
+
+    def __init__(self, rows: FeatureRows[tuple[int, ReasoningBudget]]) -> None:
+        prompts, budgets = (
+            np.array([length for length, _ in rows.states]),
+            [b for _, b in rows.states],
+        )
+        deadlines = prompts + [len(budget.opening) + budget.tokens for budget in budgets]
+        opening = _padded([budget.opening for budget in budgets])[:, None]
+        self.earliest = int(deadlines.min())
+        # The range of positions in which a closing token matters. It starts early to be not empty.
+        self.first, self.last = int(prompts.min()) - 1, int(deadlines.max()) + _OVERDUE_TOKENS + 1
+        self.prompt_lengths, self.deadlines = rows.upload(np.stack([prompts, deadlines])[..., None])
+        self.opening, self.padding = rows.upload(opening), rows.upload(opening < 0, np.bool_)
+        offsets = np.arange(2)[:, None] + np.arange(opening.shape[2])
+        self.opening_positions = rows.upload(prompts[:, None, None] + offsets)
+        self.closing = rows.upload(_padded([budget.closing for budget in budgets]))
+
+
+def _padded(lists: list[list[int]]) -> NDArray[np.int64]:
+    """Return lists of tokens as the rows of a matrix, each followed by at least one -1."""
+    width = max(map(len, lists)) + 1
+    return np.array([[*own, *[-1] * (width - len(own))] for own in lists], np.int64)
 
 
 @register

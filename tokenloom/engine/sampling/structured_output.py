@@ -18,7 +18,7 @@ from tokenloom.engine.messages import DEFERRED, Ints, NewSequence
 from tokenloom.engine.sampling.grammar_masks import CpuBudget, Cursor, Grammar, MaskPool
 from tokenloom.engine.sampling.registry import BaseProcessor, SamplingContext, Stage, register
 from tokenloom.engine.sampling.requests import GrammarPayload, VocabularyPayload
-from tokenloom.engine.text.grammar import build_vocabulary
+from tokenloom.engine.text.grammar.compiler import build_vocabulary
 from tokenloom.engine.worker.hooks import FeatureRows, Logits
 
 _CACHED_GRAMMARS = 64

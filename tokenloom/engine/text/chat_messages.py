@@ -2,12 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tokenloom.engine.errors import RequestError, invalid, quoted
 from tokenloom.engine.results import ToolCall
-from tokenloom.engine.text.tool_calls import checked_function_name
-from tokenloom.engine.validation import checked_object, checked_text, json_or_its_text
+from tokenloom.engine.text.parsing.tool_calls import checked_function_name
+from tokenloom.engine.validation import (
+    checked_object,
+    checked_text,
+    json_or_its_text,
+    known_entries,
+)
 
 MAX_MESSAGES = 16384
 _ROLES = {
@@ -18,14 +24,21 @@ _ROLES = {
     "tool": "tool",
 }
 _COMMON_KEYS = ("role", "content", "name")
-# `parsed` and `parsed_arguments` are the openai client's own copies of content and arguments.
 _KEYS_BY_ROLE = {
-    "assistant": ("tool_calls", "reasoning", "reasoning_content", "parsed"),
-    "tool": ("tool_call_id",),
+    "assistant": (*_COMMON_KEYS, "tool_calls", "reasoning", "reasoning_content", "refusal"),
+    "tool": (*_COMMON_KEYS, "tool_call_id"),
 }
-_FUNCTION_KEYS = ("name", "arguments", "parsed_arguments")
+# Other keys of a message are its client's own, but these would change the output.
+_REFUSED_KEYS = ("tool_calls", "function_call", "audio", "images", "tools", "prefix", "partial")
+_CALL_KEYS = ("id", "type", "function", "name", "arguments")
 _MEDIA = ("image", "video", "audio")
-PART_TYPES = ("text", *_MEDIA, *(f"{kind}_url" for kind in _MEDIA), "input_audio")
+PART_TYPES = ("text", *_MEDIA, *(f"{kind}_url" for kind in _MEDIA), "input_audio", "refusal")
+_MEDIA_KEYS = ("type", "url", "file", "tensor", "path", "preprocess", "sample_rate")
+# Other libraries take these in a part. They would change the media, as `preprocess` does here.
+_SIZING_KEYS = (
+    "min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width", "fps", "nframes",
+    "num_frames", "min_frames", "max_frames", "width", "height", "size", "detail",
+)  # fmt: skip
 _DETAILS = ("auto", "low", "high", "original")
 _LOW_DETAIL = {"max_pixels": 512 * 512}
 
@@ -43,16 +56,11 @@ def _checked_message(field: str, message: Any) -> dict[str, Any]:
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise invalid(f"{field}.role", role, " or ".join(_ROLES))
-    # Clients send a reply back as they got it, with its empty fields.
-    for key, extra in message.items():
-        known = key in _COMMON_KEYS or key in _KEYS_BY_ROLE.get(role, ())
-        if not (known or extra is None or (isinstance(extra, list) and not extra)):
-            problem = f"{quoted(key)} in {field} is not supported for the role {role!r}"
-            raise RequestError("unsupported", field, problem)
-    extras = _assistant_fields(field, message) if role == "assistant" else {}
-    content = message.get("content")
-    if content is None and extras:
-        content = ""  # A template would print None.
+    message = known_entries(field, message, _KEYS_BY_ROLE.get(role, _COMMON_KEYS), _REFUSED_KEYS)
+    content, extras = message.get("content"), {}
+    if role == "assistant":
+        extras = _assistant_fields(field, message)
+        content = message.get("refusal", "") if content is None else content
     content = _checked_content(f"{field}.content", content)
     if isinstance(content, list) and role not in ("user", "tool"):
         problem = f"{field} has media, which only a user's or a tool's turn may have"
@@ -84,23 +92,31 @@ def _assistant_fields(field: str, message: Mapping[str, Any]) -> dict[str, Any]:
 def _checked_call(field: str, call: Any) -> dict[str, Any]:
     """Validate a past tool call, given in OpenAI's form or as one of an `Output`'s calls."""
     call = vars(call) if isinstance(call, ToolCall) else call
-    if isinstance(call, Mapping) and "function" not in call:
-        call = function = checked_object(field, call, ("id", "type", "index", *_FUNCTION_KEYS))
-        inner = field
-    else:
-        call = checked_object(field, call, ("id", "type", "index", "function"))
-        inner = f"{field}.function"
-        function = checked_object(inner, call.get("function"), _FUNCTION_KEYS)
+    call = function = known_entries(inner := field, call, _CALL_KEYS, ("args", "input"))
+    if "function" in call:
+        inner += ".function"
+        function = known_entries(inner, call["function"], ("name", "arguments"), ("parameters",))
     if not isinstance(kind := call.get("type", "function"), str) or kind != "function":
         raise invalid(f"{field}.type", kind, "'function'")
     name = checked_function_name(f"{inner}.name", function.get("name"))
-    given = function.get("arguments", "")
-    is_empty = isinstance(given, str) and not given
-    arguments = {} if is_empty else json_or_its_text(f"{inner}.arguments", given)
-    if not isinstance(arguments, dict):
-        raise invalid(f"{inner}.arguments", given, "a JSON object, or the text of one")
+    arguments = _checked_arguments(f"{inner}.arguments", function.get("arguments", ""))
     named = {"id": checked_text(f"{field}.id", call["id"])} if "id" in call else {}
     return {**named, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _checked_arguments(field: str, given: Any) -> dict[str, Any]:
+    """Return a past call's arguments as an object, which is all that many templates can take.
+
+    The model may have written text that is cut short or is no JSON. It is shown that text again.
+    """
+    if isinstance(given, Mapping):
+        return dict(json_or_its_text(field, given))
+    if not isinstance(given, str):
+        raise invalid(field, given, "a JSON object, or the text of one")
+    with suppress(RequestError):
+        if isinstance(arguments := json_or_its_text(field, given.strip() or "{}"), dict):
+            return arguments
+    return {"invalid_json": checked_text(field, given)}
 
 
 def _checked_content(field: str, content: Any) -> str | list[dict[str, Any]]:
@@ -114,8 +130,8 @@ def _checked_content(field: str, content: Any) -> str | list[dict[str, Any]]:
             found = quoted(kind if isinstance(part, Mapping) else part)
             message = f"{field} may hold parts of the types {', '.join(PART_TYPES)}, not {found}"
             raise RequestError("unsupported", field, message)
-        if kind == "text":
-            parts.append({"type": kind, "text": checked_text(field, part.get("text"))})
+        if kind in ("text", "refusal"):
+            parts.append({"type": "text", "text": checked_text(field, part.get(kind))})
         else:
             parts.append(_media_part(f"{field}[{at}]", kind, part))
     if all(part["type"] == "text" for part in parts):
@@ -125,7 +141,7 @@ def _checked_content(field: str, content: Any) -> str | list[dict[str, Any]]:
 
 def _media_part(field: str, kind: str, part: Mapping[str, Any]) -> dict[str, Any]:
     """Convert a media part to an item of `media`, which the multimodal processor validates."""
-    item = {key: value for key, value in part.items() if value is not None}
+    item = known_entries(field, part, (kind, *_MEDIA_KEYS), _SIZING_KEYS)
     if kind in _MEDIA:  # transformers' chats have two more names for the source.
         for name in {kind, "path"} & item.keys():
             named = isinstance(item[name], str | os.PathLike)

@@ -1,28 +1,48 @@
 """Renders chat messages and tools to a prompt with the model's Jinja chat template.
 
 Beyond calling `apply_chat_template`, it keeps special tokens that a user typed as plain text, and
-makes sure that the template silently drops no tool, tool call or tool result.
+has `chat_history.py` rewrite whatever the template would refuse or drop.
 """
 
 import inspect
-import json
 import os
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tokenloom.engine.config import Config
 from tokenloom.engine.errors import ConfigError, RequestError, quoted
-from tokenloom.engine.request import Request
-from tokenloom.engine.text.tool_calls import PLAIN_LIST, ToolUse, detect_tool_format
+from tokenloom.engine.request import Effort, Request
+from tokenloom.engine.text.chat_history import (
+    TemplateSupport,
+    Tool,
+    Turn,
+    adapt_chat,
+    adapt_tools,
+    as_parts,
+    with_tools_written,
+)
+from tokenloom.engine.text.parsing.formats import (
+    PROMPTED,
+    ReasoningFormat,
+    ToolFormat,
+    detect_reasoning_format,
+    detect_tool_format,
+)
+from tokenloom.engine.text.parsing.tool_calls import ToolUse
 from tokenloom.engine.validation import checked_text
 
-Messages = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]]
-_USE_TOOL_TEMPLATE = "start with a chat_template that has tools"
+# The variables in which templates take each of a request's hints.
+_SWITCHES = ("enable_thinking", "thinking")
+_EFFORTS = ("reasoning_effort", "reasoning_strength")
+_HINTS = (*_SWITCHES, *_EFFORTS, "verbosity")
+_USUAL_EFFORTS = ("low", "medium", "high")
+_HI = {"role": "user", "content": "Hi"}
 
 
 class ChatTemplate:
@@ -36,7 +56,12 @@ class ChatTemplate:
         # Some checkpoints keep a second template for requests with tools.
         has_several = config.chat_template is None and isinstance(own, dict)
         self._tool_source = (has_several and own.get("tool_use")) or self.source
-        self.tool_format = detect_tool_format(config.tool_call_parser, self._tool_source or "")
+        self._config = config
+        self._supports = {
+            source: TemplateSupport(partial(self._apply, source, {"add_generation_prompt": True}))
+            for source in (self.source, self._tool_source)
+        }
+        self._nearest_effort = cache(self._find_nearest_effort)
         parameters = inspect.signature(hf_tokenizer.apply_chat_template).parameters
         self._reserved_names = {"messages", *parameters}
         self._special_token = _any_of(special_tokens + placeholders)
@@ -46,24 +71,50 @@ class ChatTemplate:
         self._takes_media = bool(placeholders)
         self._needs_parts = self._takes_media and not self._takes_string_content()
 
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        """The format of the model's tool calls."""
+        source = self._tool_source
+        evidence = source + self._supports[source].sample if source else ""
+        return detect_tool_format(self._config.tool_call_parser, evidence)
+
+    @cached_property
+    def reasoning_format(self) -> ReasoningFormat | None:
+        """The format of the model's reasoning, or None if its replies are not parsed for any."""
+        return detect_reasoning_format(self._config.reasoning_parser or "auto", self.source or "")
+
     def render(self, request: Request, tool_use: ToolUse | None) -> list[str]:
         """Return the prompt's text, in pieces for `Tokenizer.encode`.
 
         The text is split inside each special token that a user or a tool wrote, so that the token
         is encoded as plain text.
         """
-        self._check_options(request)
-        tools = self._escape(request.tools) if request.tools else None
-        messages = [self._escape_message(message) for message in request.messages or ()]
-        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in messages):
-            messages = self._inline_dropped(request, messages, tools, tool_use)
-        return checked_text("messages", self._apply(request, messages, tools)).split(self._sentinel)
+        source = self._tool_source if request.tools else self.source
+        if source is None:
+            message = "the model has no chat template: send a prompt, or set chat_template"
+            raise RequestError("unsupported", "messages", message)
+        apply = partial(self._apply, source, self._options(request, source))
+        support, form = self._supports[source], self.tool_format
+        tools = self._escape(request.tools or [])
+        chat = [self._escape_message(message) for message in request.messages or ()]
+        # A template that lists tools for some unknown format would teach the model that one.
+        is_prompted = tool_use is not None and form is PROMPTED
+        chat = adapt_chat(chat, support, form, self.reasoning_format, is_prompted)
+        text = None
+        if tools and not is_prompted and (support.tools or not tool_use):
+            # Templates that spell schemas out fail on some, such as an enum of numbers.
+            with suppress(RequestError):
+                text = apply(chat, adapt_tools(tools, support))
+        if text is None:
+            chat = with_tools_written(chat, tools, form) if tool_use else chat
+            text = apply(chat, [] if support.needs_tool_list else None)
+        return checked_text("messages", text).split(self._sentinel)
 
     def after_reply(self) -> str:
         """Return the text that the template writes after the assistant's last reply, if any."""
-        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": self._sentinel}]
+        chat = [_HI, {"role": "assistant", "content": self._sentinel}]
         try:
-            text = self._apply(Request(add_generation_prompt=False), chat, None)
+            text = self._apply(self.source, {}, chat, None)
         except RequestError:
             return ""
         return text.partition(self._sentinel)[2]
@@ -79,32 +130,61 @@ class ChatTemplate:
             return False
         return self._sentinel in text
 
-    def _check_options(self, request: Request) -> None:
-        source = self._tool_source if request.tools else self.source
-        if source is None:
-            message = "the model has no chat template: send a prompt, or set chat_template"
-            raise RequestError("unsupported", "messages", message)
-        if request.continue_final_message and request.add_generation_prompt:
+    def _options(self, request: Request, source: str) -> dict[str, Any]:
+        """Return the request's options and variables, as `apply_chat_template` takes them."""
+        continuing, given = request.continue_final_message, request.chat_template_kwargs or {}
+        if continuing and request.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt exclude each other"
             raise RequestError("conflict", "continue_final_message", message)
-        for name in request.chat_template_kwargs or ():
-            if name in self._reserved_names or not re.search(rf"\b{re.escape(name)}\b", source):
+        for name in given:
+            if name in self._reserved_names or not (name in _HINTS or _mentions(source, name)):
                 message = f"the chat template has no variable {quoted(name)} to set"
                 raise RequestError("invalid_value", "chat_template_kwargs", message)
+        return {
+            "add_generation_prompt": not continuing and request.add_generation_prompt is not False,
+            "continue_final_message": continuing,
+            **self._hints(request, source),
+            **given,
+        }
 
-    def _apply(self, request: Request, messages: Messages, tools: Tools | None) -> str:
-        continuing = request.continue_final_message
+    def _hints(self, request: Request, source: str) -> dict[str, Any]:
+        """Return the variables that steer reasoning, under every name that templates give them.
+
+        A template ignores those that it does not have.
+        """
+        given, effort = request.chat_template_kwargs or {}, request.reasoning_effort
+        thinks = request.enable_thinking
+        if thinks is None and effort is not None:
+            thinks = effort != "none"
+        thinks = next((given[name] for name in _SWITCHES if name in given), thinks)
+        level = effort and self._nearest_effort(source, effort)
+        level = next((given[name] for name in _EFFORTS if name in given), level)
+        hints = dict.fromkeys(_SWITCHES, thinks) | dict.fromkeys(_EFFORTS, level)
+        named = *hints.items(), ("verbosity", request.verbosity)
+        return {name: value for name, value in named if value is not None}
+
+    def _find_nearest_effort(self, source: str, wanted: str) -> str | None:
+        """Return the nearest level that is usual or that the template names, and that it takes."""
+        levels = get_args(Effort)
+        for level in sorted(levels, key=lambda one: abs(levels.index(one) - levels.index(wanted))):
+            if level in _USUAL_EFFORTS or re.search(f"[\"']{level}[\"']", source):
+                with suppress(RequestError):
+                    self._apply(source, dict.fromkeys(_EFFORTS, level), [_HI], None)
+                    return str(level)
+        return None
+
+    def _apply(
+        self,
+        source: str | None,
+        options: Mapping[str, Any],
+        chat: Sequence[Turn],
+        tools: Sequence[Tool] | None,
+    ) -> str:
         if self._needs_parts:
-            messages = [{**turn, "content": _as_parts(turn["content"])} for turn in messages]
+            chat = [turn | {"content": as_parts(turn["content"])} for turn in chat]
         try:
             text: str = self._hf_tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=self._tool_source if tools else self.source,
-                tokenize=False,
-                add_generation_prompt=not continuing and request.add_generation_prompt is not False,
-                continue_final_message=continuing,
-                **(request.chat_template_kwargs or {}),
+                chat, tools=tools, chat_template=source, tokenize=False, **options
             )
         except Exception as error:  # A template is a program, and may raise anything.
             message = f"the chat template refused the messages: {str(error)[:200]!r}"
@@ -142,69 +222,9 @@ class ChatTemplate:
             for part in parts:
                 part["text"] += self._sentinel
 
-    def _inline_dropped(
-        self, request: Request, messages: Messages, tools: Tools | None, tool_use: ToolUse | None
-    ) -> list[Mapping[str, Any]]:
-        """Write the tools and calls that the template would drop into the messages' text.
 
-        This lets forced calls work with any model. A dropped tool result is refused, and so are
-        dropped tools if no call is forced.
-        """
-        kept = list(messages)
-        try:
-            dropped = self._find_dropped(request, messages, tools, dict)
-        except RequestError:  # DeepSeek's templates take arguments only as text.
-            dropped = self._find_dropped(request, messages, tools, json.dumps)
-            kept = [_with_arguments_as_text(turn) for turn in messages]
-        for index, turn in enumerate(messages):
-            if index in dropped and turn["role"] == "tool":
-                problem = "the chat template would leave out this tool result"
-                field = f"messages[{index}]"
-                raise RequestError("unsupported", field, f"{problem}: {_USE_TOOL_TEMPLATE}")
-            if index in dropped:
-                functions = [call["function"] for call in turn["tool_calls"]]
-                calls = (self.tool_format or PLAIN_LIST).render(functions)
-                kept[index] = {key: value for key, value in turn.items() if key != "tool_calls"} | {
-                    "content": f"{turn['content']}\n{calls}" if turn["content"] else calls
-                }
-        if tools and tool_use and None in dropped:
-            if not tool_use.forced:
-                message = (
-                    f"the chat template would leave out the tools: {_USE_TOOL_TEMPLATE}, "
-                    "or let tool_choice be 'required' or name a function"
-                )
-                raise RequestError("unsupported", "tools", message)
-            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            preamble, content = f"You can call these functions:\n{listed}\n\n", kept[0]["content"]
-            content = (preamble if isinstance(content, str) else _as_parts(preamble)) + content
-            kept[0] = {**kept[0], "content": content}
-        return kept
-
-    def _find_dropped(
-        self, request: Request, messages: Messages, tools: Tools | None, encode: Callable[..., Any]
-    ) -> set[int | None]:
-        """Return the indices of the messages whose tool result or calls the template drops.
-
-        The set also has None if the template drops the tools. The chat is rendered with a tracer in
-        place of each of them, and `encode` gives the form of a call's arguments.
-        """
-        owners: list[int | None] = []
-
-        def tracer(owner: int | None) -> str:
-            owners.append(owner)
-            return f"{self._sentinel}_{len(owners) - 1}_"
-
-        traced = [dict(message) for message in messages]
-        for index, message in enumerate(traced):
-            if message["role"] == "tool":
-                message["content"] = tracer(index)
-            elif calls := message.get("tool_calls"):
-                message["tool_calls"] = [
-                    _with_function(call, arguments=encode({"a": tracer(index)})) for call in calls
-                ]
-        tools = tools and [_with_function(tool, description=tracer(None)) for tool in tools]
-        found = set(re.findall(rf"{self._sentinel}_(\d+)_", self._apply(request, traced, tools)))
-        return {owner for at, owner in enumerate(owners) if str(at) not in found}
+def _mentions(source: str, name: str) -> bool:
+    return re.search(rf"\b{re.escape(name)}\b", source) is not None
 
 
 def _load_source(setting: str | None, hf_tokenizer: Any) -> str | None:
@@ -259,20 +279,3 @@ def _by_first_character(texts: list[str]) -> dict[str, list[str]]:
     for text in texts:
         rests[text[0]].append(text[1:])
     return rests
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _with_function(tool_or_call: Mapping[str, Any], **values: Any) -> Mapping[str, Any]:
-    """Copy a tool or a call, with some entries of its `function` replaced."""
-    return {**tool_or_call, "function": {**tool_or_call["function"], **values}}
-
-
-def _with_arguments_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    calls = []
-    for call in message.get("tool_calls", ()):
-        text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append(_with_function(call, arguments=text))
-    return {**message, "tool_calls": calls} if calls else message

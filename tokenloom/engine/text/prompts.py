@@ -16,9 +16,9 @@ from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.models.layer_specs import FRAMES_PER_POSITION
 from tokenloom.engine.request import Request, as_request, checked_fields, scores_only
 from tokenloom.engine.text.generation_config import GenerationTokens, follows_grammar
-from tokenloom.engine.text.output_parser import OutputFormat, output_format_for
+from tokenloom.engine.text.parsing.output_parser import OutputFormat, output_format_for
+from tokenloom.engine.text.parsing.tool_calls import resolve_tool_use
 from tokenloom.engine.text.tokenizer import Tokenizer
-from tokenloom.engine.text.tool_calls import resolve_tool_use
 from tokenloom.engine.validation import check_json_size, json_size, token_array
 
 # Tokenizing takes about a second a megabyte, so text that cannot fit is refused before that.
@@ -52,7 +52,8 @@ class PromptBuilder:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, info: WorkerInfo) -> None:
         config = checkpoint.config
         self._tokenizer, self._vocab_size = tokenizer, info.vocab_size
-        self._context, self._reasoning_parser = info.max_model_len, config.reasoning_parser
+        self._context = info.max_model_len
+        self._always_reasons = config.reasoning_parser == "deepseek_r1"
         self._start_tokens = tokenizer.encode([""], True)
         self.prefixes: dict[str, Ints] = {}
         for name, prefix in (config.prefixes or {}).items():
@@ -115,7 +116,8 @@ class PromptBuilder:
             return [prompt] if isinstance(prompt, str) else None, None
         self._check_chat_size(request)
         pieces = template.render(request, tools)
-        return pieces, output_format_for(request, pieces[-1], self._reasoning_parser, tools)
+        reasoning, always = template.reasoning_format, self._always_reasons
+        return pieces, output_format_for(request, pieces[-1], reasoning, always, tools)
 
     def _check_chat_size(self, request: Request) -> None:
         """Refuse a chat that is far too long before the template works on it."""

@@ -113,10 +113,14 @@ class Tokenizer:
         return self._added.get(text)
 
     @cached_property
-    def turn_end_id(self) -> int | None:
-        """The special token with which the chat template ends the assistant's turn, if any."""
-        closing = self.template.after_reply().lstrip()
-        return next((id_ for id_, text in self._special.items() if closing.startswith(text)), None)
+    def turn_end_ids(self) -> list[int]:
+        """The special tokens that end the assistant's turn: after its answer, or after calls."""
+        closing, after_calls = (
+            self.template.after_reply().lstrip(),
+            self.template.tool_format.turn_ends,
+        )
+        special = self._special.items()
+        return [id_ for id_, text in special if closing.startswith(text) or text in after_calls]
 
     def backend_json(self) -> str:
         """Serialize the tokenizer as a tokenizer.json, with the tokens that its other files add."""

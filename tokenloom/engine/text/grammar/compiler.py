@@ -12,7 +12,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tokenloom.engine.errors import RequestError
-from tokenloom.engine.text.json_schema import check_reference_depth, prepare_schema
+from tokenloom.engine.text.grammar.json_schema import check_reference_depth, prepare_schema
+from tokenloom.engine.text.grammar.lark import regex
 from tokenloom.engine.validation import json_or_its_text
 
 if TYPE_CHECKING:
@@ -96,15 +97,9 @@ def serialize_grammar(top: Subgrammar, named: Mapping[str, Subgrammar]) -> str:
 
 
 def to_subgrammar(field: str, kind: str, value: Any) -> Subgrammar:
-    """Convert the one entry of a request's `structured_outputs` to an llguidance grammar."""
-    if kind in ("json", "json_object"):
-        schema = value if kind == "json" else {"type": "object"}
-        return {"json_schema": prepare_schema(field, schema)}
+    """Convert a regex, a choice or a grammar of `structured_outputs` to an llguidance grammar."""
     if kind == "regex":
-        from llguidance import regex_to_lark
-
-        # \d and \w match only ASCII, as in a schema's `pattern`.
-        return {"lark_grammar": f"start: /{regex_to_lark(value, 'dw') or '(?:)'}/"}
+        return {"lark_grammar": f"start: {regex(value)}"}
     if kind == "choice":
         # With a terminal for each, the lexer could not go back from a longer choice to a shorter.
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"}
