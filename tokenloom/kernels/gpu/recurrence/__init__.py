@@ -158,7 +158,7 @@ class TritonRecurrence:
     ) -> None:
         """Launch the three chunked kernels, which leave the prompts' outputs in `out`."""
         heads, tile, prompts = self._heads, self._scan, min(most_prompts, _PROMPTS_AT_ONCE)
-        shared = {
+        shared: dict[str, Any] = {
             "KEY_HEADS": heads.key, "KEY_DIM": heads.key_dim, "CHANNELS": heads.channels,
             "DELTA": heads.delta_rule, "TILE_KEY": self._tile_key,
         }  # fmt: skip
