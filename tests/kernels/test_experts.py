@@ -1,5 +1,7 @@
 from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -8,50 +10,74 @@ import torch.nn.functional as F
 from tests.support.fp8 import rounded_along
 from tests.support.triton_kernels import DEVICE, HALF, assert_near, ints, randn, triton_kernels
 from tokenloom.kernels.cpu import TorchKernels, fp8, packed
-from tokenloom.kernels.data import FP8, Encoding, ExpertWeights, Norm, Router
+from tokenloom.kernels.data import FP8, Activation, Encoding, ExpertWeights, Norm, Router
 from tokenloom.kernels.gpu import experts
-from tokenloom.kernels.gpu.experts import floats
-from tokenloom.kernels.gpu.linear.elementwise import quantize
+from tokenloom.parallel.shards import even_share
 
-SHAPES = {  # experts, active, hidden, inner
-    "ragged": (6, 3, 136, 40),
-    "even": (4, 2, 128, 64),
-    "blocks": (3, 2, 272, 144),
-    "qwen3": (128, 8, 2048, 768),
-    "qwen3-part": (16, 8, 2048, 768),
-    "mixtral": (8, 2, 1024, 3584),
+
+class Mixture(NamedTuple):
+    experts: int
+    active: int
+    hidden: int
+    inner: int
+    shared: int = 0
+    gated_shared: bool = False
+    activation: Activation = Activation.SWIGLU
+    groups: tuple[int, int] | None = None  # with these, scores are sigmoids with a bias
+
+
+RELU2 = Activation.RELU_SQUARED
+SHAPES = {
+    "ragged": Mixture(6, 3, 136, 40),
+    "even": Mixture(4, 2, 128, 64),
+    "blocks": Mixture(3, 2, 272, 144, 1, True),
+    "squares": Mixture(2, 1, 384, 256, 1, True),
+    "squares-relu": Mixture(2, 1, 128, 384, 0, False, RELU2, (1, 1)),
+    "odd": Mixture(5, 2, 68, 21, 1, True),
+    "grouped": Mixture(15, 3, 144, 48, 2, False, RELU2, (5, 2)),
+    "many": Mixture(512, 22, 32, 16, 1, False, RELU2, (1, 1)),
+    "qwen3": Mixture(128, 8, 2048, 768),
+    "qwen3-part": Mixture(16, 8, 2048, 768),
+    "qwen3.5": Mixture(256, 8, 2048, 512, 1, True),
+    "qwen3-next": Mixture(512, 10, 2048, 512, 1, True),
+    "nemotron-part": Mixture(16, 6, 2688, 1856, 2, False, RELU2, (1, 1)),
+    "deepseek-part": Mixture(256, 8, 512, 256, 1, groups=(8, 4)),
+    "mixtral": Mixture(8, 2, 1024, 3584),
 }
 CASES = [
     ("ragged", 1, HALF),
     ("ragged", 5, torch.float32),
     ("ragged", 30, HALF),
     ("even", 130, HALF),
+    ("odd", 1, torch.float32),
+    ("odd", 5, HALF),
+    ("grouped", 1, HALF),
+    ("grouped", 9, torch.float32),
+    ("many", 1, torch.float32),
 ]
 if DEVICE.type == "cuda":  # the interpreter is too slow for more
     CASES += product(("qwen3", "mixtral"), (1, 2, 70, 150, 300, 700, 5000), [HALF])
-    CASES += [("ragged", 1, torch.float32), ("ragged", 300, torch.float32)]
+    CASES += product(("qwen3-next", "nemotron-part", "deepseek-part"), (1, 70, 3000), [HALF])
+    CASES += [("ragged", 1, torch.float32), ("ragged", 300, torch.float32), ("many", 300, HALF)]
 
 
 def scene(shape, tokens, dtype, renormalized=True):
     """The rows' mean square is 1, so that the norm rounds nothing that the router sees."""
-    experts, active, width, inner = SHAPES[shape]
+    experts, active, width, inner, shared, gated_shared, activation, groups = SHAPES[shape]
 
-    def weight(*size):
+    def weight(*size, dtype=dtype):
         return (torch.randn(size, device=DEVICE) * size[-1] ** -0.5).to(dtype)
 
-    weights = (
-        weight(experts, width),
-        weight(experts * 2 * inner, width),
-        weight(experts * width, inner),
-    )
+    router = Router(weight(experts + 8 * gated_shared, width), experts, active, renormalized)
+    if groups:
+        scores = weight(experts, width, dtype=torch.float32)
+        bias = randn(experts, scale=0.2) - 1  # a dropped expert must lose to a negative score too
+        router = Router(scores, experts, active, renormalized, True, bias, *groups, 2.5)
+    up = weight((shared + experts) * (1 + activation.gated) * inner, width)
+    down = weight((shared + experts) * width, inner)
     norm = Norm(2 ** randn(width).round().clamp(-1, 1).to(dtype), None, 0.0)
-    return (
-        randn(tokens, width).sign().to(dtype),
-        norm,
-        ExpertWeights(
-            Router(weights[0], experts, active, renormalized), *weights[1:], range(experts)
-        ),
-    )
+    moe = ExpertWeights(router, up, down, range(experts), activation, shared)
+    return randn(tokens, width).sign().to(dtype), norm, moe
 
 
 FORMATS = {  # the encoding, group and scales' type, and the options of `packed.empty`
@@ -63,16 +89,19 @@ FORMATS = {  # the encoding, group and scales' type, and the options of `packed.
     "mxfp4": (Encoding.E2M1, 32, torch.uint8, {}),
     "nvfp4": (Encoding.E2M1, 16, FP8, {"row_scales": True}),
     "fp8-weights": (Encoding.E4M3, 128, torch.float32, {}),
-    "fp8-blocks": (Encoding.E4M3, 128, torch.float32, {"fp8_inputs": True}),
+    "fp8-blocks": (Encoding.E4M3, 128, torch.float32, {"fp8_inputs": True, "square_blocks": True}),
 }
 QUANTIZED_CASES = [("blocks", 1), ("blocks", 5)]
 if DEVICE.type == "cuda":
     QUANTIZED_CASES += [("blocks", 300), *(("qwen3-part", tokens) for tokens in (1, 8, 32, 80))]
+    QUANTIZED_CASES += [("nemotron-part", 1), ("nemotron-part", 400)]
 
 
 def random_stack(format, experts, rows, inputs):
     """Random codes of some experts, and the float64 weights that the format's definition gives."""
     (encoding, group, scale_dtype, options), rows = FORMATS[format], experts * rows
+    if rows % (128 * experts):
+        options = options | {"square_blocks": False}
     stack = packed.empty(rows, inputs, encoding, group, scale_dtype, DEVICE, **options)
     group_of, given = torch.arange(inputs, device=DEVICE) // group, {}
 
@@ -92,6 +121,8 @@ def random_stack(format, experts, rows, inputs):
     else:
         values = codes.double() - 2 ** (encoding.bits - 1)
     scales = 0.5 + torch.rand(stack.scales.shape, device=DEVICE)
+    if stack.square_blocks:
+        scales = scales[::128].repeat_interleave(128, 0)
     size = inputs**-0.5 / float(values.std())
     if options.get("row_scales"):
         given["row_scales"] = size * (0.5 + torch.rand(rows, device=DEVICE))
@@ -114,31 +145,51 @@ def random_stack(format, experts, rows, inputs):
 
 def quantized_scene(format, shape, tokens, dtype=HALF):
     """As `scene`, and then the mixture's dequantized twin."""
-    (hidden, norm, moe), (experts, _, width, inner) = scene(shape, tokens, dtype), SHAPES[shape]
+    (hidden, norm, moe), (_, _, width, inner, *_) = scene(shape, tokens, dtype), SHAPES[shape]
     if format == "fp8-channels":
         stacks = [fp8.quantize(stack) for stack in (moe.up, moe.down)]
         pairs = [(one, one.values.double() * one.scales[:, None]) for one in stacks]
     else:
-        pairs = [
-            random_stack(format, experts, *size) for size in ((2 * inner, width), (width, inner))
-        ]
+        sizes = (len(moe.up) // moe.stacked, width), (width, inner)
+        pairs = [random_stack(format, moe.stacked, *size) for size in sizes]
     mixtures = (replace(moe, up=up, down=down) for up, down in zip(*pairs, strict=True))
     return hidden, norm, *mixtures
 
 
-def expected_of(hidden, norm, moe, rounded=lambda x: x):
+def routing_of(x, moe):
+    """In float64, each token's weight for every stacked expert. Also, which are clear of a tie."""
+    router = moe.router
+    logits = x @ router.weight.double().T
+    own, gates = logits[:, : router.experts], logits[:, router.experts :].sigmoid()
+    scores = own.sigmoid() if router.sigmoid else own.softmax(1)
+    keys, margin = scores.log() if router.bias is None else scores + router.bias, 1
+    if router.active_groups < router.groups:
+        by_group = keys.view(len(x), router.groups, -1)
+        sums = by_group.topk(2).values.sum(2)
+        last, following = sums.topk(router.active_groups + 1).values[:, -2:].T
+        keys = by_group.masked_fill((sums < last[:, None])[..., None], -torch.inf).flatten(1)
+        margin = last - following
+    last, following = keys.topk(router.active + 1).values[:, -2:].T
+    scores *= keys >= last[:, None]
+    scores *= router.scale / (scores.sum(1, keepdim=True) if router.renormalized else 1)
+    shared = gates[:, :1] if gates.numel() else torch.ones_like(scores[:, :1])
+    clear = (last - following).clamp(max=margin) > (2e-5 if router.sigmoid else 1e-4)
+    return torch.cat([shared.expand(-1, moe.shared), scores], 1), clear
+
+
+def activations_of(x, up, activation):
+    y = x @ up.double().T
+    return F.silu(y.chunk(2, 1)[0]) * y.chunk(2, 1)[1] if activation.gated else F.relu(y) ** 2
+
+
+def expected_of(hidden, norm, moe):
     """In float64, with every expert on every token. Also, which tokens are clear of a tie."""
     x = hidden.double() * norm.weight
-    shares = (x @ moe.router.weight.double().T).softmax(1)
-    last, following = shares.topk(moe.router.active + 1).values[:, -2:].T
-    shares *= shares >= last[:, None]
-    shares /= shares.sum(1, keepdim=True) if moe.router.renormalized else 1
-    total = torch.zeros_like(x)
-    stacks = moe.up.chunk(moe.router.experts), moe.down.chunk(moe.router.experts)
-    for share, gate_up, down in zip(shares.T, *stacks, strict=True):
-        gate, up = (rounded(x) @ gate_up.double().T).chunk(2, 1)
-        total += share[:, None] * rounded(F.silu(gate) * up) @ down.double().T
-    return total, last > 1.0001 * following
+    (shares, clear), total = routing_of(x, moe), torch.zeros_like(x)
+    stacks = moe.up.chunk(moe.stacked), moe.down.chunk(moe.stacked)
+    for share, up, down in zip(shares.T, *stacks, strict=True):
+        total += share[:, None] * activations_of(x, up, moe.activation) @ down.double().T
+    return total, clear
 
 
 @pytest.mark.parametrize(("shape", "tokens", "dtype"), CASES)
@@ -176,38 +227,68 @@ def rounding_kernels(format):
     return kernels
 
 
-@pytest.mark.parametrize("load", [4, 16, 32, 256] if DEVICE.type == "cuda" else [4, 256])
-@pytest.mark.parametrize("format", ROUNDINGS)
-def test_a_grouped_matmul_in_fp8_matches_float64_on_the_same_rounded_inputs(format, load):
-    gpu, (_, _, moe, twin) = rounding_kernels(format).gpu, quantized_scene(format, "blocks", 1)
-    rows, _, tile = experts.choose_tiles(gpu, moe, load, 2)
-    pairs = torch.cat([torch.randperm(2 * rows - 3), torch.full((3,), -1)]).view(2, rows)
-    tiles = floats.Tiles(ints([2]), ints([2, 1] + [0] * 6), ints(pairs.repeat(4, 1)))
-    x = randn(2 * rows - 3, moe.inner_size) * 2 ** randn(2 * rows - 3, 1)
-    got = randn(len(x), moe.router.weight.shape[1])
-    if format == "fp8-blocks":
-        experts.packed.grouped_matmul(gpu, x, moe.down, got, None, tiles, tile, gated=False)
-    else:
-        floats.grouped_matmul(gpu, quantize(gpu, x, None), moe.down, got, tiles, tile, gated=False)
-    for expert, own in zip((2, 1), pairs, strict=True):
-        own, weight = own[own >= 0], twin.down.chunk(3)[expert]
-        assert_near(got[own], ROUNDINGS[format](x[own].double()) @ weight.T, torch.float16)
+def dequantized(rounded):
+    """What a kernel's FP8 rows stand for. A block's two halves are interleaved."""
+    values = rounded.values.double()
+    if rounded.scales.dim() == 1:
+        return values * rounded.scales[:, None]
+    blocks = values.view(len(values), -1, 64, 2).transpose(2, 3).flatten(2)
+    return (blocks * rounded.scales[..., None]).flatten(1)
 
 
-@pytest.mark.parametrize(("shape", "tokens"), [case for case in QUANTIZED_CASES if case[1] > 1])
-@pytest.mark.parametrize("format", ROUNDINGS)
-def test_experts_in_fp8_round_the_inputs_of_both_matmuls(format, shape, tokens):
-    """The first matmul's least error can round one of the second's inputs the other way.
+def assert_rounds(got, exact, format):
+    """Each value is the FP8 value nearest to one within 0.3% of its row's typical size.
 
-    That moves a token by up to a few percent, so only the median token can be held closely.
+    Rounding errs by 2.6% on average, so that is a tight bound on the values before it.
     """
-    hidden, norm, moe, twin = quantized_scene(format, shape, tokens, torch.float32)
-    expected, clear = expected_of(hidden, norm, twin, ROUNDINGS[format])
-    rounding_kernels(format).fused_moe(got := hidden.clone(), norm, moe, ints([tokens]), False)
-    errors = ((got - expected).norm(dim=1) / expected.norm(dim=1))[clear]
-    print(f"median error {errors.median():.4f}, largest {errors.max():.4f}")
-    assert errors.median() < 0.01  # Without the rounding, it is 0.02.
-    assert errors.max() < 0.08
+    slack = 3e-3 * exact.square().mean(1, keepdim=True).sqrt()
+    excess = ((got - exact).abs() - (ROUNDINGS[format](exact) - exact).abs()).clamp(min=0)
+    assert (excess.square().mean(1, keepdim=True).sqrt() < slack).all()
+
+
+def assert_matches_in_fp8(format, hidden, norm, moe, twin):
+    """Each matmul is held to float64 on the very inputs that it got.
+
+    A reference cannot round the second one's inputs by itself: FP8 tensor cores keep about 14 bits
+    of their sums, and a value near a boundary that goes the other way moves by up to an eighth.
+    """
+    kernels, matmul = rounding_kernels(format), experts.grouped.grouped_matmul
+    with mock.patch.object(experts.grouped, "grouped_matmul", wraps=matmul) as spy:
+        kernels.fused_moe(got := hidden.clone(), norm, moe, ints([len(hidden)]), False)
+    (_, x, _, _, routing, *_), (_, inner, *_) = (call.args for call in spy.call_args_list)
+    x, normed = dequantized(x), hidden.double() * norm.weight
+    inner = dequantized(inner).view(len(x), moe.choices, -1)
+    assert_rounds(x, normed, format)
+    (shares, clear), expected = routing_of(normed, twin), torch.zeros_like(x)
+    stacks = twin.up.chunk(moe.stacked), twin.down.chunk(moe.stacked)
+    for expert, (up, down) in enumerate(zip(*stacks, strict=True)):
+        tokens, choices = (routing.ids == expert).nonzero().T
+        own = inner[tokens, choices]
+        assert_rounds(own, activations_of(x[tokens], up, moe.activation), format)
+        expected[tokens] += shares[tokens, expert, None] * own @ down.T
+    assert_near(got[clear], expected[clear], torch.float16)
+
+
+ROUNDED_CASES = [
+    ("fp8-channels", "blocks", 5),
+    *product(["fp8-blocks"], ["squares-relu"], (3, 100)),
+]
+if DEVICE.type == "cuda":
+    ROUNDED_CASES += product(ROUNDINGS, ["qwen3-part"], (8, 32, 80, 700))
+    ROUNDED_CASES += [("fp8-blocks", "qwen3.5", 4000), ("fp8-channels", "nemotron-part", 400)]
+
+
+@pytest.mark.parametrize(("format", "shape", "tokens"), ROUNDED_CASES)
+def test_experts_in_fp8_round_the_inputs_of_both_matmuls(format, shape, tokens):
+    assert_matches_in_fp8(format, *quantized_scene(format, shape, tokens, torch.float32))
+
+
+@pytest.mark.parametrize("tokens", [5, 100])
+def test_blocks_of_zeros_in_fp8_leave_the_other_blocks_sums_alone(tokens):
+    hidden, norm, moe, twin = quantized_scene("fp8-blocks", "squares", tokens, torch.float32)
+    norm.weight[128:256] = moe.up.scales[:, 1] = moe.down.scales[:, 1] = 0
+    twin.up[:, 128:256] = twin.down[:, 128:] = 0
+    assert_matches_in_fp8("fp8-blocks", hidden, norm, moe, twin)
 
 
 @pytest.mark.parametrize("shape", [shape for shape, tokens in QUANTIZED_CASES if tokens == 1])
@@ -227,27 +308,43 @@ def test_experts_can_read_their_input_without_a_norm(tokens):
         assert_near(got, expected + normed, torch.float32)
 
 
-def held_by_one_rank(moe, held):
-    def rows(stack):
-        each = stack.shape[0] // moe.router.experts
-        return stack[held.start * each : held.stop * each]
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_the_router_can_read_another_input_than_the_experts(tokens):
+    hidden, norm, moe = scene("ragged", tokens, torch.float32)
+    expected, _ = expected_of(hidden, norm, moe)
+    wider = replace(moe.router, weight=F.pad(moe.router.weight, (24, 0)))
+    routed = torch.cat([randn(tokens, 24), hidden * norm.weight], 1)
+    for kernels in triton_kernels(), TorchKernels():
+        got = hidden.clone()
+        kernels.fused_moe(got, norm, replace(moe, router=wider), ints([tokens]), False, routed)
+        assert_near(got, expected, torch.float32)
 
-    return replace(moe, up=rows(moe.up), down=rows(moe.down), held=held)
+
+def held_by_one_rank(moe, rank, ranks):
+    held = even_share(moe.router.experts, rank, ranks)
+    own = torch.tensor([*range(moe.shared), *(moe.shared + expert for expert in held)])
+
+    def rows(stack):
+        return stack[torch.arange(stack.shape[0]).view(moe.stacked, -1)[own].flatten().to(DEVICE)]
+
+    return replace(moe, up=rows(moe.up), down=rows(moe.down), held=held, rank=rank, ranks=ranks)
 
 
 @pytest.mark.parametrize("tokens", [1, 7])
-@pytest.mark.parametrize("format", [None, "nvfp4"])
-def test_ranks_that_hold_whole_experts_add_up_to_the_mixture(format, tokens):
-    hidden, norm, moe = scene("ragged", tokens, HALF)
+@pytest.mark.parametrize(
+    ("format", "shape"), [(None, "ragged"), (None, "odd"), ("nvfp4", "ragged")]
+)
+def test_ranks_that_hold_whole_experts_add_up_to_the_mixture(format, shape, tokens):
+    hidden, norm, moe = scene(shape, tokens, HALF)
     twin = moe
     if format:
-        hidden, norm, moe, twin = quantized_scene(format, "ragged", tokens)
+        hidden, norm, moe, twin = quantized_scene(format, shape, tokens)
     expected, _ = expected_of(hidden, norm, twin)
     for kernels in triton_kernels(), TorchKernels():
         total = torch.zeros_like(expected)
-        for held in range(1), range(1, 2), range(2, 3), range(3, 4), range(4, 6):  # some stay idle
-            share = held_by_one_rank(moe, held)
-            kernels.fused_moe(got := hidden.clone(), norm, share, ints([tokens]), held.start == 0)
+        for rank in range(5):  # some stay idle
+            share = held_by_one_rank(moe, rank, 5)
+            kernels.fused_moe(got := hidden.clone(), norm, share, ints([tokens]), rank == 0)
             total += got
         assert_near(total, expected + hidden, HALF)
 
@@ -260,8 +357,9 @@ def test_all_tokens_may_choose_the_same_experts():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
-def test_nan_stays_in_its_own_token_and_padding_reaches_none():
-    hidden, norm, moe = scene("ragged", 6, HALF)
+@pytest.mark.parametrize("shape", ["ragged", "grouped"])
+def test_nan_stays_in_its_own_token_and_padding_reaches_none(shape):
+    hidden, norm, moe = scene(shape, 6, HALF)
     expected, _ = expected_of(hidden, norm, moe)
     hidden[[0, 4, 5], 7] = torch.nan
     for kernels, rows in product((triton_kernels(), TorchKernels()), (1, 6)):

@@ -68,7 +68,7 @@ PACKED_SCHEMES = {  # the encoding, the group, the type of the scales, and the o
     "int8": (Encoding.INT8, 32, torch.bfloat16, {}),
     "mxfp4": (Encoding.E2M1, 32, torch.uint8, {}),
     "nvfp4": (Encoding.E2M1, 16, FP8, {"row_scales": True}),
-    "e4m3": (Encoding.E4M3, 128, torch.float32, {"fp8_inputs": True}),
+    "e4m3": (Encoding.E4M3, 128, torch.float32, {"fp8_inputs": True, "square_blocks": True}),
 }
 VOCAB = 151936
 META = torch.device("meta")
@@ -149,12 +149,15 @@ def packed_linears(kernels, dtype, scheme, width=4096, inner=14336):
         kernels.linear(empty(rows, inner, dtype=dtype), down, residual=x)
 
 
-def experts(kernels, dtype, count, active, width, inner, scheme=None, ranks=1):
-    """`scheme` is one of `PACKED_SCHEMES`, "act-order", or "fp8" for a scale in each row."""
-    held = range(count // ranks)
+def experts(kernels, dtype, count, active, width, inner, scheme=None, ranks=1, sigmoid=False):
+    """`scheme` is one of `PACKED_SCHEMES`, "act-order", or "fp8" for a scale in each row.
+
+    With `sigmoid`, it has groups, a shared expert and no gates.
+    """
+    held, shared = range(count // ranks), int(sigmoid)
 
     def stack(outputs, inputs):
-        rows = len(held) * outputs
+        rows = (shared + len(held)) * outputs
         if scheme is None:
             return empty(rows, inputs, dtype=dtype)
         if scheme == "fp8":
@@ -166,7 +169,11 @@ def experts(kernels, dtype, count, active, width, inner, scheme=None, ranks=1):
         return packed.empty(rows, inputs, *layout, META, **options)
 
     router = Router(empty(count, width, dtype=dtype), count, active, True)
-    weights = ExpertWeights(router, stack(2 * inner, width), stack(width, inner), held)
+    if sigmoid:
+        router = Router(empty(count, width), count, active, True, True, empty(count), 8, 4, 2.5)
+    activation = Activation.RELU_SQUARED if sigmoid else Activation.SWIGLU
+    up, down = stack((1 + activation.gated) * inner, width), stack(width, inner)
+    weights = ExpertWeights(router, up, down, held, activation, shared, 0, ranks)
     norm = Norm(empty(width, dtype=dtype), None, 1e-6)
     for tokens in 1, *(load * count // active for load in (4, 16, 32, 256)):
         kernels.fused_moe(empty(tokens, width, dtype=dtype), norm, weights, ints(1), True)
@@ -233,6 +240,9 @@ def _cases():
             )
         qwen3 = partial(experts, dtype=dtype, count=128, active=8, width=2048, inner=768)
         cases[f"experts-parallel-{name}"] = partial(qwen3, ranks=4)
+        cases[f"experts-sigmoid-{name}"] = partial(
+            qwen3, count=512, width=2688, inner=1856, scheme="nvfp4", sigmoid=True
+        )
         for scheme in *PACKED_SCHEMES, "act-order", "fp8":
             cases[f"experts-{scheme}-{name}"] = partial(qwen3, scheme=scheme)
         for scheme in PACKED_SCHEMES:

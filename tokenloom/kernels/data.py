@@ -121,7 +121,7 @@ class PackedMatrix:
     order: Tensor | None = None
     # Whether a large matmul may round its input to FP8, with a scale for each token and block.
     fp8_inputs: bool = False
-    # Whether each 128 rows of a layer have equal scales, so a kernel need read only one row's.
+    # Whether each 128 rows have equal scales, in groups of 128, so a kernel need read only one's.
     square_blocks: bool = False
 
     @property
@@ -136,6 +136,7 @@ class PackedMatrix:
             scales=self.scales[rows],
             zeros=None if self.zeros is None else self.zeros[rows],
             row_scales=None if self.row_scales is None else self.row_scales[rows],
+            square_blocks=self.square_blocks and (rows.start or 0) % PACKED_BLOCK == 0,
         )
 
 

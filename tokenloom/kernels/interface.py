@@ -100,12 +100,19 @@ class Kernels(Protocol):
         """Apply RoPE, write K and V to the cache, and return the queries. Overwrites `qkv`."""
 
     def fused_moe(
-        self, hidden: Tensor, norm: Norm | None, weights: ExpertWeights, count: Tensor, add: bool
+        self,
+        hidden: Tensor,
+        norm: Norm | None,
+        weights: ExpertWeights,
+        count: Tensor,
+        add: bool,
+        router_input: Tensor | None = None,
     ) -> None:
         """Run a mixture of experts on norm(hidden), or on `hidden` itself if `norm` is None.
 
         The output is added to `hidden` if `add` is true, and otherwise replaces it. `count` is
-        int32 [1]: rows from there on are padding, and their output is undefined.
+        int32 [1]: rows from there on are padding, and their output is undefined. The router reads
+        what the experts do, unless `router_input` is given.
         """
 
     def apply_penalties(

@@ -21,6 +21,7 @@ def empty(
     row_scales: bool = False,
     order: bool = False,
     fp8_inputs: bool = False,
+    square_blocks: bool = False,
 ) -> PackedMatrix:
     """Allocate a matrix, with the optional tensors that are asked for."""
 
@@ -38,6 +39,7 @@ def empty(
         new(torch.float32, rows) if row_scales else None,
         new(torch.int32, inputs) if order else None,
         fp8_inputs,
+        square_blocks,
     )
 
 

@@ -1,7 +1,7 @@
 """Chooses kernels and tile sizes from the shape and the device. Nothing is tuned at run time.
 
-The sizes for Hopper come from `tune_tiles.py`, `tune_packed.py` and `tune_experts.py` in
-`benchmarks/`. Other GPUs, and float32, get tiles that fit in 99 KB of shared memory. `stages` and
+The sizes for Hopper come from `tune_tiles.py` and `tune_packed.py` in `benchmarks/`.
+Other GPUs, and float32, get tiles that fit in 99 KB of shared memory. `stages` and
 `warps` are Triton's `num_stages` and `num_warps`. A *wave* is one program on each multiprocessor.
 """
 
@@ -81,15 +81,6 @@ class Fp8Tile(NamedTuple):
     """The tile of `fp8_matmul`."""
 
     rows: int
-    outputs: int
-    inputs: int
-    stages: int
-    warps: int
-
-
-class ExpertTile(NamedTuple):
-    """The tile of the experts' grouped matmul."""
-
     outputs: int
     inputs: int
     stages: int
@@ -295,71 +286,6 @@ def single_token(head_bytes: int, block_size: int) -> AttentionTile | None:
     if head_bytes > 512:
         return None
     return AttentionTile(4, min(block_size, 64 if head_bytes <= 256 else 32), 1, 4)
-
-
-def experts(hardware: Hardware, load: float, itemsize: int) -> tuple[int, ExpertTile, ExpertTile]:
-    """Return the rows of a tile, the tile for gate and up, and the tile for down.
-
-    `load` is the mean number of tokens for each expert.
-    """
-    rows = _expert_rows(load)
-    if not hardware.hopper or itemsize > 2:
-        small = ExpertTile(64, 128 // itemsize, 3, 4)
-        return min(rows, 64), small, small
-    if rows == 128:
-        return rows, ExpertTile(256, 64, 4, 8), ExpertTile(256, 64, 4, 8)
-    down = ExpertTile(64, 128, 3, 4) if rows == 16 else ExpertTile(128, 64, 4, 4)
-    return rows, ExpertTile(128, 128, 3, 4), down
-
-
-def expert_vectors(width: int, inner: int, active: int) -> tuple[VectorTile, VectorTile]:
-    """Return the tiles for one token's experts: first for gate and up, then for down.
-
-    A program of the down projection covers its outputs in all the active experts.
-    """
-    inputs = min(next_power_of_2(inner), max(2048 // next_power_of_2(active), 64))
-    up = VectorTile(4, next_power_of_2(width) if width <= 2048 else 1024, 4)
-    return up, VectorTile(2, inputs, 4)
-
-
-def fp8_experts(
-    hardware: Hardware, load: float, by_block: bool
-) -> tuple[int, ExpertTile, ExpertTile]:
-    """Return what `experts` does, for FP8 inputs and weights."""
-    rows = _expert_rows(load)
-    if not hardware.hopper:
-        return min(rows, 64), ExpertTile(64, 128, 3, 4), ExpertTile(64, 128, 3, 4)
-    if rows <= 32:  # Memory is faster when a step reads 256 neighbouring bytes of each row.
-        return rows, ExpertTile(64, 256, 3, 4), ExpertTile(64, 256, 3, 4)
-    if rows == 64 or by_block:  # Scaling each block takes a second set of sums in registers.
-        return 64, ExpertTile(128, 128, 4, 4), ExpertTile(128, 128, 4 if by_block else 3, 4)
-    return rows, ExpertTile(256, 128, 4, 8), ExpertTile(256, 128, 4, 8)
-
-
-def packed_experts(
-    hardware: Hardware, load: float, itemsize: int
-) -> tuple[int, ExpertTile, ExpertTile]:
-    """Return what `experts` does, for packed weights. A tile's inputs are one or two blocks."""
-    rows = _expert_rows(load)
-    if itemsize > 2:
-        return min(rows, 32), ExpertTile(64, 128, 2, 4), ExpertTile(64, 128, 2, 4)
-    if not hardware.hopper:
-        return min(rows, 64), ExpertTile(64, 128, 3, 4), ExpertTile(64, 128, 3, 4)
-    tile = (
-        ExpertTile(64, 256, 3, 4) if rows == 16 else ExpertTile(128, 128, 3, 4 if rows == 32 else 8)
-    )
-    return rows, tile, tile
-
-
-def _expert_rows(load: float) -> int:
-    return 16 if load <= 8 else 32 if load <= 20 else 64 if load <= 48 else 128
-
-
-def packed_expert_vectors(width: int, inner: int, active: int) -> tuple[VectorTile, VectorTile]:
-    """Return what `expert_vectors` does, for packed weights. Their inputs are whole blocks."""
-    inputs = max(min(next_power_of_2(inner), 2048 // next_power_of_2(active)), 128)
-    up = VectorTile(8, max(min(next_power_of_2(width), 2048), 128), 4)
-    return up, VectorTile(4, inputs, 4)
 
 
 def recurrent_step(tokens: int, value_dim: int, key_dim: int) -> StepTile:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tokenloom.kernels.cpu import packed
-from tokenloom.kernels.data import Encoding, ExpertWeights, Norm, PackedMatrix, ScaledMatrix
+from tokenloom.kernels.data import PACKED_BLOCK, Encoding, PackedMatrix, ScaledMatrix
 from tokenloom.kernels.interface import Kernels
 
 Weight = Tensor | ScaledMatrix | PackedMatrix  # in any format
 LinearKernel = Callable[..., Tensor]  # with the arguments of `Kernels.linear`
-ExpertsKernel = Callable[[Tensor, Norm | None, ExpertWeights, Tensor, bool], None]
+ExpertsKernel = Callable[..., None]  # with those of `Kernels.fused_moe`
 _CONVERTED_AT_ONCE = 1 << 23  # values, which pass through float32 on the device
 
 
@@ -48,6 +48,7 @@ class PackedFormat:
     zeros: bool = False
     act_order: bool = False
     row_scales: bool = False
+    square_blocks: bool = False  # whether 128 outputs share a scale, as 128 inputs do
     fp8_inputs: bool = field(default=False, compare=False)
 
 
@@ -160,7 +161,7 @@ class UnquantizedMethod:
 
 def row_chunks(rows: int, inputs: int) -> list[slice]:
     """Divide a matrix's rows into chunks, so that converting one takes little device memory."""
-    step = max(_CONVERTED_AT_ONCE // inputs, 1)
+    step = max(_CONVERTED_AT_ONCE // inputs // PACKED_BLOCK, 1) * PACKED_BLOCK
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 

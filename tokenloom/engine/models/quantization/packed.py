@@ -50,6 +50,10 @@ class PackedMethod:
     def create(self, slices: Sequence[WeightSlice]) -> tuple[Weight, Sequence[Weight]]:
         edges = [0, *accumulate(len(one.ranges[0]) for one in slices)]
         format, group = self.format, self._group_size(slices[0])
+        stored_edges = (
+            edge for one in slices for edge in (one.ranges[0].start, one.ranges[0].stop)
+        )
+        whole_blocks = not any(edge % PACKED_BLOCK for edge in (group, *stored_edges))
         weight = packed.empty(
             edges[-1],
             len(slices[0].ranges[1]),
@@ -60,6 +64,7 @@ class PackedMethod:
             zeros=format.zeros,
             row_scales=format.row_scales,
             fp8_inputs=format.fp8_inputs and group % PACKED_BLOCK == 0,
+            square_blocks=format.square_blocks and whole_blocks,
         )
         views = [weight[start:stop] for start, stop in pairwise(edges)]
         if not format.act_order:
@@ -98,7 +103,12 @@ class PackedMethod:
 def _quantize_to_fp8(target: PackedMatrix, values: Tensor) -> None:
     """Fill an FP8 matrix from floats. No other encoding is accurate without calibration."""
     assert target.encoding is Encoding.E4M3
-    groups = F.pad(values, (0, -target.inputs % target.group)).reshape(-1, target.group)
-    rounded = fp8.quantize(groups)
-    codes = rounded.values.view(torch.uint8).view(len(values), -1)[:, : target.inputs]
-    packed.pack(target, codes, rounded.scales.view(len(values), -1))
+    height, group = PACKED_BLOCK if target.square_blocks else 1, target.group
+    padded = F.pad(values, (0, -target.inputs % group))
+    blocks = padded.reshape(len(values) // height, height, -1, group).transpose(1, 2)
+    rounded = fp8.quantize(blocks.reshape(-1, height * group))
+    codes = (
+        rounded.values.view(torch.uint8).view(blocks.shape).transpose(1, 2).reshape(padded.shape)
+    )
+    scales = rounded.scales.view(blocks.shape[:2]).repeat_interleave(height, 0)
+    packed.pack(target, codes[:, : target.inputs], scales)

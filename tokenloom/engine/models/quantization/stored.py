@@ -23,7 +23,7 @@ from torch import Tensor
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models.quantization.base import Codes, PackedFormat, WeightSlice
 from tokenloom.engine.models.quantization.config import PLAIN_FP8, Layout, Quantization, Scheme
-from tokenloom.kernels.data import FP8, Encoding
+from tokenloom.kernels.data import FP8, PACKED_BLOCK, Encoding
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 _GPTQ = Layout.GPTQ, Layout.GPTQ_V2
@@ -47,7 +47,11 @@ def packed_format(scheme: Scheme, scale_dtype: torch.dtype, act_order: bool) -> 
     """Return the device's format for a scheme. `scale_dtype` is that of an integer scheme."""
     if scheme.layout is Layout.FP8:
         return PackedFormat(
-            Encoding.E4M3, scheme.group, torch.float32, fp8_inputs=scheme.fp8_inputs
+            Encoding.E4M3,
+            scheme.group,
+            torch.float32,
+            square_blocks=scheme.group == scheme.block_rows == PACKED_BLOCK,
+            fp8_inputs=scheme.fp8_inputs,
         )
     if scheme.layout is Layout.MXFP4:
         return PackedFormat(Encoding.E2M1, scheme.group, torch.uint8)
