@@ -8,7 +8,7 @@ import pytest
 from tests.support.fake_worker import POISON, make_request, undisturbed, worker_info
 from tests.support.rig import Rig
 from tokenloom.engine.kv_cache.groups import request_capacity
-from tokenloom.engine.messages import CacheOptions, ControlRequest
+from tokenloom.engine.messages import CacheOptions, ControlRequest, DraftOptions
 
 BLOCK = 4
 HYBRID = {"snapshot_pages": 3, "block_size": BLOCK, "max_model_len": 256, "blocks": 128}
@@ -56,6 +56,16 @@ def test_the_next_turn_starts_at_the_end_of_an_answer_that_stopped(length, steps
     assert cached(rig, [*prompt, *answer, 1, 2], [*prompt, *answer, 3]) == [expected] * 2
 
 
+def test_a_state_that_includes_drafts_past_the_stop_is_not_cached():
+    drafts, found = {"method": "ngram", "draft_len": 4, "adaptive": False}, set()
+    for length in range(21, 29):
+        rig, prompt = Rig(**HYBRID, speculation=drafts, draft_depth=4), text(length, 0)
+        answer, _ = undisturbed(make_request(0, prompt, 20), 0)
+        cached(rig, prompt, max_tokens=40, stops=[answer[-5:]], drafts=DraftOptions(depth=4))
+        found.add(cached(rig, [*prompt, *answer, 1])[0])
+    assert found & {16, 20, 24}, "these start from the end of the prompt instead"
+
+
 def test_a_prompt_that_changes_in_its_middle_starts_from_a_sparse_snapshot():
     rig, prompt = Rig(**HYBRID), text(200, 0)
     cached(rig, prompt)
@@ -93,6 +103,16 @@ def test_a_snapshot_is_read_from_the_host_only_once():
     assert cached(rig, prompt) + cached(rig, prompt) == [36, 36]
     copies = [copy for step in rig.worker.steps for copy in step.state_copies]
     assert sum(bool(copy.loads) for copy in copies) == 1
+
+
+def test_an_answers_last_block_is_copied_before_a_load_from_the_host_takes_its_page():
+    for blocks in range(24, 28):
+        rig = Rig(**HYBRID | {"blocks": blocks, "snapshot_pages": 1}, host_blocks=200)
+        old, prompt = text(60, 0), text(21, 1)
+        cached(rig, old)
+        flood(rig, 3, 41)
+        cached(rig, prompt, max_tokens=14)
+        assert cached(rig, prompt + rig.tokens[4], old) == [34, 56]
 
 
 def test_keep_cache_pins_the_snapshots_of_the_prompt_and_of_the_answer():

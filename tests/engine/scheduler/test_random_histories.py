@@ -52,7 +52,7 @@ class History:
         self.starts = [pick.choices(range(POISON), k=20) for _ in range(2)]
         self.prefix = self.starts[0][: pick.choice([0, 0, 3, 7])] if self.caching else []
         self.prefix *= not self.encodes
-        self.kills = 0
+        self.kills, self.stopped = 0, set()
         self.splits, self.imports = seed % 4 == 1, {}  # by key: the make_request
         self.exports = {}  # by key: the request, and the future of its pages
         self.spread = pick.choice([0, 1])  # of priorities
@@ -165,6 +165,13 @@ class History:
         for key in self.keys()[: self.pick.choice([1, 9])]:
             self.rig.scheduler.cancel(key)
 
+    def stop(self):
+        """As when the front end finds a stop string, while the steps in flight go on."""
+        running = self.rig.scheduler.state.table.running.values()
+        for key in [one.key for one in running if self.rig.tokens[one.key] and not one.group][:1]:
+            self.stopped.add(key)
+            self.rig.scheduler.cancel(key, stopped=True)
+
     def fail(self):
         """As when a logits processor raises."""
         state = self.rig.scheduler.state
@@ -180,7 +187,7 @@ class History:
         rare += [lambda: self.call("reset_prefix_cache"), lambda: self.call("update_weights", "")]
         events = [self.add] * 8 + [self.rig.step] * 14 + self.pick.sample(rare, 4)
         events += [self.transfer] * (6 * self.splits + self.hybrid)
-        events += [self.rig.step] * 14 * self.hybrid  # so that more turns end
+        events += ([self.rig.step] * 14 + [self.stop] * 2) * self.hybrid  # so that more turns end
         for event in self.pick.choices(events, k=self.pick.randint(10, 70 + 70 * self.hybrid)):
             event()
         for keys in self.held:
@@ -199,6 +206,7 @@ def check(seed, hybrid=False):
     rig, state = history.rig, history.rig.scheduler.state
     # A more urgent request may come between the beams of a search as they are admitted.
     may_pause = history.policy == "max_utilization" or history.kills
+    late_import = hybrid and history.splits  # it is queued when it ends, in its order of arrival
     for one in history.requests:
         beams = one.sampling.beams
         outputs = (
@@ -208,8 +216,10 @@ def check(seed, hybrid=False):
         )
         for key, tokens in enumerate(outputs, one.key):
             ending = rig.endings[key]
+            if key in history.stopped:
+                del tokens[len(rig.tokens[key]) :]
             assert ending.finish_reason in ("cancelled", "error") or rig.tokens[key] == tokens
-            overtaken = beams and (history.spread or history.ever_held)
+            overtaken = beams and (history.spread or history.ever_held or late_import)
             assert not ending.pauses or may_pause or overtaken or key in history.ever_held
     state.pins.clear(prefixes_too=True)
     assert state.kv.free_pages == history.info.pages

@@ -25,7 +25,7 @@ from tokenloom.engine.kv_cache.snapshots import Snapshots
 from tokenloom.engine.messages import Ints, KVTransferRole, SchedulerOutput, StateCopy, WorkerInfo
 
 _NO_CUT = np.iinfo(np.int32).max
-_REWRITTEN_TOKENS = 16  # the most tokens at a prompt's end that the next turn is expected to lack
+_REWRITTEN_TOKENS = 32  # the most tokens at a prompt's end that the next turn is expected to lack
 _CHEAP_BLOCKS = 2  # recomputing so many blocks costs less than a snapshot at an end does
 _KV_PER_SPARSE_SNAPSHOT = 4  # along a long prompt, KV takes this many times the snapshots' memory
 
