@@ -94,10 +94,15 @@ async def test_response_format_is_enforced_or_refused_by_its_own_name():
             ({"type": "object", "properties": {"age": 12}}, "properties/age"),
         ]:
             form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+            form["json_schema"]["strict"] = True
             with pytest.raises(openai.BadRequestError, match=says) as caught:
                 await chat.create(response_format=form, stream=True, **fields)
             assert caught.value.param == "response_format"
         assert len(server.jobs) == 2
+        lenient = {"name": "x", "schema": {"type": "array", "uniqueItems": True, "maxItems": 1}}
+        form = {"type": "json_schema", "json_schema": lenient}
+        reply = await chat.create(response_format=form, **fields)
+        assert isinstance(json.loads(reply.choices[0].message.content), list)
 
 
 @in_a_loop

@@ -220,7 +220,8 @@ def structured_outputs_for(field: str, kind: Any, details: Json) -> Json | None:
     if kind not in ("text", "json_object", "json_schema"):
         raise invalid(f"{field}.type", kind, "'text', 'json_object' or 'json_schema'")
     if kind == "json_schema" and "schema" in details:
-        return {"json": details["schema"]}
+        strict = boolean(f"{field}.strict", details.get("strict", False))
+        return {"json": details["schema"], "strict": strict}
     return None if kind == "text" else {"json_object": True}
 
 
