@@ -1,4 +1,4 @@
-"""Microseconds of one layer of experts under other tiles than those of `kernels/gpu/tiling.py`.
+"""Microseconds of one layer of experts under other tiles than `kernels/gpu/experts/tiles.py`'s.
 
     python benchmarks/tune_experts.py [FORMAT ...]
 
@@ -9,7 +9,7 @@ that no weights stay in L2. The formats are bf16, fp8 (by channel) and those in 
 import sys
 from collections.abc import Iterator
 from functools import partial
-from itertools import product
+from itertools import product, starmap
 from unittest import mock
 
 import torch
@@ -22,49 +22,52 @@ from tokenloom.kernels.data import (
     ExpertWeights,
     Matrix,
     Norm,
-    PackedMatrix,
+    Router,
     ScaledMatrix,
 )
-from tokenloom.kernels.gpu import TritonKernels, experts, tiling
-from tokenloom.kernels.gpu.tiling import ExpertTile, VectorTile
+from tokenloom.kernels.gpu import TritonKernels, experts
+from tokenloom.kernels.gpu.experts.tiles import ExpertTile, VectorTile
 
-# Experts, active, hidden and inner; then numbers of tokens.
+# Experts, active, hidden, inner and shared experts; then numbers of tokens.
 SHAPES = {
-    "qwen3-30b-a3b": ((128, 8, 2048, 768), (1, 2, 8, 32, 256, 640, 1536, 4096, 8192)),
-    "mixtral": ((8, 2, 4096, 14336), (1, 32, 256, 4096)),
+    "qwen3-30b-a3b": ((128, 8, 2048, 768, 0), (1, 2, 8, 32, 256, 640, 1536, 4096, 8192)),
+    "qwen3.5-35b-a3b": ((256, 8, 2048, 512, 1), (1, 8, 32, 256, 2048, 8192)),
+    "mixtral": ((8, 2, 4096, 14336, 0), (1, 32, 256, 4096)),
 }
 PACKED = {  # The arguments of `packed.empty`.
-    "fp8-blocks": (Encoding.E4M3, 128, torch.float32, {"fp8_inputs": True}),
+    "fp8-blocks": (Encoding.E4M3, 128, torch.float32, {"fp8_inputs": True, "square_blocks": True}),
     "fp8-weights": (Encoding.E4M3, 128, torch.float32, {}),
     "int8": (Encoding.INT8, 128, torch.bfloat16, {}),
     "int4": (Encoding.INT4, 128, torch.bfloat16, {}),
     "nvfp4": (Encoding.E2M1, 16, FP8, {}),
 }
-LAYERS = 4
-UP_VECTORS = [(4, 1024, 4), (8, 1024, 4), (4, 2048, 4), (8, 2048, 8), (8, 512, 4), (16, 1024, 8)]
-DOWN_VECTORS = [(2, 2048, 4), (4, 2048, 4), (4, 2048, 8), (8, 2048, 8), (2, 8192, 8), (1, 8192, 4)]
+LAYERS = 6
+VECTORS = [(2, 2, 6), (2, 4, 2), (4, 1, 2), (4, 2, 3), (4, 4, 3), (4, 4, 6), (8, 2, 2), (8, 4, 3)]
 FEW = [(64, 128, 3, 4), (64, 128, 5, 4), (64, 256, 3, 4), (128, 128, 3, 4), (128, 64, 4, 4)]
-MANY = [(256, 64, 4, 8), (256, 64, 3, 8), (128, 64, 3, 8), (128, 64, 3, 4), (128, 64, 5, 8)]
+MANY = [(256, 64, 4, 8), (256, 64, 4, 8, 32), (128, 64, 3, 4, 32), (128, 64, 3, 8, 32, 128)]
 # Quantized weights take whole blocks of inputs.
-FEW_BLOCKS = list(product((64, 128), (128, 256), (3, 4), (4,)))
-MANY_BLOCKS = [(64, 128, 3, 4), (128, 128, 3, 8), (128, 128, 4, 8), (256, 128, 3, 8)]
+FEW_BLOCKS = list(product((64, 128), (128, 256), (2, 3, 4), (4,)))
+MANY_BLOCKS = [
+    (128, 128, 3, 8, 32),
+    (256, 128, 3, 8, 32),
+    *product([128], [128], (2, 3), [8], [32], [128]),
+]
 
 
 def choices(kernels: TritonKernels, layer: ExpertWeights, tokens: int) -> Iterator[tuple]:
     """Yield a module, its function that chooses tiles and an answer, the current one first."""
-    active, quantized = layer.active, not isinstance(layer.down, torch.Tensor)
     if tokens == 1:
-        name = "packed_expert_vectors" if isinstance(layer.down, PackedMatrix) else "expert_vectors"
-        up, down = getattr(tiling, name)(layer.router.shape[1], layer.inner_size, active)
-        yield tiling, name, (up, down)
-        yield from ((tiling, name, (VectorTile(*tile), down)) for tile in UP_VECTORS)
-        yield from ((tiling, name, (up, VectorTile(o, i // active, w))) for o, i, w in DOWN_VECTORS)
+        up, down = present = experts.tiles.for_one_token(layer.up)
+        found = [present]
+        for tile in map(VectorTile._make, VECTORS):
+            found += (tile, down), (up, tile)
+        yield from ((experts.tiles, "for_one_token", choice) for choice in dict.fromkeys(found))
         return
     tiles = partial(experts.choose_tiles, kernels.gpu, layer, itemsize=2)
-    rows, up, down = present = tiles(tokens * active / len(layer.router))
-    few, many = (FEW_BLOCKS, MANY_BLOCKS) if quantized else (FEW, MANY)
+    rows, up, down = present = tiles(tokens * layer.router.active / layer.router.experts)
+    few, many = (FEW, MANY) if isinstance(layer.down, torch.Tensor) else (FEW_BLOCKS, MANY_BLOCKS)
     found = [present]
-    for tile in map(ExpertTile._make, many if rows == 128 else few):
+    for tile in starmap(ExpertTile, many if rows == 128 else few):
         found += (rows, tile, down), (rows, up, tile)
     found += (other for other in map(tiles, (1, 16, 40, 1000)) if other[0] in (rows / 2, rows * 2))
     yield from ((experts, "choose_tiles", choice) for choice in dict.fromkeys(found))
@@ -92,23 +95,22 @@ def random_matrix(format: str, rows: int, inputs: int) -> Matrix:
 def cases(kernels: TritonKernels, formats: list[str]) -> Iterator[tuple]:
     """Yield a label and a function that launches the layers, for each variant."""
     for (name, (shape, counts)), format in product(SHAPES.items(), formats):
-        count, active, hidden, inner = shape
+        count, active, hidden, inner, shared = shape
         layers = [
             ExpertWeights(
-                randn(count, hidden),
-                random_matrix(format, count * 2 * inner, hidden),
-                random_matrix(format, count * hidden, inner),
-                active,
-                True,
+                Router(randn(count + 8 * shared, hidden), count, active, True),
+                random_matrix(format, (shared + count) * 2 * inner, hidden),
+                random_matrix(format, (shared + count) * hidden, inner),
                 range(count),
+                shared=shared,
             )
             for _ in range(LAYERS)
         ]
         norm = Norm(randn(hidden) + 1, None, 1e-6)
         for tokens in counts:
             x, rows = randn(tokens, hidden, scale=100), torch.tensor([tokens]).int()
-            share, size = active / count, 6 * count * hidden * inner
-            floor = size * max((1 - (1 - share) ** tokens) / BANDWIDTH, tokens * share / FLOPS)
+            read = shared + count * (1 - (1 - active / count) ** tokens)
+            floor = 6 * hidden * inner * max(read / BANDWIDTH, tokens * (shared + active) / FLOPS)
             for choice in choices(kernels, layers[0], tokens):
                 label = f"{name} {format} {tokens} tokens, bf16 roofline {floor * 1e6:.0f}"
                 yield (

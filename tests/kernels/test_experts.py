@@ -283,7 +283,7 @@ def test_experts_in_fp8_round_the_inputs_of_both_matmuls(format, shape, tokens):
     assert_matches_in_fp8(format, *quantized_scene(format, shape, tokens, torch.float32))
 
 
-@pytest.mark.parametrize("tokens", [5, 100])
+@pytest.mark.parametrize("tokens", [5, 140])
 def test_blocks_of_zeros_in_fp8_leave_the_other_blocks_sums_alone(tokens):
     hidden, norm, moe, twin = quantized_scene("fp8-blocks", "squares", tokens, torch.float32)
     norm.weight[128:256] = moe.up.scales[:, 1] = moe.down.scales[:, 1] = 0

@@ -64,10 +64,11 @@ def choose_tiles(gpu: Gpu, weights: ExpertWeights, load: float, itemsize: int) -
     """Return the rows of a tile and the tiles of both matmuls, for the weights' format."""
     if isinstance(weights.down, Tensor):
         return tiles.for_floats(gpu.hardware, load, itemsize)
-    by_block = grouped.rounds_blocks(gpu, weights.down)
-    if by_block or isinstance(weights.down, ScaledMatrix):
-        return tiles.for_fp8(gpu.hardware, load, by_block)
-    return tiles.for_codes(gpu.hardware, load, itemsize)
+    if isinstance(weights.down, ScaledMatrix):
+        return tiles.for_fp8(gpu.hardware, load, by_block=False)
+    if grouped.rounds_blocks(gpu, weights.down):
+        return tiles.for_fp8(gpu.hardware, load, by_block=True)
+    return tiles.for_codes(gpu.hardware, load, itemsize, weights.down)
 
 
 def _logits(gpu: Gpu, router: Router, x: Tensor, norm: Norm | None) -> Tensor:

@@ -26,7 +26,7 @@ from tokenloom.kernels.data import (
     ScaledMatrix,
     values_and_scales,
 )
-from tokenloom.kernels.gpu.device import Gpu, await_inputs, prefetch
+from tokenloom.kernels.gpu.device import Gpu, await_inputs
 from tokenloom.kernels.gpu.experts.routing import Routing, Tiles
 from tokenloom.kernels.gpu.experts.tiles import ExpertTile
 from tokenloom.kernels.gpu.linear.elementwise import apply_activation, normalize, quantize
@@ -124,10 +124,7 @@ def grouped_matmul(
     tile: ExpertTile,
     activation: Activation = Activation.NONE,
 ) -> None:
-    """Multiply each pair by its expert. `x` has one row for each token, or one for each pair.
-
-    Without an activation it is the down projection, and must follow a kernel that is not eager.
-    """
+    """Multiply each pair by its expert. `x` has one row for each token, or one for each pair."""
     (x, x_scales), (out, out_scales) = values_and_scales(x), values_and_scales(out)
     (words, *others), constants = Stack.of(weight)
     rows, step = weight.shape[0] // len(tiles.pairs), tile.inputs
@@ -138,15 +135,14 @@ def grouped_matmul(
         if weight.order is not None:
             x = _in_stored_order(gpu, x, weight.order, routing.ids)
     columns, bands = cdiv(rows, tile.outputs), cdiv(len(tiles.table), _BAND.value)
-    prefetched = min(tile.prefetch // (words.nbytes // len(tiles.pairs)), len(tiles.pairs))
     gpu.chain(
         _grouped_matmul, (bands * _BAND.value * columns,),
         x, x_scales, words, *others, out, out_scales, tiles.used, tiles.table, tiles.pairs,
         len(tiles.table), **constants, WIDTH=rows // (1 + activation.gated),
         PAIRS_PER_ROW=len(out) // len(x), ACTIVATION=activation.value, GATED=activation.gated,
         COLUMNS=columns, TILE_ROWS=tiles.rows, TAIL_ROWS=tile.tail, TILE_OUT=tile.outputs,
-        TILE_IN=step, PREFETCHED=prefetched, STAGES=tile.stages, IN_PLACE=tile.in_place,
-        BULK=tile.bulk, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
+        TILE_IN=step, STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
+        maxnreg=tile.registers,
     )  # fmt: skip
 
 
@@ -213,42 +209,26 @@ def _grouped_matmul(
     INPUTS: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr, WORDS: tl.constexpr,
     WIDTH: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     COLUMNS: tl.constexpr, TILE_ROWS: tl.constexpr, TAIL_ROWS: tl.constexpr, TILE_OUT: tl.constexpr,
-    TILE_IN: tl.constexpr, PREFETCHED: tl.constexpr, STAGES: tl.constexpr, IN_PLACE: tl.constexpr,
-    BULK: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_IN: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Multiply one tile of pairs by some of its expert's weight rows.
 
     `out` has one row for each pair. The grid covers the most tiles that any routing can produce.
-    The first PREFETCHED tiles fetch weights before they wait. The down projection knows its tiles
-    by then, and the up projection guesses that the first experts are all in use.
+    Prefetching weights before the wait was measured to gain nothing, even where the tile is known.
     """
     ROWS: tl.constexpr = WIDTH * (1 + GATED)
-    program = tl.program_id(0)
-    tile, column = (
-        program // (_BAND * COLUMNS) * _BAND + program % _BAND,
-        program // _BAND % COLUMNS,
-    )
-    own_rows = tile_weight_rows(column, WIDTH, TILE_OUT, ACTIVATION)
-    if ACTIVATION != 0:
-        if CHAINED and PREFETCHED > 0:
-            if tile < PREFETCHED:
-                _prefetch_rows(words + (tile.to(tl.int64) * ROWS + own_rows) * WORDS, WORDS, BULK)
-        await_inputs(CHAINED)
+    band, within = tl.program_id(0) // (_BAND * COLUMNS), tl.program_id(0) % (_BAND * COLUMNS)
+    tile, column = band * _BAND + within % _BAND, within // _BAND
+    await_inputs(CHAINED)
     entry = tile_table + 3 * tl.minimum(tile, max_tiles - 1)
-    expert = tl.load(entry, cache_modifier=".cg").to(tl.int64)
-    pair_lists += tl.load(entry + 1, cache_modifier=".cg")
-    size = tl.load(entry + 2, cache_modifier=".cg")
-    size = tl.where(tile < tl.load(tile_count, cache_modifier=".cg"), size, 0)
-    rows = expert * ROWS + own_rows
-    if ACTIVATION == 0:
-        if CHAINED and PREFETCHED > 0:
-            if (tile < PREFETCHED) & (size > 0):
-                _prefetch_rows(words + rows * WORDS, WORDS, BULK)
-        await_inputs(CHAINED)
+    expert = tl.load(entry).to(tl.int64)
+    pair_lists += tl.load(entry + 1)
+    size = tl.where(tile < tl.load(tile_count), tl.load(entry + 2), 0)
+    rows = expert * ROWS + tile_weight_rows(column, WIDTH, TILE_OUT, ACTIVATION)
     for tail in tl.static_range(1 + (TAIL_ROWS > 0)):
         if (size > 0) & ((size <= TAIL_ROWS) == (tail == 1)):
             lanes = tl.arange(0, TAIL_ROWS if tail else TILE_ROWS)
-            # Padding repeats the tile's pairs: if all read one row, all would queue for that one.
+            # Padding repeats a pair of this tile: if all read one row, they would queue for it.
             pairs = tl.load(pair_lists + tl.minimum(lanes, size - 1)).to(tl.int64)
             sources, inside = pairs // PAIRS_PER_ROW, lanes < size
             if ENCODING is None:
@@ -265,7 +245,7 @@ def _grouped_matmul(
             else:
                 y = _multiply_blocks(
                     x, x_scales, sources, inside, words.to(x.dtype), scales, rows, expert * ROWS,
-                    column, INPUTS // BLOCK, WIDTH, GATED, TILE_IN // BLOCK, IN_PLACE,
+                    column, INPUTS // BLOCK, WIDTH, GATED, TILE_IN // BLOCK,
                 )  # fmt: skip
             if row_scales is not None:
                 y *= tl.load(row_scales + rows)[None, :]
@@ -273,29 +253,6 @@ def _grouped_matmul(
                 out, out_scales, activate_columns(y, ACTIVATION, GATED), pairs[:, None],
                 inside[:, None], column, WIDTH, COLUMNS,
             )  # fmt: skip
-
-
-@triton.jit
-def _prefetch_rows(rows, WORDS: tl.constexpr, BULK: tl.constexpr):
-    """Prefetch up to 2 KB of each row."""
-    LINE: tl.constexpr = 1024 // rows.dtype.element_ty.primitive_bitwidth
-    if BULK:
-        bulk_prefetch(rows, min(WORDS * 128 // LINE, 2048))
-    else:
-        lines = tl.arange(0, 4 if WORDS <= 4 * LINE else 8 if WORDS <= 8 * LINE else 16)
-        prefetch(rows[:, None] + tl.minimum(lines * LINE, WORDS - 1)[None, :])
-
-
-@triton.jit
-def bulk_prefetch(pointers, size):
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [pointers, size],
-        tl.int32,
-        False,
-        1,
-    )
 
 
 @triton.jit
@@ -337,13 +294,12 @@ def _multiply_codes(
 def _multiply_blocks(
     x, x_scales, sources, inside, weight, scales, rows, first_row, column,
     BLOCKS: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr, STEP: tl.constexpr,
-    IN_PLACE: tl.constexpr,
 ):  # fmt: skip
     """Return [pairs, weight rows] for FP8 inputs and weights with scales by block.
 
     A tile's weights have at most two scales in a step: the gate's and the up projection's, or those
-    of its two halves. The sums are kept in units of the current block's scales, so that the tensor
-    cores can add to them, and no second set of sums takes up registers.
+    of its two halves. A large tile has no registers for a second set of sums. It keeps its sums in
+    units of the current block's scales, so that the tensor cores can add to them.
     """
     PAIRS: tl.constexpr = sources.shape[0]
     TILE: tl.constexpr = rows.shape[0]
@@ -369,12 +325,14 @@ def _multiply_blocks(
             units = _load_units(cells, block + 1, BLOCKS)
             x_tile = tl.load(inputs + block * BLOCK, inside[:, None], 0.0)
             weight_tile = tl.load(weights + block * BLOCK)
-            if IN_PLACE:
-                sums = _dot(x_tile, weight_tile, sums)
-                units = _nonzero(units)
-                sums *= _outer((own[0] / units[0], own[1] / units[1], own[2] / units[2]), is_high)
+            if PAIRS < 64:
+                factors = tl.where(is_high, own[2], own[1])[:, None] * own[0][None, :]
+                sums += _dot(x_tile, weight_tile, None) * factors
             else:
-                sums += _dot(x_tile, weight_tile, None) * _outer(own, is_high)
+                sums, units = _dot(x_tile, weight_tile, sums), _nonzero(units)
+                by_pair = (own[0] / units[0])[:, None]
+                ratios = by_pair * (own[1] / units[1]), by_pair * (own[2] / units[2])
+                sums *= tl.where(is_high[None, :], ratios[1], ratios[0])
     return _oriented(sums, PAIRS)
 
 
@@ -394,17 +352,6 @@ def _nonzero(scales):
     for index in tl.static_range(len(scales)):
         raised += (tl.where(tl.abs(scales[index]) < _LEAST_SCALE, _LEAST_SCALE, scales[index]),)
     return raised
-
-
-@triton.jit
-def _outer(factors, is_high):
-    """Spread the factors of the pairs, and of the low and the high weights, over the sums."""
-    by_pair, low, high = factors
-    if by_pair.shape[0] < 64:
-        result = tl.where(is_high, high, low)[:, None] * by_pair[None, :]
-    else:
-        result = tl.where(is_high[None, :], (by_pair * high)[:, None], (by_pair * low)[:, None])
-    return result
 
 
 @triton.jit

@@ -6,9 +6,10 @@ each routed expert.
 
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
-
+from tokenloom.kernels.data import PACKED_BLOCK, Matrix, PackedMatrix, ScaledMatrix
 from tokenloom.kernels.gpu.device import Hardware
+
+_TAIL = 32
 
 
 class ExpertTile(NamedTuple):
@@ -18,11 +19,8 @@ class ExpertTile(NamedTuple):
     inputs: int
     stages: int
     warps: int
-    prefetch: int = 0  # How many bytes of weights the whole kernel fetches before it waits.
     tail: int = 0  # A tile with at most this many pairs is multiplied as one of this size.
     registers: int | None = None  # A cap that lets one more program fit on a multiprocessor.
-    in_place: bool = True
-    bulk: bool = False
 
 
 class VectorTile(NamedTuple):
@@ -43,7 +41,7 @@ def for_floats(hardware: Hardware, load: float, itemsize: int) -> Plan:
         small = ExpertTile(64, 128 // itemsize, 3, 4)
         return min(rows, 64), small, small
     if rows == 128:
-        return rows, ExpertTile(256, 64, 4, 8), ExpertTile(256, 64, 4, 8)
+        return rows, ExpertTile(256, 64, 4, 8, _TAIL), ExpertTile(256, 64, 4, 8, _TAIL)
     down = ExpertTile(64, 128, 3, 4) if rows == 16 else ExpertTile(128, 64, 4, 4)
     return rows, ExpertTile(128, 128, 3, 4), down
 
@@ -53,23 +51,31 @@ def for_fp8(hardware: Hardware, load: float, by_block: bool) -> Plan:
     rows = _rows(load)
     if not hardware.hopper:
         return min(rows, 64), ExpertTile(64, 128, 3, 4), ExpertTile(64, 128, 3, 4)
-    if rows <= 32:  # Memory is faster when a step reads 256 neighbouring bytes of each row.
-        return rows, ExpertTile(64, 256, 3, 4), ExpertTile(64, 256, 3, 4)
-    if rows == 64:
-        return 64, ExpertTile(128, 128, 4, 4), ExpertTile(128, 128, 4 if by_block else 3, 4)
-    return rows, ExpertTile(256, 128, 4, 8), ExpertTile(256, 128, 4, 8)
+    if rows == 16:  # Memory is faster when a step reads 256 neighbouring bytes of each row.
+        return rows, ExpertTile(64, 256, 3, 4), ExpertTile(128, 128, 4, 4)
+    if rows < 128:
+        tile = ExpertTile(128, 128, 4 if rows == 32 else 3, 4)
+        return rows, tile, tile
+    wide = ExpertTile(256, 128, 4, 8, _TAIL)
+    # With two programs on a multiprocessor, one scales or stores while the other multiplies.
+    return rows, wide, ExpertTile(128, 128, 3, 8, _TAIL, registers=128) if by_block else wide
 
 
-def for_codes(hardware: Hardware, load: float, itemsize: int) -> Plan:
+def for_codes(hardware: Hardware, load: float, itemsize: int, weight: PackedMatrix) -> Plan:
     """Return the tiles for weights that are dequantized. Their inputs are one or two blocks."""
     rows = _rows(load)
     if itemsize > 2:
         return min(rows, 32), ExpertTile(64, 128, 2, 4), ExpertTile(64, 128, 2, 4)
     if not hardware.hopper:
         return min(rows, 64), ExpertTile(64, 128, 3, 4), ExpertTile(64, 128, 3, 4)
-    tile = (
-        ExpertTile(64, 256, 3, 4) if rows == 16 else ExpertTile(128, 128, 3, 4 if rows == 32 else 8)
-    )
+    if rows == 16:
+        tile = ExpertTile(64, 256, 3, 4)
+    elif rows < 128:
+        tile = ExpertTile(128, 128, 3, 4 if rows == 32 else 8)
+    elif weight.encoding.bits == 4 and weight.group >= PACKED_BLOCK:  # Others would spill.
+        tile = ExpertTile(128, 128, 2, 8, _TAIL, registers=128)
+    else:
+        tile = ExpertTile(128, 128, 3, 8, _TAIL)
     return rows, tile, tile
 
 
@@ -77,7 +83,13 @@ def _rows(load: float) -> int:
     return 16 if load <= 8 else 32 if load <= 20 else 64 if load <= 48 else 128
 
 
-def vectors(up_words: int, down_words: int) -> tuple[VectorTile, VectorTile]:
-    """Return the tiles for one token, given the words in a row of up and in all rows of down."""
-    up_warps, down_warps = (min(next_power_of_2(cdiv(n, 256)), 4) for n in (up_words, down_words))
-    return VectorTile(8 if up_words <= 1024 else 4, up_warps, 2), VectorTile(4, down_warps, 3)
+def for_one_token(up: Matrix) -> tuple[VectorTile, VectorTile]:
+    """Return the tiles for up and for down, which has the same format."""
+    outputs = 8 if up.shape[1] <= 2048 else 4
+    if not isinstance(up, PackedMatrix):
+        return VectorTile(outputs, 4, 2), VectorTile(4, 4, 6 if isinstance(up, ScaledMatrix) else 3)
+    if up.group < PACKED_BLOCK:  # A thread holds several scales for each row.
+        return VectorTile(4, 1, 2), VectorTile(4, 4, 3)
+    if up.encoding.bits == 4:
+        return VectorTile(outputs, 2, 2), VectorTile(4, 2, 3)
+    return VectorTile(outputs, 4, 2), VectorTile(outputs, 4, 3)

@@ -41,7 +41,7 @@ def run_experts(
     """Run the experts that one token has chosen, with its RMSNorm if there is one."""
     width, inner_size, choices = hidden.shape[1], weights.inner_size, weights.choices
     up, down = Stack.of(weights.up), Stack.of(weights.down)
-    up_tile, down_tile = tiles.vectors(up.constants["WORDS"], choices * down.constants["WORDS"])
+    up_tile, down_tile = tiles.for_one_token(weights.up)
     inner, gated = hidden.new_empty(choices, inner_size), weights.activation.gated
     gpu.chain(
         _vector_up, (cdiv(inner_size * (1 + gated), up_tile.outputs), choices),
