@@ -119,7 +119,6 @@ FAMILIES = {
     "qwen3-next": lambda: hf.Qwen3NextConfig(
         **deepcopy(_DELTA_NET), **_SHARED_EXPERT, mlp_only_layers=[2]
     ),
-    # Of two stages, the first has no attention. With experts, the second has no recurrence.
     "nemotron-h": lambda: hf.NemotronHConfig(**_MAMBA, hybrid_override_pattern="M-M*M-"),
     "nemotron-h-moe": lambda: hf.NemotronHConfig(
         **_MAMBA, **_NEMOTRON_EXPERTS, hybrid_override_pattern="MEME*E"

@@ -20,6 +20,8 @@ SMALL = {
 REAL = [SMOL, DISTILGPT2]
 TINY = ["llama", "llama-tied", "mistral", "qwen2", "qwen3", "gpt2"]
 TINY += ["mixtral", "qwen3-moe", "gemma3", "phi3"]
+WIDE = ["wide", "wide-moe", "wide-gemma3", "wide-phi3"]
+WIDE += ["wide-qwen3.5", "wide-qwen3.5-moe", "wide-qwen3-next", "wide-nemotron-h"]
 
 
 @pytest.fixture(
@@ -102,7 +104,7 @@ def test_on_the_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
     ("family", "dtype"),
     [
         ("wide", torch.float16),
-        *((name, torch.bfloat16) for name in ("wide", "wide-moe", "wide-gemma3", "wide-phi3")),
+        *((name, torch.bfloat16) for name in WIDE),
     ],
 )
 def test_16_bit_logprobs_are_within_twice_transformers_own_error(tiny, family, dtype):
