@@ -138,6 +138,7 @@ def draft_costs(spec: ModelSpec, draft: ModelSpec | None, gpu: bool, tp: int) ->
     row = 1 / device.rows
     for moe in spec.moe_modules:  # in a small batch, another row reads other experts
         unread = 1 - moe.router.top_k / moe.experts.count
-        row += moe.parameters(active=True) * unread / tp / step(spec)
+        routed = moe.router.top_k * moe.experts.expert(0).parameters(active=True)
+        row += routed * unread / tp / step(spec)
     level, lone = step(draft) if draft else 0, spec.num_layers * device.lone
     return DraftCosts(row, *(time / step(spec) for time in (keys, level, lone)))

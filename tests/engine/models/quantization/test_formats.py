@@ -301,14 +301,10 @@ def test_new_weights_in_the_same_format_replace_the_old(models, tmp_path, name):
         assert_runs_as(llm, twin)
 
 
-def test_new_float_weights_are_rounded_to_the_running_fp8_groups(models, tmp_path):
+def test_new_float_weights_are_rounded_to_the_running_fp8_blocks(models, tmp_path):
     folder, _ = write(models["dense"], tmp_path / "old", FORMATS["block-fp8"])
     trained = retrained(models["dense"], tmp_path / "trained")
-
-    def by_group(weight, seed):
-        return quantized.Packed({}, fp8.rounded_along(weight.unflatten(1, (-1, 128)), 2).flatten(1))
-
-    _, twin = write(trained, tmp_path / "new", Format({}, by_group))
+    _, twin = write(trained, tmp_path / "new", FORMATS["block-fp8"])
     with LLM(folder, **ON_CPU) as llm:
         llm.update_weights(trained)
         assert_runs_as(llm, twin)
