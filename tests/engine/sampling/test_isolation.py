@@ -290,3 +290,21 @@ def test_once_grammars_are_prepared_the_first_one_indexes_no_vocabulary(tiny, mo
         monkeypatch.setattr("llguidance.LLTokenizer", None)
         result = llm.generate(PROMPT, structured_outputs={"choice": ["yes", "no"]})
     assert result.outputs[0].text in ("yes", "no")
+
+
+def test_many_requests_under_one_schema_get_copies_of_its_grammar_and_the_same_tokens(engine):
+    fields = {"structured_outputs": {"regex": "(x[a-k]|y[0-9]{2}){4}"}}
+    requests = [Request(PROMPT, seed=seed, **fields) for seed in range(12)]
+    expected = [engine.generate(request).outputs[0].token_ids for request in requests]
+    compiler, grammars = engine._transport._payloads._prepare[GrammarPayload].__self__, set()
+    compiler.cache.cache_clear()
+    consume = masks.Cursor.consume
+    with (
+        mock.patch("os.cpu_count", lambda: 8),
+        mock.patch.object(
+            masks.Cursor, "consume", lambda own: (grammars.add(own.grammar), consume(own))[1]
+        ),
+    ):
+        results = engine.generate(requests)
+    assert [result.outputs[0].token_ids for result in results] == expected
+    assert len(grammars) == 3

@@ -284,9 +284,9 @@ def test_a_grammar_takes_the_familys_own_calls_and_holds_them_to_their_schema(fa
 SHORT = {"type": "string", "maxLength": 3}
 RICH = function(
     {
-        "kind": {"enum": ["a", "ab", "1", 2, None]},
+        "kind": {"enum": ["a", "ab", "", "1", 2, None]},
         "id": {"type": "string", "pattern": "^x[0-9]$|^y$"},
-        "Day": {"type": "string", "format": "date"},
+        "Dc:day[é]": {"type": "string", "format": "date"},
         "n": {"type": "integer", "minimum": 3, "maximum": 12},
         "either": {
             "anyOf": [SHORT, {"type": "number", "minimum": 5, "maximum": 6}, {"type": "boolean"}]

@@ -115,3 +115,16 @@ def test_a_call_that_is_not_json_validates_as_the_pydantic_model_of_its_schema(n
         script = lambda job, seed=seed: tiny.walk(job, seed)  # noqa: E731
         (output,) = outputs(tiny, script, parallel_tool_calls=False, **fields)
         Arguments.model_validate_json(output.tool_calls[0].arguments, strict=True)
+
+
+def test_a_schema_with_too_many_alternatives_neither_stalls_the_parser_nor_passes_as_strict():
+    wide = {"anyOf": [{"minLength": at} for at in range(40)]}
+    parameters = {"properties": {"a": {"allOf": [wide] * 40}}}
+    tiny, function = FAMILIES["qwen-xml"].model(), {"name": "f", "parameters": parameters}
+    fields = {"tools": [{"type": "function", "function": function}], "truncate_prompt_tokens": 8}
+    reply = "<function=f><parameter=a>b</parameter></function>"
+    (output,) = outputs(tiny, tiny.says(reply), **fields)
+    assert output.tool_calls[0].arguments == '{"a": "b"}'
+    function["strict"] = True
+    with pytest.raises(RequestError, match="'anyOf' is not supported"):
+        tiny.grammar(**fields)

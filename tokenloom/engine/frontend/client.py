@@ -36,8 +36,8 @@ from tokenloom.engine.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_QUEUED = 1 << 16  # for a server: four samples for each request that HTTP keeps open
 LOOP_SLICE_SECONDS = 0.01  # of work for one caller, before the event loop serves the others
-# llguidance holds the GIL while it indexes a vocabulary: about 0.25 s for this many tokens.
-_LARGE_VOCABULARY = 1 << 16
+# llguidance holds the GIL while it indexes a vocabulary: about 30 ms for this many tokens.
+_LARGE_VOCABULARY = 1 << 13
 
 T = TypeVar("T")
 

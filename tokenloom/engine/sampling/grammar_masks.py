@@ -5,17 +5,19 @@ They are computed on the step thread for as long as they stay quick. All others 
 threads, as do those of every Lark grammar, in which one token can suddenly take seconds.
 
 llguidance's copies of a matcher share one lexer, behind a lock. So one thread at a time works on a
-grammar, and different grammars run side by side.
+grammar, and different grammars run side by side. For that reason `GrammarCopies` compiles a grammar
+that many requests use several times, and each copy is then a grammar like any other.
 """
 
 import math
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,9 @@ _GIL_SECONDS = 0.002  # after slower work, the next token is consumed without th
 _TICK_SECONDS = 0.002  # while grammars are queued, another thread is started this often
 _THREADS = 8
 _PROBATION = 256  # quick tokens in the pool, after which a grammar returns to the step thread
+_REQUESTS_PER_COPY = 4  # Fewer would leave each copy's lexer cold, and more would run in series.
+_MAX_COPIES = 32
+_MAX_COPY_SECONDS = 0.05  # A grammar that takes longer to compile is not worth another copy.
 
 
 class Grammar:
@@ -45,6 +50,7 @@ class Grammar:
         self.slow = False  # its last token took over SLOW_SECONDS
         self.late = False  # a step gave up waiting, and its queue has not been empty since
         self.broken = False  # the shared lexer has hit a limit, and never leaves that state
+        self.requests: set[CpuBudget] = set()  # the live requests that use it, each by its budget
 
     def consume_without_gil(self, matcher: Any, token: int) -> None:
         """Advance a matcher by one token, while other Python threads run.
@@ -61,7 +67,36 @@ class Grammar:
         return LLExecutor(1), LLMatcher(self._vocabulary, "", log_level=0)
 
 
-@dataclass(slots=True)
+class GrammarCopies:
+    """The compiled copies of one grammar. Any thread may call `assign`.
+
+    One copy is kept for later requests. The others last only while some request uses them.
+    """
+
+    def __init__(self, vocabulary: Any, text: str, is_lark: bool) -> None:
+        self._compile = partial(Grammar, vocabulary, text, is_lark)
+        self._lock, self._copies = threading.Lock(), weakref.WeakSet[Grammar]()
+        self._kept: Grammar | None = None
+        # A Lark grammar may turn slow at any token, and must then hold only one of the threads.
+        self._most = 1 if is_lark else min(_MAX_COPIES, 3 * ((os.cpu_count() or 1) - 1))
+
+    def assign(self, request: "CpuBudget") -> Grammar:
+        """Add a request to the copy that has the fewest, or to a new one if all are busy."""
+        with self._lock:
+            copies = [copy for copy in self._copies if not copy.broken]
+            grammar = min(copies, key=lambda copy: len(copy.requests), default=None)
+            may_copy = len(copies) < self._most and not any(copy.probation for copy in copies)
+            if grammar is None or (may_copy and len(grammar.requests) >= _REQUESTS_PER_COPY):
+                started = time.thread_time()
+                self._copies.add(grammar := self._compile())
+                self._kept = self._kept if self._kept in copies else grammar
+                if time.thread_time() - started > _MAX_COPY_SECONDS:
+                    self._most = 1
+            grammar.requests.add(request)
+            return grammar
+
+
+@dataclass(slots=True, eq=False)
 class CpuBudget:
     """The CPU time that slow tokens have cost a request, over all of its samples."""
 
@@ -109,8 +144,7 @@ class Cursor:
         """Consume the new output, and return the matcher."""
         if self._matcher is None:
             self._matcher = self.grammar.matcher.deep_copy()
-        for token in self.output[self._consumed :]:
-            self._matcher.consume_token(token)
+        self._matcher.consume_tokens(self.output[self._consumed :])
         self._consumed = len(self.output)
         return self._matcher
 

@@ -15,7 +15,13 @@ import numpy as np
 import torch
 
 from tokenloom.engine.messages import DEFERRED, Ints, NewSequence
-from tokenloom.engine.sampling.grammar_masks import CpuBudget, Cursor, Grammar, MaskPool
+from tokenloom.engine.sampling.grammar_masks import (
+    CpuBudget,
+    Cursor,
+    Grammar,
+    GrammarCopies,
+    MaskPool,
+)
 from tokenloom.engine.sampling.registry import BaseProcessor, SamplingContext, Stage, register
 from tokenloom.engine.sampling.requests import GrammarPayload, VocabularyPayload
 from tokenloom.engine.text.grammar.compiler import build_vocabulary
@@ -35,6 +41,8 @@ class _RequestGrammar:
     def release(self) -> None:
         """Stop the threads that are still computing masks for the request."""
         self.budget.error = "its request has ended"
+        if self.grammar is not None:
+            self.grammar.requests.discard(self.budget)
 
 
 class GrammarCompiler:
@@ -43,7 +51,7 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._vocabulary: Any = None
         self._lock = threading.Lock()
-        self.cache = lru_cache(_CACHED_GRAMMARS)(Grammar)
+        self.cache = lru_cache(_CACHED_GRAMMARS)(GrammarCopies)
 
     def set_vocabulary(self, given: VocabularyPayload) -> None:
         """Build llguidance's vocabulary, unless an earlier request has."""
@@ -55,10 +63,8 @@ class GrammarCompiler:
 
     def compile(self, given: GrammarPayload) -> _RequestGrammar:
         """Compile a request's grammar, or reuse a cached one that is not broken."""
-        key = self._vocabulary, given.text, given.is_lark
-        if self.cache(*key).broken:
-            self.cache.cache_clear()
-        return _RequestGrammar(self.cache(*key))
+        copies, budget = self.cache(self._vocabulary, given.text, given.is_lark), CpuBudget()
+        return _RequestGrammar(copies.assign(budget), budget)
 
 
 @dataclass(slots=True)

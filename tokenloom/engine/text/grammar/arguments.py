@@ -13,13 +13,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.engine.errors import RequestError
-from tokenloom.engine.text.grammar.json_schema import FORMAT_PATTERNS, with_definitions
+from tokenloom.engine.text.grammar.json_schema import FORMAT_PATTERNS, time_limit, with_definitions
 from tokenloom.engine.text.grammar.lark import ANY_TEXT, LarkWriter, regex, text_without
 from tokenloom.engine.text.parsing.arguments import unclosed_end
+from tokenloom.engine.text.parsing.cursor import TAGGED_KEY
 from tokenloom.engine.text.parsing.formats import GEMMA_QUOTE, IS_STRING, KEY, Tags, ToolFormat
 from tokenloom.engine.text.parsing.schemas import INEXACT, Schema, alternatives
 
 MAX_GEMMA_DEPTH = 100  # Each level of a schema takes several of Lark's.
+_MAX_JSON_CHARACTERS = 1 << 22
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _SCALARS = {
     "integer": _INTEGER,
@@ -42,6 +44,7 @@ class ArgumentsGrammar:
     ) -> None:
         self._lark, self._form, self._field = lark, form, field
         self._root, self._strict = schema, strict
+        self._check_time, self._json_characters = time_limit(field), 0
         self._gemma_rules: dict[str, str] = {}  # by schema, which lets a schema refer to itself
 
     def write(self) -> str:
@@ -53,6 +56,10 @@ class ArgumentsGrammar:
 
     def _tags(self, schema: Schema, tags: Tags) -> str:
         listed, others = self._members(schema)
+        if not all(
+            re.fullmatch(TAGGED_KEY, key) and key.strip() == key != "" for key, *_ in listed
+        ):
+            self._cannot_enforce("properties")
         pairs = [
             self._tagged(json.dumps(key), value, tags) + ("" if required else "?")
             for key, value, required in listed
@@ -111,13 +118,10 @@ class ArgumentsGrammar:
             return f'"[" {self._gemma_items(schema)} "]"'
         listed, others = self._members(schema)
         listed.sort(key=lambda member: member[0].lower())  # The model learned them in this order.
-        members = [
-            (
-                f"{lark.terminal_between('', json.dumps(key), ':')} {self._gemma_value(value)}",
-                needed,
-            )
-            for key, value, needed in listed
-        ]
+        members = []
+        for key, value, needed in listed:
+            written = key if re.fullmatch(_ANY_KEY, key) else GEMMA_QUOTE + key + GEMMA_QUOTE
+            members.append((f"{lark.literal(written + ':')} {self._gemma_value(value)}", needed))
         for key, value in others:
             pair = lark.rule(f"{lark.terminal_between('', key, ':')} {self._gemma_value(value)}")
             members.append((f'{pair} ("," {pair})*', False))
@@ -206,9 +210,14 @@ class ArgumentsGrammar:
         return least, most
 
     def _json(self, schema: Any) -> str:
-        return self._lark.rule(f"%json {json.dumps(with_definitions(schema, self._root))}")
+        text = json.dumps(with_definitions(schema, self._root))
+        self._json_characters += len(text)  # Each has its own copy of the definitions.
+        if self._json_characters > _MAX_JSON_CHARACTERS:
+            raise self._error("too many of its properties refer to large definitions; simplify it")
+        return self._lark.rule(f"%json {text}")
 
     def _alternatives(self, schema: Any) -> list[Schema]:
+        self._check_time()
         options = alternatives(schema, self._root)
         for option in options:
             option.pop("$defs", None)

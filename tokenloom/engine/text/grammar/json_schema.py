@@ -5,6 +5,7 @@ any other loses them. llguidance also compiles references by recursion, and a ch
 thousand overflows its stack and ends the process, so their depth is bounded here.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from contextlib import suppress
@@ -15,6 +16,7 @@ from tokenloom.engine.errors import RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.text.parsing.schemas import INEXACT, Schema, alternatives, reference_path
 
 MAX_REFERENCE_DEPTH = 500
+_MAX_SECONDS = 2.0  # of CPU time, to rewrite one schema
 # What may stand between two JSON tokens: one space, or a line break and an indent. Without a
 # bound, a model that would rather stop writes whitespace until it reaches max_tokens.
 _WHITESPACE = r" |\n[ \t]{0,32}"
@@ -120,6 +122,18 @@ def with_definitions(schema: Any, root: Schema) -> Schema:
     return whole | options | ({"$defs": used} if used else {})
 
 
+def time_limit(field: str) -> Callable[[], None]:
+    """Return a check that refuses a schema once this thread has worked on it for too long."""
+    deadline = time.thread_time() + _MAX_SECONDS
+
+    def check() -> None:
+        if time.thread_time() > deadline:
+            message = f"{field} takes over {_MAX_SECONDS:g} s to turn into a grammar; simplify it"
+            raise RequestError("invalid_value", field, message)
+
+    return check
+
+
 def _referred(schema: Any) -> Iterator[str]:
     """Yield the name of each definition that a prepared schema refers to directly."""
     for keyword, value in schema.items() if isinstance(schema, dict) else ():
@@ -164,7 +178,7 @@ class _SchemaRewriter:
         self, field: str, root: Schema, strict: bool, compiles: Callable[[Schema], bool] | None
     ) -> None:
         self._field, self._root, self._strict, self._compiles = field, root, strict, compiles
-        self._trials = 0
+        self._trials, self._check_time = 0, time_limit(field)
         self._copies: dict[Pointer, Any] = {}
         self._anchors: dict[str, Pointer] = {}
         self._referring: dict[Pointer, Schema] = {}
@@ -279,6 +293,7 @@ class _SchemaRewriter:
 
     def _rewrite_property_names(self, path: Pointer, names: Any, copy: Schema) -> None:
         """Express `propertyNames` by `properties` and `patternProperties`, as for a dictionary."""
+        self._check_time()
         options = [one for one in alternatives(names, self._root) if one["type"] == "string"]
         limits = [
             one.keys() & {*_CONSTRAINTS, *_UNSUPPORTED, INEXACT} - {"type"} for one in options
@@ -302,6 +317,7 @@ class _SchemaRewriter:
         trial["properties"] = dict.fromkeys(copy.get("properties", ()), True)
         for keyword in _FRAGILE:
             if keyword in copy:
+                self._check_time()
                 value, self._trials = copy[keyword], self._trials + 1
                 value = dict.fromkeys(value, True) if keyword == "patternProperties" else value
                 if self._trials <= _MAX_TRIALS and compiles(trial | {keyword: value}):

@@ -132,7 +132,7 @@ class GrammarBuilder:
         form, strict = tools.format, bool(tools.functions[name].get("strict"))
         schema = {"type": "object"}
         if tools.forced or strict:
-            schema = _arguments_schema(field, tools.parameters(name))
+            schema = _arguments_schema(field, tools.functions[name].get("parameters"))
         if form.arguments is Syntax.JSON:
             return self._for_schema(field, schema, strict, _as_json)
 

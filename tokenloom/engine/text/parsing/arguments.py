@@ -6,6 +6,7 @@ that no client takes half a command for a whole one.
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -19,8 +20,9 @@ from tokenloom.engine.text.parsing.formats import (
     Tags,
     ToolFormat,
 )
-from tokenloom.engine.text.parsing.schemas import Schema, alternatives, property_schema, type_of
+from tokenloom.engine.text.parsing.schemas import Schema, type_of
 
+Types = Callable[[str], list[Schema]]  # gives what the schema allows for an argument, by its name
 # What a value of each type, other than a string, can begin with.
 _STARTS = {
     "number": tuple("-0123456789"),
@@ -42,19 +44,17 @@ def arguments_begin(cursor: TextCursor, form: ToolFormat) -> Parsing[bool]:
     return bool((yield from cursor.peek("{")))
 
 
-def read_arguments(
-    cursor: TextCursor, form: ToolFormat, parameters: Schema, emit: Emit
-) -> Parsing[bool]:
-    """Read the arguments of a function with the schema `parameters`."""
+def read_arguments(cursor: TextCursor, form: ToolFormat, types: Types, emit: Emit) -> Parsing[bool]:
+    """Read a call's arguments, and return whether they were complete."""
     if isinstance(form.arguments, Tags):
-        return (yield from _read_tags(cursor, form, form.arguments, parameters, emit))
+        return (yield from _read_tags(cursor, form, form.arguments, types, emit))
     if form.arguments is Syntax.GEMMA:
         return (yield from _read_gemma(cursor, emit))
     return (yield from cursor.json_value(emit))
 
 
 def _read_tags(
-    cursor: TextCursor, form: ToolFormat, tags: Tags, parameters: Schema, emit: Emit
+    cursor: TextCursor, form: ToolFormat, tags: Tags, types: Types, emit: Emit
 ) -> Parsing[bool]:
     emit("{")
     separator = ""
@@ -64,7 +64,7 @@ def _read_tags(
         separator = ", "
         if tags.key.endswith("\n"):
             cursor.take(len((yield from cursor.starts_with("\n", "\r\n"))))
-        options = alternatives(property_schema(parameters, found[KEY]), parameters)
+        options = types(found[KEY])
         if IS_STRING in found:  # Where the model's word fits the schema, it decides.
             is_string = found[IS_STRING] == "true"
             options = [one for one in options if (one["type"] == "string") == is_string] or options

@@ -13,12 +13,13 @@ from tokenloom.engine.text.parsing.formats import INDEX, IS_STRING, KEY, NAME, s
 from tokenloom.engine.text.parsing.tool_calls import NAME_CHARACTER
 
 SPACES = re.compile(r"\s*")
+TAGGED_KEY = re.compile(r'[^<>"\n]*')
 _IN_STRING = re.compile(r'["\\]')
 _OUTSIDE_STRINGS = re.compile(r'["{}\[\]<]')  # "<" is not JSON, but it starts a marker.
 _PLACEHOLDERS = {
     NAME: re.compile(NAME_CHARACTER + "*"),
     INDEX: re.compile(r"\w*"),
-    KEY: re.compile(r'[^<>"\n]*'),
+    KEY: TAGGED_KEY,
     IS_STRING: re.compile(r"\w*"),
 }
 
@@ -79,7 +80,8 @@ class TextCursor:
         """Return the first of `literals` that comes next, or an empty string."""
         for literal in literals:
             while not self._text.startswith(literal, self._at):
-                if self.ended or not literal.startswith(self._text[self._at :][: len(literal)]):
+                end = self._at + len(literal)
+                if self.ended or not literal.startswith(self._text[self._at : end]):
                     break
                 yield
             else:

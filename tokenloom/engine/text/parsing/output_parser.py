@@ -8,7 +8,7 @@ import enum
 import json
 import re
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import ToolCall
@@ -274,8 +274,8 @@ class OutputParser:
             name = found and tools.resolve(found[NAME])
             if name and (yield from arguments_begin(cursor, form)):
                 self._begin_call(tools, name, start)
-                parameters = tools.parameters(name)
-                closed = yield from read_arguments(cursor, form, parameters, self._emit_arguments)
+                types = partial(tools.alternatives, name)
+                closed = yield from read_arguments(cursor, form, types, self._emit_arguments)
                 self._call_complete |= closed and self._call_kept
                 yield from cursor.expect(form.tail)
                 return True

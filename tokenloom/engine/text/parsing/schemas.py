@@ -12,7 +12,7 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 INEXACT = "x-inexact"  # the key under which an alternative names a keyword that it has lost
-_MAX_STEPS = 1024
+_MAX_WORK = 1 << 17  # in entries, of which a schema counts as 64 more. It takes some milliseconds.
 _MAX_DEPTH = 32
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "nullable", "const")
 _TYPE_OF_VALUE = {
@@ -30,11 +30,12 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
     return [typed for option in expanded for typed in _by_type(option)]
 
 
-def property_schema(parameters: Schema, key: str) -> Schema:
-    """Return the schema of one of a function's arguments."""
+def argument_alternatives(parameters: Schema, key: str) -> list[Schema]:
+    """Return the alternatives for one of a function's arguments."""
     options = [own for own in alternatives(parameters, parameters) if own["type"] == "object"]
     listed = [own["properties"][key] for own in options if key in _properties(own)]
-    return {"anyOf": listed or [own.get("additionalProperties") or {} for own in options] or [{}]}
+    others = [own.get("additionalProperties") or {} for own in options]
+    return alternatives({"anyOf": listed or others}, parameters)
 
 
 def type_of(value: Any) -> str:
@@ -53,11 +54,11 @@ class _Expansion:
     """Follows the references and combinators of one schema, within a bound on the work."""
 
     def __init__(self, root: Schema) -> None:
-        self._root, self._steps = root, 0
+        self._root, self._work = root, 0
 
     def expand(self, schema: Any, depth: int) -> list[Schema]:
-        self._steps += 1
-        if self._steps > _MAX_STEPS or depth > _MAX_DEPTH:
+        self._work += _size(schema)
+        if self._work > _MAX_WORK or depth > _MAX_DEPTH:
             return [{INEXACT: "anyOf"}]
         if not isinstance(schema, dict):
             return [] if schema is False else [{}]
@@ -71,8 +72,9 @@ class _Expansion:
         options = [own]
         for group in groups:
             parts = [part for option in group for part in self.expand(option, depth + 1)]
-            self._steps += len(options) * len(parts)
-            if self._steps > _MAX_STEPS:
+            self._work += len(parts) * sum(map(_size, options))
+            self._work += len(options) * sum(map(_size, parts))
+            if self._work > _MAX_WORK:
                 return [own | {INEXACT: "anyOf"}]
             options = [_merged(option, part) for option in options for part in parts]
         return options + [{"type": "null"}] * (schema.get("nullable") is True)
@@ -82,10 +84,16 @@ class _Expansion:
             return {}
         target: Any = self._root
         for step in path:
-            if isinstance(target, list):
-                target = {str(at): item for at, item in enumerate(target)}
-            target = target.get(step) if isinstance(target, dict) else None
+            if isinstance(target, list) and step.isdecimal() and len(step) < 9:
+                target = target[int(step)] if int(step) < len(target) else None
+            else:
+                target = target.get(step) if isinstance(target, dict) else None
         return target
+
+
+def _size(schema: Any) -> int:
+    entries = schema.values() if isinstance(schema, dict) else ()
+    return 64 + sum(len(entry) if isinstance(entry, list | dict) else 1 for entry in entries)
 
 
 def _merged(first: Schema, second: Schema) -> Schema:

@@ -1,13 +1,15 @@
 """Tool calling: validates `tools` and `tool_choice`, and decides which calls a reply may make."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 from tokenloom.engine.errors import RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.request import Request
 from tokenloom.engine.text.parsing.formats import CallIds, ToolFormat
+from tokenloom.engine.text.parsing.schemas import Schema, argument_alternatives
 from tokenloom.engine.validation import checked_json, checked_object, known_entries
 
 MAX_TOOLS = 512
@@ -45,9 +47,13 @@ class ToolUse:
                 return name
         return None
 
-    def parameters(self, name: str) -> dict[str, Any]:
-        """Return the schema of a function's arguments, as the request gave it."""
-        return self.functions[name].get("parameters") or {}
+    @cached_property
+    def alternatives(self) -> Callable[[str, str], list[Schema]]:
+        """Gives what a function's argument may be, by both names. All samples share its cache."""
+        functions = self.functions
+        return cache(
+            lambda name, key: argument_alternatives(functions[name].get("parameters") or {}, key)
+        )
 
 
 def resolve_tool_use(request: Request, model_format: ToolFormat) -> ToolUse | None:
