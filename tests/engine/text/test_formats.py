@@ -9,7 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.chat_formats import CALLS, FAMILIES, TOOLS, parsed, parsed_at_every_cut, replied
+from tests.support.chat_formats import (
+    CALLS,
+    FAMILIES,
+    TOOLS,
+    joined,
+    parsed,
+    parsed_at_every_cut,
+    replied,
+)
 from tests.support.scripted import END, HI, in_a_loop, model, outputs, serving
 from tokenloom import Request
 from tokenloom.engine.config import ToolCallParser
@@ -258,6 +266,29 @@ async def test_reasoning_tokens_are_counted_over_all_samples(streamed):
             server.engine.run(Request(messages=HI, n=2), streamed) as results,
         ):
             assert [result async for result in results][-1].aux.reasoning_tokens == 2 * count
+
+
+@pytest.mark.parametrize("step", [1, 3])
+@pytest.mark.parametrize("name", ["hermes", "harmony"])
+@in_a_loop
+async def test_a_stream_of_reasoning_builds_no_result_between_its_first_and_last(name, step):
+    family, pieces = FAMILIES[name], []
+    tiny, thought = family.model(), family.thought.replace("Hm.", "Let me see.")
+
+    async def on_text(text, reasoning):
+        pieces.append((text, reasoning, None))
+
+    async with serving(tiny, tiny.says(thought + family.answer % "It is so."), step) as server:
+        async with server.engine.run(Request(messages=HI), True, None, on_text) as stream:
+            results = []
+            async for result in stream:
+                results.append(result)
+                pieces += [(one.text, one.reasoning, None) for one in result.outputs]
+        chunks = await server.openai.chat.completions.create(model="tiny", messages=HI, stream=True)
+        deltas = [chunk.choices[0].delta.to_dict() async for chunk in chunks]
+    sent = [(delta.get("content"), delta.get("reasoning"), None) for delta in deltas]
+    assert joined(pieces) == joined(sent) == ("It is so.", "Let me see.", []) and len(results) == 2
+    assert results[-1].aux.reasoning_tokens == len(tiny.ids(thought.partition("<|start|>")[0]))
 
 
 def allowed(tiny, texts, **fields):

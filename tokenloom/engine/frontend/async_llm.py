@@ -39,7 +39,7 @@ _SLOW_FIELDS = frozenset(fields_with(SLOW))
 
 T = TypeVar("T")
 SizeCheck = Callable[[int], None] | None  # It raises if an answer of so many bytes is too large.
-TextReader = Callable[[str], Awaitable[None]]
+TextReader = Callable[[str, str | None], Awaitable[None]]  # It takes text and reasoning.
 WAITED = ContextVar("waited", default=0.0)  # The seconds that this request has spent at a gateway.
 
 
@@ -106,7 +106,7 @@ class AsyncLLM:
 
         The results are deltas if it is streamed, and otherwise one whole result. `check_size` may
         refuse it by the bytes that its answer's arrays could take. A stream's reader that needs
-        only text may give `on_text`, which spares a `Result` for each token.
+        only text and reasoning may give `on_text`, which spares a `Result` for each token.
         """
         arguments = request, streamed, time.monotonic() - WAITED.get(), check_size
         if _is_short(request):
@@ -268,8 +268,8 @@ class AsyncLLM:
         while not done:
             await updated.wait()
             updated.clear()
-            if on_text and (text := state.take_text(_INLINE_TOKENS)) is not None:
-                await on_text(text)
+            if on_text and (texts := state.take_text(_INLINE_TOKENS)) is not None:
+                await on_text(*texts)
             elif state.done or streamed:
                 result = await self._take_result(state)
                 done = result.state is not State.RUNNING

@@ -32,7 +32,7 @@ from tokenloom.engine.messages import (
 )
 from tokenloom.engine.multimodal.whisper import TimestampRules
 from tokenloom.engine.request import BANS, fields_with, scores_only
-from tokenloom.engine.results import Aux, Output, Result, State
+from tokenloom.engine.results import Aux, Output, Result, State, ToolCall
 from tokenloom.engine.text.detokenizer import IncrementalDetokenizer, StopMatcher, as_characters
 from tokenloom.engine.text.grammar.structured_output import has_grammar
 from tokenloom.engine.text.parsing.output_parser import OutputParser
@@ -187,16 +187,16 @@ class RequestState:
             processed.request_id, request.client_id, state, error, prompt, outputs, aux, **fields
         )
 
-    def take_text(self, most_tokens: int) -> str | None:
-        """Return only the new text of a single plain sample, which is cheaper than `take`.
+    def take_text(self, most_tokens: int) -> tuple[str, str | None] | None:
+        """Return only the new text and reasoning of a single sample. This is cheaper than `take`.
 
         Return None if the reader needs `take`: for the first and the last result, for over
-        `most_tokens` new tokens, or while the reply may still have reasoning or calls.
+        `most_tokens` new tokens, or if the reply may have calls.
         """
         if not self._sent_prompt or self.done or len(self.samples) > 1:
             return None
-        (sample,) = self.samples
-        if len(sample.tokens) - self._sent_tokens > most_tokens or not sample.is_plain:
+        (sample,), form = self.samples, self.processed.output_format
+        if len(sample.tokens) - self._sent_tokens > most_tokens or (form and form.tools):
             return None
         self._sent_tokens = len(sample.tokens)
         return sample.take_text()
@@ -324,11 +324,6 @@ class OutputState:
         return self.index < self._request.n and "score" in self.extras
 
     @property
-    def is_plain(self) -> bool:
-        """Whether all of its further text is content."""
-        return self.parent.processed.output_format is None or self._parser.is_plain
-
-    @property
     def awaits_echo(self) -> bool:
         """Whether the sample has had no output yet, so that `echo` has yet to add the prompt."""
         return not (self._taken or self._sent_end)
@@ -392,10 +387,14 @@ class OutputState:
             output = self._parsed(output)
         return self._echoed(output) if request.echo and not start else output
 
-    def take_text(self) -> str | None:
-        """Return the new text, or None if no token is new."""
+    def take_text(self) -> tuple[str, str | None] | None:
+        """Return the new text and reasoning, or None if no token is new."""
         start, self._taken = self._taken, len(self.tokens)
-        return self._text.take() if start < self._taken else None
+        if start == self._taken:
+            return None
+        if self.parent.processed.output_format is None or self._parser.is_plain:
+            return self._text.take(), None
+        return self._parse(self._text.take(), self.tokens[start:])[:2]
 
     def _take_extras(self, count: int) -> dict[str, Any]:
         """Take the next `count` tokens' logprobs and arrays, as fields of an `Output`."""
@@ -426,9 +425,7 @@ class OutputState:
 
     def _parsed(self, output: Output) -> Output:
         """Move reasoning and tool calls out of the output's text."""
-        text, reasoning, calls = self._parser.feed(output.text, self._ended)
-        if self._parser.reasoned and not self._counted_reasoning:
-            self._count_reasoning(output, text)
+        text, reasoning, calls = self._parse(output.text, output.token_ids)
         reason = output.finish_reason
         if reason == "stop" and self._parser.made_calls:
             reason = "tool_calls"
@@ -436,16 +433,23 @@ class OutputState:
             output, text=text, reasoning=reasoning, tool_calls=calls, finish_reason=reason
         )
 
-    def _count_reasoning(self, output: Output, content: str) -> None:
-        """Count the tokens up to the marker that ends the reasoning, which `output` may hold."""
-        form, new = self.parent.processed.output_format, output.token_ids
+    def _parse(self, text: str, new: list[int]) -> tuple[str, str | None, list[ToolCall] | None]:
+        """Parse the text of the newest tokens, which are `new`."""
+        parsed = self._parser.feed(text, self._ended)
+        if self._parser.reasoned and not self._counted_reasoning:
+            self._count_reasoning(text, new, parsed[0])
+        return parsed
+
+    def _count_reasoning(self, text: str, new: list[int], content: str) -> None:
+        """Count the tokens up to the marker that ends the reasoning, which may be among `new`."""
+        form = self.parent.processed.output_format
         assert form is not None and form.reasoning is not None
         marker = self.parent.tokenizer.added_id(form.reasoning.end_marker)
         later = 0
         if marker in new:
             later = len(new) - new.index(marker) - 1
         elif marker is None and content:  # The model spells it out, so this is an estimate.
-            later = len(new) * len(content) // max(len(output.text), len(content))
+            later = len(new) * len(content) // max(len(text), len(content))
         self.reasoning_tokens = len(self.tokens) - later
         self._counted_reasoning = marker in new or bool(content)
 

@@ -247,8 +247,9 @@ class BlockWriter(ResponseWriter):
             events += self.on_close(block)
         return events + self.on_end(delta)
 
-    def text_event(self, text: str) -> bytes:
-        return self.encoded(self._add(Kind.TEXT, text)) if text else b""
+    def text_event(self, text: str, reasoning: str | None) -> bytes:
+        events = self._add(Kind.REASONING, reasoning) if reasoning else []
+        return self.encoded(events + self._add(Kind.TEXT, text) if text else events)
 
     @abstractmethod
     def response(self, result: Result) -> Json:

@@ -100,12 +100,12 @@ class ResponseWriter(ABC):
         """Return a stream's events for what is new. The first and last result open and end it."""
 
     @abstractmethod
-    def text_event(self, text: str) -> bytes:
-        """Encode more text, in a stream that has begun. This is the quick path of plain text."""
+    def text_event(self, text: str, reasoning: str | None) -> bytes:
+        """Encode more reasoning and text, in a stream that has begun. This is the quick path."""
 
     @property
     def takes_plain_text(self) -> bool:
-        """Whether `text_event` can stand in for `events` when nothing but text is new."""
+        """Whether `text_event` can stand in for `events` when only text or reasoning is new."""
         return True
 
     def failure_events(self, error: RequestError) -> bytes:
@@ -142,8 +142,8 @@ class GenerationResponse(Response):
         self._engine, self._writer = engine, writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def send_text(text: str) -> Awaitable[None]:
-            return write(send, writer.text_event(text))
+        def send_text(text: str, reasoning: str | None) -> Awaitable[None]:
+            return write(send, writer.text_event(text, reasoning))
 
         writer, call = self._writer, self._writer.call
         # The quick path: between its first and last chunk, a plain text stream builds no `Result`.

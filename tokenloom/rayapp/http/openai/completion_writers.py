@@ -68,14 +68,23 @@ class ChoiceWriter(ResponseWriter):
             chunks.append(self.usage_chunk(delta.aux))
         return chunks
 
-    def text_event(self, text: str) -> bytes:
-        return to_json(text).encode().join(self._around_text)
+    def text_event(self, text: str, reasoning: str | None) -> bytes:
+        if not (reasoning and self.call.include_reasoning):
+            return to_json(text).encode().join(self._around_text)
+        chunk = to_json(reasoning).encode().join(self._around_reasoning)
+        return chunk + self.text_event(text, None) if text else chunk
 
     @cached_property
     def _around_text(self) -> list[bytes]:
-        """The bytes before and after the text in such a chunk."""
-        chunk = {**self.head, "choices": [self._bare_choice(Output(0, "text", []))]}
-        return event(chunk).rsplit(b'"text"', 1)
+        return self._around(Output(0, "text", []))
+
+    @cached_property
+    def _around_reasoning(self) -> list[bytes]:
+        return self._around(Output(0, "", [], reasoning="text"))
+
+    def _around(self, output: Output) -> list[bytes]:
+        """Return the bytes of an output's chunk before and after its one value that is "text"."""
+        return event({**self.head, "choices": [self._bare_choice(output)]}).rsplit(b'"text"', 1)
 
     def usage_chunk(self, aux: Aux) -> Json:
         return {**self.head, "choices": [], "usage": _usage(aux)}
