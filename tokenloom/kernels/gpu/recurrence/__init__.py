@@ -115,7 +115,8 @@ class TritonRecurrence:
             tokens.cache_positions, *self._decodes, self._pending, self._records[state.index],
             self._draft_inputs[state.index], eager=shape.tokens == 1,
             X_STRIDE=x.stride(0), GATE_STRIDE=gates.stride(0), **_strides(state), **constants,
-            DELTA=heads.delta_rule, num_warps=tile.warps, maxnreg=tile.registers,
+            DELTA=heads.delta_rule, LANES=max(tile.values, 32 * tile.warps),
+            num_warps=tile.warps, maxnreg=tile.registers,
         )  # fmt: skip
         if not fused:
             size = next_power_of_2(heads.norm_width)
@@ -166,7 +167,7 @@ class TritonRecurrence:
         self._gpu.chain(
             convolve_tokens, (2 * heads.key + blocks, cdiv(len(x), tile.convolved)),
             x, qkv, state.inputs, weights.conv, weights.conv_bias, tokens.slots,
-            tokens.cache_positions, tokens.count, **shared, X_STRIDE=x.stride(0),
+            tokens.cache_positions, tokens.count, len(x), **shared, X_STRIDE=x.stride(0),
             INPUT_STRIDE=state.inputs.stride(0), WIDTH=heads.conv_width,
             TILE_TOKENS=tile.convolved,
         )  # fmt: skip

@@ -29,9 +29,9 @@ from tokenloom.kernels.gpu.recurrence.step import (
 )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def convolve_tokens(
-    x, qkv, inputs, conv, conv_bias, slots, positions, count,
+    x, qkv, inputs, conv, conv_bias, slots, positions, count, rows,
     X_STRIDE: tl.constexpr, INPUT_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, DELTA: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_KEY: tl.constexpr, CHAINED: tl.constexpr,
@@ -43,22 +43,25 @@ def convolve_tokens(
     channels = first + lanes
     is_channel = channels < tl.where(is_value, CHANNELS, first + KEY_DIM)
     tokens = tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
-    is_token = tokens < tl.load(count)
-    slot, position = tl.load(slots + tokens, is_token, 0), tl.load(positions + tokens, is_token, 0)
-    ring = inputs + slot.to(tl.int64) * INPUT_STRIDE
+    # Loads are issued in two batches, since a program has little work to hide their latency in.
+    is_token, is_row = tokens < tl.load(count), tokens < rows
+    slot, position = tl.load(slots + tokens, is_row, 0), tl.load(positions + tokens, is_row, 0)
+    ring, sources, taps = inputs + slot.to(tl.int64) * INPUT_STRIDE, (), ()
+    for age in tl.static_range(WIDTH):
+        taps += (tl.load(conv + channels * WIDTH + (WIDTH - 1 - age), is_channel, 0),)
+        # An input is in this step if the token that far back belongs to the same sequence.
+        in_step = tl.load(slots + tokens - age, is_row & (tokens >= age), -1) == slot
+        earlier = ring + (position + WIDTH - age) % WIDTH * CHANNELS
+        sources += (tl.where(in_step, x + (tokens - age).to(tl.int64) * X_STRIDE, earlier),)
     await_inputs(CHAINED)
 
+    terms = ()
+    for age in tl.static_range(WIDTH):
+        known = (is_token & (position >= age))[:, None] & is_channel[None, :]
+        terms += (tl.load(sources[age][:, None] + channels[None, :], known, 0),)
     total = tl.zeros((TILE_TOKENS, TILE_KEY), tl.float32)
     for age in tl.static_range(WIDTH):
-        # An input is in this step if the token that far back belongs to the same sequence.
-        in_step = tl.load(slots + tokens - age, is_token & (tokens >= age), -1) == slot
-        earlier = ring + (position + WIDTH - age) % WIDTH * CHANNELS
-        source = tl.where(in_step, x + (tokens - age).to(tl.int64) * X_STRIDE, earlier)
-        known = (is_token & (position >= age))[:, None] & is_channel[None, :]
-        tap = tl.load(conv + channels * WIDTH + (WIDTH - 1 - age), is_channel, 0).to(tl.float32)
-        total += (
-            tl.load(source[:, None] + channels[None, :], known, 0).to(tl.float32) * tap[None, :]
-        )
+        total += terms[age].to(tl.float32) * taps[age].to(tl.float32)[None, :]
     total = activate(total, conv_bias, channels[None, :], is_channel[None, :])
     if DELTA and not is_value:
         scale = tl.where(block < KEY_HEADS, KEY_DIM**-0.5, 1.0)
@@ -77,7 +80,7 @@ def prepare_chunks(
     """Write a head's M and W, [tokens, heads, chunk], and its d and to_end, [heads, 2, tokens]."""
     head, at, columns = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, TILE_KEY)
     queries = head // (HEADS // KEY_HEADS) * KEY_DIM + columns
-    rate, step_bias = decay_rate(log_decays, head), tl.load(step_biases + head)
+    rate, step_bias = decay_rate(tl.load(log_decays + head)), tl.load(step_biases + head)
     await_inputs(CHAINED)
 
     for chunk in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), disable_licm=True):

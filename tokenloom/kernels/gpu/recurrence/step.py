@@ -25,7 +25,7 @@ def recurrent_step(
     INPUT_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, DELTA: tl.constexpr,
     TILE_KEY: tl.constexpr, TILE_VALUE: tl.constexpr, TILE_SHARE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    LANES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Run the convolution and the recurrence and, if `norm` is given, the gated norm too."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
@@ -35,45 +35,51 @@ def recurrent_step(
     is_row, is_column = rows < VALUE_DIM, columns < KEY_DIM
     cells, is_cell = matrix_cells(head, rows, columns, KEY_DIM, VALUE_DIM)
     outputs, queries = head * VALUE_DIM + rows, head // (HEADS // KEY_HEADS) * KEY_DIM + columns
-    # The values are convolved as a vector as long as the keys, so that each thread takes one. In a
-    # shorter one, every thread would repeat the work for all the rows of which it holds a part.
-    lanes = tl.arange(0, max(TILE_KEY, TILE_VALUE))
+    # The values are convolved in a vector with a lane for each thread. In a shorter one, every
+    # thread would repeat the work for all the rows of which it holds a part.
+    lanes = tl.arange(0, LANES)
     first_row = tl.program_id(0) % tl.cdiv(VALUE_DIM, TILE_VALUE) * TILE_VALUE
     is_value = lanes < tl.minimum(VALUE_DIM - first_row, TILE_VALUE)
-    keys, values = KEYS + queries, 2 * KEYS + head * VALUE_DIM + first_row + lanes
+    head_rows = first_row + lanes
+    keys, values = KEYS + queries, 2 * KEYS + head * VALUE_DIM + head_rows
+    share, is_share = owned_share(CHANNELS, TILE_SHARE)
 
+    # A program lives for a few round trips to memory, so all loads are issued before any is used.
     # Addresses that were hoisted out of these loops would take more registers than the matrix.
     for item in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), disable_licm=True):
         slot, first = tl.load(items + item * 4).to(tl.int64), tl.load(items + item * 4 + 1)
-        matrix = tl.load(matrices + slot * MATRIX_STRIDE + cells, is_cell, 0)
+        tokens, first_record = tl.load(items + item * 4 + 2), tl.load(items + item * 4 + 3)
         start, ring = tl.load(positions + first), inputs + slot * INPUT_STRIDE
-        matrix = tl.where(start > 0, matrix, 0)
-        for offset in tl.range(tl.load(items + item * 4 + 2), disable_licm=True):
+        matrix = tl.load(matrices + slot * MATRIX_STRIDE + cells, is_cell, 0)
+        for offset in tl.range(tokens, disable_licm=True):
             position, token = start + offset, (first + offset).to(tl.int64)
             own, own_gates = x + token * X_STRIDE, gates + token * GATE_STRIDE + head
-            q, k, v = 0.0, 0.0, 0.0
+            log_decay, step_bias = tl.load(log_decays + head), tl.load(step_biases + head)
+            if norm is not None:
+                gain = tl.load(norm + head_rows, is_value, 0)
+            q_terms, k_terms, v_terms = (), (), ()
             for age in tl.static_range(WIDTH - 1, -1, -1):
                 if age == 0:  # A sequence's first token of the step needs nothing of x until here.
-                    rate, step_bias = decay_rate(log_decays, head), tl.load(step_biases + head)
                     await_inputs(CHAINED)
                 earlier = ring + (position + WIDTH - age) % WIDTH * CHANNELS
                 source = tl.where(age <= offset, own - age * X_STRIDE, earlier)
-                tap, known = conv + (WIDTH - 1 - age), age <= position
-                q += _weighted(source, tap, queries, is_column, known, WIDTH)
-                k += _weighted(source, tap, keys, is_column, known, WIDTH)
-                v += _weighted(source, tap, values, is_value, known, WIDTH)
-            a = tl.load(own_gates)
+                tap = conv + (WIDTH - 1 - age)
+                q_terms += _input_and_tap(source, tap, queries, is_column, WIDTH)
+                k_terms += _input_and_tap(source, tap, keys, is_column, WIDTH)
+                v_terms += _input_and_tap(source, tap, values, is_value, WIDTH)
+            a, kept = tl.load(own_gates), tl.load(own + share, is_share)
             if DELTA:
                 b = tl.load(own_gates + HEADS).to(tl.float32)
             if norm is not None:
-                gain = tl.load(norm + rows, is_row, 0).to(tl.float32)
-                gain *= silu(tl.load(own + CHANNELS + outputs, is_row, 0).to(tl.float32))
-            q = activate(q, conv_bias, queries, is_column)
-            k = activate(k, conv_bias, keys, is_column)
-            v = tl.gather(activate(v, conv_bias, values, is_value), tl.arange(0, TILE_VALUE), 0)
+                z = tl.load(own + CHANNELS + head * VALUE_DIM + head_rows, is_value, 0)
+
+            q = activate(_convolve(q_terms, position, WIDTH), conv_bias, queries, is_column)
+            k = activate(_convolve(k_terms, position, WIDTH), conv_bias, keys, is_column)
+            v = activate(_convolve(v_terms, position, WIDTH), conv_bias, values, is_value)
+            v = tl.gather(v, tl.arange(0, TILE_VALUE), 0)
             step = step_size(a, step_bias, min_step, max_step)
-            decay = tl.exp(rate * step)
-            matrix *= decay
+            decay = tl.exp(decay_rate(log_decay) * step)
+            matrix = tl.where(position > 0, matrix * decay, 0)
             if DELTA:
                 q *= inverse_length(q, 0) * KEY_DIM**-0.5
                 k *= inverse_length(k, 0)
@@ -84,22 +90,23 @@ def recurrent_step(
 
             if offset == 0:
                 tl.store(matrices + slot * MATRIX_STRIDE + cells, matrix, is_cell)
-                copy_share(own, ring + position % WIDTH * CHANNELS, CHANNELS, TILE_SHARE)
+                tl.store(ring + position % WIDTH * CHANNELS + share, kept, is_share)
             else:
-                first_record = tl.load(items + item * 4 + 3)
                 tl.store(pending + slot * 2, first_record)
                 tl.store(pending + slot * 2 + 1, start + 1)
                 index = first_record + offset - 1
                 tl.store(records + index * RECORD + queries, k, is_column)
                 tl.store(records + index * RECORD + KEYS + outputs, write, is_row)
                 tl.store(records + index * RECORD + KEYS + HEADS * VALUE_DIM + head, decay)
-                copy_share(own, draft_inputs + index * CHANNELS, CHANNELS, TILE_SHARE)
+                tl.store(draft_inputs + index * CHANNELS + share, kept, is_share)
 
             output = tl.sum(matrix * q[None, :], 1)
             if skips is not None:
                 output += tl.load(skips + head).to(tl.float32) * v
             if norm is not None:
-                output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps) * gain
+                gate = gain.to(tl.float32) * silu(z.to(tl.float32))
+                output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps)
+                output *= tl.gather(gate, tl.arange(0, TILE_VALUE), 0)
             tl.store(out + token * (HEADS * VALUE_DIM) + outputs, output, is_row)
     await_inputs(CHAINED)
 
@@ -155,10 +162,18 @@ def fork_states(
 
 
 @triton.jit
-def _weighted(source, tap, channels, is_channel, known, WIDTH: tl.constexpr):
-    """Return one token's term of the convolution, which is 0 unless the token is `known`."""
-    value = tl.where(known, tl.load(source + channels, is_channel, 0).to(tl.float32), 0)
-    return value * tl.load(tap + channels * WIDTH, is_channel, 0).to(tl.float32)
+def _input_and_tap(source, tap, channels, is_channel, WIDTH: tl.constexpr):
+    return tl.load(source + channels, is_channel, 0), tl.load(tap + channels * WIDTH, is_channel, 0)
+
+
+@triton.jit
+def _convolve(terms, position, WIDTH: tl.constexpr):
+    """Sum the products of inputs and taps, which alternate in `terms` from the oldest on."""
+    total = 0.0
+    for index in tl.static_range(WIDTH):
+        known = tl.where(WIDTH - 1 - index <= position, terms[2 * index].to(tl.float32), 0)
+        total += known * terms[2 * index + 1].to(tl.float32)
+    return total
 
 
 # The chunked kernels use the rest too.
@@ -180,10 +195,16 @@ def matrix_cells(head, rows, columns, KEY_DIM: tl.constexpr, VALUE_DIM: tl.const
 
 
 @triton.jit
-def copy_share(source, target, CHANNELS: tl.constexpr, TILE_SHARE: tl.constexpr):
-    """Copy this program's share of one token's convolution inputs."""
+def owned_share(CHANNELS: tl.constexpr, TILE_SHARE: tl.constexpr):
+    """Return the channels whose convolution inputs this program keeps, and their mask."""
     share = tl.program_id(0) * TILE_SHARE + tl.arange(0, TILE_SHARE)
-    tl.store(target + share, tl.load(source + share, share < CHANNELS), share < CHANNELS)
+    return share, share < CHANNELS
+
+
+@triton.jit
+def copy_share(source, target, CHANNELS: tl.constexpr, TILE_SHARE: tl.constexpr):
+    share, is_share = owned_share(CHANNELS, TILE_SHARE)
+    tl.store(target + share, tl.load(source + share, is_share), is_share)
 
 
 @triton.jit
@@ -205,9 +226,9 @@ def inverse_length(x, AXIS: tl.constexpr):
 
 
 @triton.jit
-def decay_rate(log_decays, head):
+def decay_rate(log_decay):
     """Return the logarithm of a head's decay over a step of size 1."""
-    return -tl.exp(tl.load(log_decays + head).to(tl.float32))
+    return -tl.exp(log_decay.to(tl.float32))
 
 
 @triton.jit
