@@ -72,7 +72,8 @@ def for_codes(hardware: Hardware, load: float, itemsize: int, weight: PackedMatr
         tile = ExpertTile(64, 256, 3, 4)
     elif rows < 128:
         tile = ExpertTile(128, 128, 3, 4 if rows == 32 else 8)
-    elif weight.encoding.bits == 4 and weight.group >= PACKED_BLOCK:  # Others would spill.
+    elif weight.encoding.bits == 4 and weight.group >= PACKED_BLOCK and weight.zeros is None:
+        # Two programs fit on a multiprocessor. Other formats would spill under this cap.
         tile = ExpertTile(128, 128, 2, 8, _TAIL, registers=128)
     else:
         tile = ExpertTile(128, 128, 3, 8, _TAIL)
