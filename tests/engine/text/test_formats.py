@@ -213,6 +213,14 @@ COUNT = [("note", {"count": 1})]
         ("harmony", "<|channel|>commentary to=functions.now json{}", "", "", NOW),
         ("harmony", "<|channel|>analysis to=python<|message|>1 + 1", "to=python 1 + 1", "", []),
         ("harmony", "<|channel|>final Yes", "Yes", "", []),
+        ("harmony", "<|channel|>analysis<|message|>Hm<|channel|>final<|message|>A", "A", "Hm", []),
+        (
+            "muse",
+            ' to=self<|message|>Hm to=now<|message|><atem:invoke name="now"></atem:invoke>',
+            "",
+            "Hm to=now",
+            NOW,
+        ),
         ("harmony", "Yes", "Yes", "", []),
         (
             "harmony",
@@ -296,7 +304,7 @@ def allowed(tiny, texts, **fields):
     return [tiny.allows(grammar, text) for text in texts]
 
 
-@pytest.mark.parametrize("markers", ["special", "spelled"])
+@pytest.mark.parametrize("markers", ["special", "added", "spelled"])
 @EVERY_FAMILY
 def test_a_grammar_takes_the_familys_own_calls_and_holds_them_to_their_schema(family, markers):
     tiny, answer = family.model(markers), family.answer % "Yes"

@@ -128,3 +128,16 @@ def test_a_schema_with_too_many_alternatives_neither_stalls_the_parser_nor_passe
     function["strict"] = True
     with pytest.raises(RequestError, match="'anyOf' is not supported"):
         tiny.grammar(**fields)
+
+
+@pytest.mark.parametrize(
+    "schema", [{"enum": 1}, {"anyOf": {}}, {"minLength": "1"}, {"required": 1}]
+)
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma-4"])
+def test_a_malformed_schema_of_a_forced_tool_is_refused(name, schema):
+    tool = {
+        "type": "function",
+        "function": {"name": "f", "parameters": {"properties": {"a": schema}}},
+    }
+    with pytest.raises(RequestError, match=r"tools\[0\].function.parameters"):
+        FAMILIES[name].model().grammar(tools=[tool], tool_choice="required")

@@ -274,6 +274,8 @@ class _SchemaRewriter:
             return [self.visit((*path, str(at)), item) for at, item in enumerate(value)]
         if keyword in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
             return {name: self.visit((*path, name), item) for name, item in value.items()}
+        if keyword == "enum" and not isinstance(value, list):
+            raise self._error(path, f"it must be a list, not {quoted(value)}")
         if keyword in (*_SCHEMA_LIST_KEYWORDS, *_SCHEMA_MAP_KEYWORDS):
             kind = "a list" if keyword in _SCHEMA_LIST_KEYWORDS else "an object"
             raise self._error(path, f"it must be {kind} of schemas, not {quoted(value)}")

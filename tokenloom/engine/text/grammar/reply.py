@@ -27,7 +27,7 @@ def reply_grammar(lark: LarkWriter, output_format: OutputFormat, has_answer: boo
 
 
 def _reasoning(lark: LarkWriter, form: ReasoningFormat, start: Reasoning) -> str:
-    ends = form.headers.ends if form.headers else (form.closing,)
+    ends = form.headers.boundaries if form.headers else (form.closing,)
     rest = lark.terminal_between("", text_without(ends), form.closing)
     rest += "" if form.headers else r" /\n{1,2}/?"
     if start is Reasoning.OPTIONAL:
@@ -81,7 +81,7 @@ def _messages(
         return calls_alone
     if has_answer:
         return f"{calls_alone} | {header} @answer"
-    text = text_without((*headers.ends, *tools.format.triggers))
+    text = text_without((*headers.boundaries, *tools.format.triggers))
     preamble = "" if is_begun else lark.literal(headers.preamble)
     preamble += " " + lark.terminal_between("", text, form.closing)
     return f"{calls_alone} | {preamble} {calls} | {header} {lark.terminal(text)}"

@@ -124,7 +124,7 @@ def _call_ends(form: ToolFormat) -> list[str]:
 def _typed(text: str, options: list[Schema], tags: Tags) -> str:
     """Write a raw value as JSON: as a type that its schema allows, or else as a string."""
     strings = [option for option in options if option["type"] == "string"]
-    if any(text in option.get("enum", ()) for option in strings if _has_enum(option)):
+    if any(text in option.get("enum", ()) for option in strings):
         return _quoted(text)
     literal = text if strings else text.strip()
     if tags.python_literals or not strings:
@@ -137,10 +137,6 @@ def _typed(text: str, options: list[Schema], tags: Tags) -> str:
     fits = kind in kinds or (kind == "integer" and "number" in kinds)
     is_padded = kind not in ("array", "object") and literal != literal.strip()
     return literal.strip() if not strings or (fits and not is_padded) else _quoted(text)
-
-
-def _has_enum(schema: Schema) -> bool:
-    return isinstance(schema.get("enum"), list)
 
 
 def _read_gemma(cursor: TextCursor, emit: Emit) -> Parsing[bool]:

@@ -28,11 +28,17 @@ class Headers:
 
     body: str  # ends a header
     ends: tuple[str, ...]  # Any of these ends a body.
+    starts: tuple[str, ...]  # These belong to a header, so they end a body that has no end.
     answer: str  # the header of the answer
     preamble: str  # the header of text that comes before calls
     reasoning: re.Pattern[str]  # is found in the header of reasoning
     words: re.Pattern[str]  # matches all that a header may hold, from its start
     announce_calls: bool = False  # A header names the function, and the body is only its arguments.
+
+    @property
+    def boundaries(self) -> tuple[str, ...]:
+        """The markers that no body may hold."""
+        return (*self.ends, *self.starts)
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ HARMONY_ANALYSIS = ReasoningFormat(
     headers=Headers(
         body="<|message|>",
         ends=("<|end|>", "<|call|>"),
+        starts=("<|start|>", "<|channel|>"),
         answer="<|channel|>final<|message|>",
         preamble="<|channel|>commentary<|message|>",
         reasoning=re.compile(r"<\|channel\|>\s*analysis"),
@@ -85,6 +92,7 @@ MUSE_SELF = ReasoningFormat(
     headers=Headers(
         body="<|message|>",
         ends=("<|eom|>",),
+        starts=("<|start|>", "<|message|>"),
         answer=" to=user<|message|>",
         preamble=" to=user<|message|>",
         reasoning=re.compile(r"\bto=self\s*(<|$)"),

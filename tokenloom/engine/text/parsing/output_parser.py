@@ -200,13 +200,13 @@ class OutputParser:
             elif not recipient and headers.reasoning.search(header):
                 self._reasoning.append("\n" * self.reasoned)
                 self.reasoned = True
-                yield from cursor.until(headers.ends, self._reasoning.append)
+                yield from cursor.until(headers.boundaries, self._reasoning.append)
             else:
                 if self._has_content and not (yield from cursor.at_end()):
                     self._held_spaces += "\n"
                 if recipient and recipient[1] not in ("user", "assistant"):
                     self._emit_content(f"{recipient[0]} ")
-                yield from self._parse_content(headers.ends)
+                yield from self._parse_content(headers.boundaries)
             yield from cursor.accept(*headers.ends)
 
     def _parse_header(self, form: ReasoningFormat, headers: Headers) -> Parsing[str]:
@@ -229,7 +229,7 @@ class OutputParser:
             closed = yield from cursor.json_value(self._emit_arguments)
             self._call_complete |= closed and self._call_kept
             yield from cursor.run(SPACES)
-        yield from cursor.until(headers.ends, self._emit_arguments)
+        yield from cursor.until(headers.boundaries, self._emit_arguments)
 
     def _parse_content(self, ends: tuple[str, ...]) -> Parsing[None]:
         """Parse content and the calls in it, up to any of `ends` or the end of the reply."""

@@ -65,6 +65,8 @@ class _Expansion:
         own = {key: value for key, value in schema.items() if key not in _COMBINATORS}
         if "const" in schema:
             own["enum"] = [schema["const"]]
+        elif not isinstance(own.get("enum", []), list):
+            del own["enum"]
         # Each group is a list of options, of which a value must fit one.
         groups = [[part] for part in _listed(schema, "allOf")]
         groups += [listed for key in ("anyOf", "oneOf") if (listed := _listed(schema, key))]
@@ -122,7 +124,7 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
     """Split a schema that has no combinators into one for each type that it allows."""
     kinds = _types(schema)
     for kind in kinds:
-        if isinstance(schema.get("enum"), list):
+        if "enum" in schema:
             if values := [value for value in schema["enum"] if type_of(value) == kind]:
                 yield schema | {"type": kind, "enum": values}
         elif kind != "integer" or "number" not in kinds:
