@@ -73,6 +73,20 @@ def test_a_prompt_that_changes_in_its_middle_starts_from_a_sparse_snapshot():
     assert cached(rig, prompt[:160] + text(9, 1)) == [160 // stride * stride]
 
 
+def test_a_sequence_that_is_held_again_recomputes_only_what_is_new():
+    rig, request = Rig(**HYBRID), make_request(0, text(20, 0), 100, streamed=True)
+    rig.scheduler.add_request(request)
+    for length in 40, 80:
+        while len(rig.tokens[0]) < length:
+            rig.step()
+        rig.core.hold([0], True)
+        rig.step()
+        rig.core.hold([0], False)
+    rig.run()
+    assert rig.tokens[0] == undisturbed(request, 0)[0]
+    assert [new.computed for step in rig.worker.steps for new in step.new_sequences] == [0, 16, 56]
+
+
 def test_a_short_prompt_takes_one_step_and_a_steady_step_copies_no_state():
     rig = Rig(**HYBRID)
     cached(rig, text(2 * BLOCK, 0), max_tokens=50)

@@ -285,7 +285,8 @@ class HybridCacheManager(KVCacheManager):
     def _plan_snapshots(self, progress: _Progress, length: int, matched: int) -> None:
         """Choose the snapshots of a prompt of `length` tokens, `matched` of which have KV."""
         size, start = self.block_size, progress.computed
-        options = progress.own.hashes.request.cache_options
+        request = progress.own.hashes.request
+        options = request.cache_options
         is_prefix = bool(options and options.forever)  # requests continue it just as it is
         end = (length - (0 if is_prefix else min(_REWRITTEN_TOKENS, size))) // size * size
         first_stride = start - start % self._stride + self._stride
@@ -293,7 +294,8 @@ class HybridCacheManager(KVCacheManager):
         progress.snapshots = dict.fromkeys(sparse, True)
         if end > start and (is_prefix or length - start > _CHEAP_BLOCKS * size):
             progress.snapshots[end] = not is_prefix
-        if self._gains(matched, start):
+        # A sequence that resumes with some output has matched only its own blocks.
+        if length <= len(request.prompt) and self._gains(matched, start):
             self._part_at(progress, matched)
 
     def _gains(self, position: int, snapshot: int) -> bool:
