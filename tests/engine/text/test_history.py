@@ -126,6 +126,11 @@ def test_a_template_that_shows_only_a_calls_id_gets_the_name_in_it():
     assert re.findall(r"functions[\w.:]+", prompt) == ["functions.note:0", "functions.note:1"]
 
 
+def test_results_name_their_functions_where_calls_are_written_as_text():
+    tiny = model(template("{{ m.role }} {{ m.name }}: {{ m.content }}"))
+    assert "tool note: T4" in tiny.prompt(messages=CHATS[3])
+
+
 def test_text_and_reasoning_beside_calls_go_where_the_template_has_room():
     source = (
         FAMILIES["harmony"]

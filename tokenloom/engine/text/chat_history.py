@@ -257,6 +257,9 @@ def _adapt_exchange(
     if turn and "tool_calls" in turn and write_calls:
         functions = [call["function"] for call in turn["tool_calls"]]
         content = _joined(turn["content"], _write(form, functions), "\n")
+        # The template can no longer look the function up by the call's id.
+        names = [functions[at]["name"] for at in _answered_calls(turn["tool_calls"], results)]
+        results = [{"name": name} | result for name, result in zip(names, results, strict=True)]
         turn = {key: turn[key] for key in turn if key != "tool_calls"} | {"content": content}
     if turn is None or "tool_calls" not in turn:
         if results and not support.lone_results:
