@@ -29,6 +29,8 @@ SCHEMES = {  # The encoding, the group, the type of the scales and the optional 
     "mxfp4": (Encoding.E2M1, 32, torch.uint8, ()),
     "nvfp4": (Encoding.E2M1, 16, FP8, ("row_scales",)),
     "block fp8": (Encoding.E4M3, 128, torch.float32, ()),
+    "square fp8": (Encoding.E4M3, 128, torch.float32, ("square_blocks",)),
+    "fp8 in groups": (Encoding.E4M3, 16, torch.float32, ()),
 }
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 ON_GPU = pytest.mark.gpu
@@ -54,6 +56,8 @@ def random_matrix(scheme, outputs, inputs, fp8_inputs=False):
     else:
         values = codes.double() - levels // 2
     scales = (torch.rand(by_group) + 0.5) / float(values.std()) / inputs**0.5
+    if "square_blocks" in optional:
+        scales = scales[torch.arange(outputs) // 128]
     if "row_scales" in optional:
         extras["row_scales"] = (torch.rand(outputs) + 0.5) / 4096
         scales, values = scales * 4096, values * extras["row_scales"][:, None]
@@ -64,9 +68,10 @@ def random_matrix(scheme, outputs, inputs, fp8_inputs=False):
         scales = scales.to(scale_dtype)
         values *= scales.double()[:, groups]
     options = dict.fromkeys(optional, True) | {"fp8_inputs": fp8_inputs}
-    stack = packed.empty(outputs + 3, inputs, encoding, group, scale_dtype, DEVICE, **options)
-    packed.pack(stack[3:], codes, scales, **extras)
-    return stack[3:], values.to(DEVICE)
+    skip = 128 if "square_blocks" in optional else 3  # The matrix is a view, as a layer's is.
+    stack = packed.empty(skip + outputs, inputs, encoding, group, scale_dtype, DEVICE, **options)
+    packed.pack(stack[skip:], codes, scales, **extras)
+    return stack[skip:], values.to(DEVICE)
 
 
 def check(scheme, use, rows, dtype, inputs=600, hopper=True, rounded=False):
@@ -86,7 +91,7 @@ def check(scheme, use, rows, dtype, inputs=600, hopper=True, rounded=False):
             "residual": residual.to(kind, copy=True) if use.get("residual") else None,
         }
 
-    kernels = TritonKernels(DEVICE, 1) if rounded else triton_kernels(hopper=hopper)
+    kernels = TritonKernels(DEVICE, 1) if rounded and rows > 64 else triton_kernels(hopper=hopper)
     found = kernels.linear(x, weight, dtype=use.get("dtype"), **options(dtype))
     x, reference = x.double(), options(torch.float64)
     if rounded:
@@ -115,6 +120,25 @@ def test_each_scheme_matches_float64(scheme, rows, dtype):
     check(scheme, "qkv", rows, dtype, inputs=200 if DEVICE.type == "cpu" else 4296)
 
 
+@pytest.mark.parametrize("scheme", ["int4", "awq", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("rows", [20, 130])
+def test_scales_that_are_loaded_several_at_once_match_float64(scheme, rows):
+    check(scheme, "qkv", rows, HALF, inputs=512 if DEVICE.type == "cpu" else 4608)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8", "nvfp4", "block fp8"])
+def test_one_row_keeps_its_precision_beside_an_outlier_and_shows_a_nan(scheme):
+    weight, exact = random_matrix(scheme, 16, 512)
+    kernels, x = triton_kernels(), randn(1, 512, dtype=HALF)
+    x[0, 128:256], x[0, 300] = 0, 500
+    for inputs in x, x * 1e-4, torch.full_like(x, -6e4):
+        found = kernels.linear(inputs, weight, dtype=torch.float32)
+        assert_near(found, inputs.double() @ exact.T, torch.float16)
+    for value in torch.nan, torch.inf:
+        x[0, 5] = value
+        assert not kernels.linear(x, weight).isfinite().any()
+
+
 @pytest.mark.parametrize("use", ["biased residual", "biased swiglu", "gelu", "head"])
 @pytest.mark.parametrize("rows", [1, 70])
 def test_norms_activations_and_residuals_are_fused_over_split_inputs(use, rows):
@@ -129,10 +153,27 @@ def test_the_kernels_of_other_cards_and_of_float32_match_float64(rows, dtype):
 
 @ON_GPU
 @pytest.mark.parametrize("use", ["biased residual", "swiglu", "qkv"])
-def test_many_rows_are_rounded_to_fp8_by_block_where_the_checkpoint_asks(use):
+@pytest.mark.parametrize(
+    ("scheme", "inputs"), [("block fp8", 1408), ("square fp8", 1408), ("square fp8", 1536)]
+)
+def test_many_rows_are_rounded_to_fp8_by_block_where_the_checkpoint_asks(use, scheme, inputs):
     if not Hardware.of(DEVICE).block_fp8:
         pytest.skip("cuBLAS has no scales by block on this card.")
-    check("block fp8", use, 601, HALF, inputs=1408, rounded=True)
+    check(scheme, use, 601, HALF, inputs=inputs, rounded=True)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "use", "rows", "inputs"),
+    [
+        ("block fp8", "qkv", 3, 1152),
+        ("square fp8", "swiglu", 21, 1280),
+        ("square fp8", "qkv", 50, 256),
+    ],
+)
+def test_a_few_rows_are_rounded_to_fp8_by_their_norm(scheme, use, rows, inputs):
+    if not triton_kernels().gpu.hardware.hopper:
+        pytest.skip("This card runs them as weight-only.")
+    check(scheme, use, rows, HALF, inputs=inputs, rounded=True)
 
 
 @pytest.mark.parametrize("rows", [1, 6, 520])

@@ -1,6 +1,7 @@
-"""Gives Triton's interpreter two things that the FP8 kernels have from the GPU, and more speed.
+"""Gives Triton's interpreter three things that the kernels have from the GPU, and more speed.
 
-Its own FP8 neither rounds to even nor saturates, and it cannot add through a tensor descriptor.
+Its own FP8 neither rounds to even nor saturates, it cannot add through a tensor descriptor, and it
+runs no inline PTX.
 """
 
 from dataclasses import replace
@@ -9,6 +10,8 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from tests.support import ptx
 
 _TYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.float16: torch.float16, tl.float32: torch.float32}
 _convert_float = interpreter._convert_float
@@ -55,3 +58,4 @@ def complete():
     _spare_idle_work()
     interpreter._convert_float = _convert
     interpreter.InterpreterBuilder.create_descriptor_reduce = _add
+    interpreter.InterpreterBuilder.create_inline_asm = ptx.inline_asm

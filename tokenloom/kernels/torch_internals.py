@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from tokenloom.kernels.data import FP8, PackedMatrix, ScaledMatrix
+from tokenloom.kernels.data import FP8, PACKED_BLOCK, PackedMatrix, ScaledMatrix
 
 # `torch.distributed` has these too, but only the private module declares their types.
 Store = c10d.Store
@@ -37,7 +37,11 @@ def block_scaled_matmul(x: ScaledMatrix, weight: PackedMatrix) -> Tensor:
 
     The scales of `x` are [blocks, rows]. cuBLAS has this only for sm90, from CUDA 12.9 on.
     """
-    values, scales = weight.words.view(FP8), weight.scales.T.contiguous().float()
+    values = weight.words.view(FP8)
+    if weight.square_blocks and weight.scales.shape[1] % 4 == 0:  # This form is a fifth faster.
+        scales = weight.scales[::PACKED_BLOCK].contiguous().float().T
+    else:
+        scales = weight.scales.T.contiguous().float()
     return torch._scaled_mm(x.values, values.T, x.scales.T, scales, out_dtype=torch.bfloat16)
 
 

@@ -204,9 +204,15 @@ def fp8(
     return min(_FP8_TIMES, key=time)
 
 
-def rounds_inputs(hardware: Hardware, rows: int, weight: PackedMatrix, itemsize: int) -> bool:
-    """Return whether a packed weight's input is rounded to FP8, for the faster tensor cores."""
-    if not (weight.fp8_inputs and hardware.block_fp8 and itemsize == 2 and rows > 64):
+def rounds_inputs(
+    hardware: Hardware, rows: int, weight: PackedMatrix, itemsize: int, has_norm: bool
+) -> bool:
+    """Return whether a packed weight's input is rounded to FP8, for the faster tensor cores.
+
+    Up to 64 rows, that pays only where it costs no kernel, since it takes the place of a norm's.
+    """
+    faster = hardware.block_fp8 if rows > 64 else hardware.hopper and has_norm and rows > 1
+    if not (weight.fp8_inputs and itemsize == 2 and faster):
         return False
     stored = weight.encoding, weight.group
     plain = weight.row_scales is None and weight.order is None
@@ -215,26 +221,49 @@ def rounds_inputs(hardware: Hardware, rows: int, weight: PackedMatrix, itemsize:
 
 
 def packed(
-    hardware: Hardware, rows: int, weight: PackedMatrix, itemsize: int
+    hardware: Hardware, rows: int, weight: PackedMatrix, itemsize: int, rounded: bool
 ) -> PackedVectorTile | SkinnyTile | None:
-    """Return the tile for a packed weight, or None where it is faster to dequantize it first."""
+    """Return the tile for a packed weight, or None where cuBLAS is faster.
+
+    Unless the input is `rounded`, cuBLAS needs the weight dequantized first.
+    """
     if rows == 1:
         return _packed_vector(hardware, weight)
-    if rows > (384 if itemsize == 2 else 64):
+    if rows > (384 if itemsize == 2 and not rounded else 64):
         return None
     (outputs, inputs), programs = weight.shape, 2 * hardware.multiprocessors
     tile = SkinnyTile(min(max(next_power_of_2(rows), 16), 64), 64, 128, 1, 3, 0)
-    wide = cdiv(rows, 64) * outputs >= 64 * programs  # Wider tiles still fill the GPU.
     if itemsize > 2:
         tile = tile._replace(rows=16)
-    elif hardware.hopper and rows > 32:
-        tile = tile._replace(outputs=128) if wide else tile._replace(stages=4)
-    elif hardware.hopper and weight.encoding.bits == 4:
-        tile = tile._replace(rows=max(next_power_of_2(rows), 8), inputs=256, stages=4, prefetch=4)
-        if wide and rows > 16:
-            tile = tile._replace(outputs=128, stages=3)
+    elif hardware.hopper:
+        wide = cdiv(rows, 64) * outputs >= 64 * programs  # Wider tiles still fill the GPU.
+        tile = _hopper_packed(tile, rows, weight, rounded, wide)
     tiles = cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs)
+    if tile.rows * tile.outputs > 64 * 128:  # Only one such program fits on a multiprocessor.
+        programs //= 2
     return tile._replace(splits=max(1, min(programs // tiles, inputs // 512, 8)))
+
+
+def _hopper_packed(
+    tile: SkinnyTile, rows: int, weight: PackedMatrix, rounded: bool, wide: bool
+) -> SkinnyTile:
+    """Return Hopper's version of a tile. With zero points, 128 outputs must have eight warps."""
+    if rounded:  # Three programs fit on a multiprocessor, so that a wide layer takes one wave.
+        short = weight.inputs % 256 or (wide and rows > 32)
+        return tile._replace(inputs=128 if short else 256, stages=4 if short else 3, prefetch=8)
+    if rows > 64 and weight.group < PACKED_BLOCK:  # Each tile of rows scales the weights anew.
+        tile = tile._replace(rows=128, prefetch=4)
+        return tile._replace(outputs=128, stages=4, warps=8) if wide else tile
+    if rows > 32 and wide:
+        return tile._replace(outputs=128, warps=4 if weight.zeros is None else 8)
+    if rows > 32:
+        return tile._replace(stages=4, prefetch=2 * weight.encoding.bits if rows <= 64 else 0)
+    if weight.encoding.bits == 8:
+        return (
+            tile._replace(stages=4, prefetch=8) if wide else tile._replace(inputs=256, prefetch=16)
+        )
+    tile = tile._replace(rows=max(next_power_of_2(rows), 8), inputs=256, stages=4, prefetch=4)
+    return tile._replace(outputs=128, stages=3, warps=8) if wide and rows > 16 else tile
 
 
 def _packed_vector(hardware: Hardware, weight: PackedMatrix) -> PackedVectorTile:

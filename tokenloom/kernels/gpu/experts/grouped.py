@@ -35,7 +35,7 @@ from tokenloom.kernels.gpu.linear.unpack import (
     BLOCK,
     layout,
     load_block_scales,
-    multiply_tile,
+    multiply_codes,
     operands,
 )
 
@@ -238,10 +238,11 @@ def _grouped_matmul(
                 if x_scales is not None:
                     y *= tl.load(x_scales + sources)[:, None]
             elif x_scales is None:
-                y = _multiply_codes(
-                    x + sources * INPUTS, words, scales, zeros, rows,
+                stored = load_block_scales(scales, rows, 0, INPUTS, GROUP, TILE_IN)
+                y = tl.trans(multiply_codes(
+                    x + sources * INPUTS, words, scales, zeros, rows, rows, stored, 0, INPUTS,
                     INPUTS, GROUP, ENCODING, TILE_IN, STAGES,
-                )  # fmt: skip
+                ))  # fmt: skip
             else:
                 y = _multiply_blocks(
                     x, x_scales, sources, inside, words.to(x.dtype), scales, rows, expert * ROWS,
@@ -269,25 +270,6 @@ def _multiply_values(x_rows, inside, weight_rows, INPUTS: tl.constexpr, TILE_IN:
             weight_tile = tl.load(weights + start, lanes < INPUTS - start, 0.0)
         sums = _dot(x_tile, weight_tile, sums)
     return _oriented(sums, inputs.shape[0])
-
-
-@triton.jit
-def _multiply_codes(
-    x_rows, words, scales, zeros, rows,
-    INPUTS: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr, TILE_IN: tl.constexpr,
-    STAGES: tl.constexpr,
-):  # fmt: skip
-    """Return [pairs, weight rows] for codes that are dequantized in registers."""
-    sums = tl.zeros((rows.shape[0], x_rows.shape[0]), tl.float32)
-    ahead = load_block_scales(scales, rows, 0, INPUTS, GROUP, TILE_IN)
-    for step in tl.range((INPUTS + TILE_IN - 1) // TILE_IN, num_stages=STAGES):
-        start, own_scales = step * TILE_IN, ahead
-        ahead = load_block_scales(scales, rows, start + TILE_IN, INPUTS, GROUP, TILE_IN)
-        sums = multiply_tile(
-            sums, x_rows, words, scales, zeros, rows, start,
-            INPUTS, GROUP, ENCODING, TILE_IN, own_scales,
-        )  # fmt: skip
-    return tl.trans(sums)
 
 
 @triton.jit

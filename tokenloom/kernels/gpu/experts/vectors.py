@@ -17,13 +17,8 @@ from tokenloom.kernels.gpu.experts import tiles
 from tokenloom.kernels.gpu.experts.grouped import Stack, activate_columns
 from tokenloom.kernels.gpu.experts.routing import Routing
 from tokenloom.kernels.gpu.linear.few_rows import tile_weight_rows
-from tokenloom.kernels.gpu.linear.packed import (
-    _HEADROOM,
-    _load_by_plane,
-    _multiply_words,
-    _prepare_inputs,
-)
-from tokenloom.kernels.gpu.linear.unpack import BLOCK, E4M3, planes
+from tokenloom.kernels.gpu.linear.one_row import load_by_plane, multiply_words, prepare_inputs
+from tokenloom.kernels.gpu.linear.unpack import BLOCK, planes
 
 _RUN = tl.constexpr(8)  # The words that a thread loads at once. They must not span two groups.
 
@@ -130,7 +125,6 @@ def _multiply(
     RUNS: tl.constexpr = (WORDS + _RUN - 1) // _RUN  # in one expert's row
     STEPS: tl.constexpr = (len(experts) * RUNS + THREADS - 1) // THREADS
     TILE: tl.constexpr = rows.shape[0]
-    IS_HALF: tl.constexpr = x.dtype.element_ty != tl.float32
     threads, lanes = tl.arange(0, THREADS)[:, None, None], tl.arange(0, THREADS * _RUN)[None, :]
     sums, squares = tl.zeros((THREADS, TILE, 1), tl.float32), tl.zeros((THREADS, 1, 1), tl.float32)
     loaded, factor = (), 1.0
@@ -156,8 +150,8 @@ def _multiply(
             else:
                 firsts = _first_input(run, ENCODING)
                 loaded += ((
-                    codes, _load_by_plane(scales, own_rows, firsts, INPUTS, GROUP, ENCODING),
-                    _load_by_plane(zeros, own_rows, firsts, INPUTS, GROUP, ENCODING), by_row,
+                    codes, load_by_plane(scales, own_rows, firsts, INPUTS, GROUP, ENCODING),
+                    load_by_plane(zeros, own_rows, firsts, INPUTS, GROUP, ENCODING), by_row,
                 ),)  # fmt: skip
         if step >= 0:
             _, choice, run, live = _locate(experts, threads, step, THREADS, RUNS, SKIPS)
@@ -169,52 +163,14 @@ def _multiply(
                     inputs *= tl.load(norm_weight + at, at < INPUTS, 0.0)
                 part = tl.sum(loaded[step][0].to(tl.float32) * inputs, 2, keep_dims=True)
             else:
-                by_plane, totals, own_squares = _prepare_inputs(
+                inputs, own_squares = prepare_inputs(
                     x + choice * INPUTS, norm_weight, _first_input(run, ENCODING),
                     tl.zeros_like(squares), INPUTS, ENCODING, BLOCK.value,
                 )  # fmt: skip
-                if CHAINED and ENCODING == E4M3 and len(loaded[step][1]) == 1 and IS_HALF:
-                    part = _multiply_halves(loaded[step][0], by_plane) * loaded[step][1][0]
-                else:
-                    part = _multiply_words(loaded[step][:3], by_plane, totals, ENCODING)
+                part = multiply_words(loaded[step][:3], inputs, ENCODING)
             sums += tl.where(live, part * loaded[step][3], 0.0)
             squares += tl.where(live, own_squares, 0.0)
     return sums, squares, factor
-
-
-@triton.jit
-def _multiply_halves(codes, by_plane):
-    """Return each thread's sums for FP8 codes, at one conversion and one FMA for two weights.
-
-    It adds eight products at a time in float16, with inputs scaled by a power of two to under 2.
-    """
-    low, high = by_plane
-    largest = tl.maximum(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 2, keep_dims=True), 1e-10)
-    unit = largest.to(tl.int32, bitcast=True) & 0x7F800000
-    inverse = (0x7F000000 - unit).to(tl.float32, bitcast=True)
-    inputs = tl.inline_asm_elementwise(
-        "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [low * inverse, high * inverse], tl.int32, True, 1
-    )
-    products = tl.inline_asm_elementwise(
-        "{.reg .b16 a, b; .reg .b32 p, q; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 p, a;"
-        "cvt.rn.f16x2.e4m3x2 q, b; mul.f16x2 $0, p, $3; mul.f16x2 $1, q, $4;}",
-        "=r,=r,r,r,r",
-        [codes, inputs],
-        tl.int32,
-        True,
-        2,
-    )
-    both = tl.reduce(products, 2, _add_halves, keep_dims=True)
-    first = both.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    second = (both >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    return (first + second) * (unit.to(tl.float32, bitcast=True) / _HEADROOM)
-
-
-@triton.jit
-def _add_halves(first, second):
-    return tl.inline_asm_elementwise(
-        "add.f16x2 $0, $1, $2;", "=r,r,r", [first, second], tl.int32, True, 1
-    )
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """Linear layers on the GPU: chooses a matmul kernel, or cuBLAS, from the shape of the problem.
 
 Weights are [outputs, inputs]. A gated layer has the gate's rows first, then the up projection's.
-The kernels in `few_rows.py`, `many_rows.py` and `packed.py` fuse the bias, the activation and the
-residual. They write to `out`, or add into it if `add` is true.
+The kernels in `few_rows.py`, `many_rows.py`, `one_row.py` and `packed.py` fuse the bias, the
+activation and the residual. They write to `out`, or add into it if `add` is true.
 """
 
 import torch
@@ -15,12 +15,8 @@ from tokenloom.kernels.gpu.device import Gpu
 from tokenloom.kernels.gpu.linear.elementwise import activate, normalize, quantize
 from tokenloom.kernels.gpu.linear.few_rows import skinny_matmul, sliced_matmul, vector_matmul
 from tokenloom.kernels.gpu.linear.many_rows import fp8_matmul, gated_matmul, wave_matmul
-from tokenloom.kernels.gpu.linear.packed import (
-    dequantize,
-    packed_matmul,
-    packed_vector_matmul,
-    quantize_blocks,
-)
+from tokenloom.kernels.gpu.linear.one_row import packed_vector_matmul
+from tokenloom.kernels.gpu.linear.packed import dequantize, packed_matmul, quantize_blocks
 from tokenloom.kernels.torch_internals import block_scaled_matmul, scaled_matmul
 
 
@@ -113,19 +109,17 @@ def _packed_linear(
 ) -> Tensor:
     """Run a linear layer whose weight has group scales."""
     rows, outputs = x.shape[0], weight.shape[0]
-    if tiling.rounds_inputs(gpu.hardware, rows, weight, x.itemsize):
-        if norm is not None and norm.bias is not None:
-            x, norm = normalize(gpu, x, norm), None
-        y = block_scaled_matmul(quantize_blocks(gpu, x, norm), weight)[:rows].to(x.dtype)
-        y = activate(gpu, y if bias is None else y.add_(bias), activation)
-        return y.to(dtype or x.dtype) if residual is None else residual.add_(y)
-
-    tile = tiling.packed(gpu.hardware, rows, weight, x.itemsize)
-    fuses_norm = isinstance(tile, tiling.PackedVectorTile) and weight.order is None
+    rounded = tiling.rounds_inputs(gpu.hardware, rows, weight, x.itemsize, norm is not None)
+    tile = tiling.packed(gpu.hardware, rows, weight, x.itemsize, rounded)
+    fuses_norm = rounded or (isinstance(tile, tiling.PackedVectorTile) and weight.order is None)
     if norm is not None and (norm.bias is not None or not fuses_norm):
         x, norm = normalize(gpu, x, norm), None
     if weight.order is not None:
         x = x.index_select(1, weight.order)
+    if tile is None and rounded:
+        y = block_scaled_matmul(quantize_blocks(gpu, x, norm), weight)[:rows].to(x.dtype)
+        y = activate(gpu, y if bias is None else y.add_(bias), activation)
+        return y.to(dtype or x.dtype) if residual is None else residual.add_(y)
     if tile is None:
         plain = dequantize(gpu, weight, x.dtype)
         return linear(gpu, x, plain, bias, activation=activation, residual=residual, dtype=dtype)
@@ -134,4 +128,5 @@ def _packed_linear(
     out = x.new_empty(rows, width, dtype=dtype) if residual is None else residual
     if isinstance(tile, tiling.PackedVectorTile):
         return packed_vector_matmul(gpu, x, weight, bias, norm, activation, add, out, tile)
-    return packed_matmul(gpu, x, weight, bias, activation, add, out, tile)
+    inputs = quantize_blocks(gpu, x, norm) if rounded else x
+    return packed_matmul(gpu, inputs, weight, bias, activation, add, out, tile)

@@ -117,6 +117,18 @@ def _outputs(sums, factor, scales, bias, rows):
     return y
 
 
+def split_inputs(
+    gpu: Gpu, tile: SkinnyTile, tiles: int, inputs: int
+) -> tuple[int, int, Tensor | None]:
+    """Return the inputs in a split, the number of splits, and `finish_split`'s partial sums."""
+    size = triton.cdiv(inputs, tile.splits * tile.inputs) * tile.inputs
+    splits = triton.cdiv(inputs, size)
+    if splits == 1:
+        return size, splits, None
+    assert tiles * splits * tile.rows * tile.outputs <= gpu.scratch.numel()
+    return size, splits, gpu.scratch
+
+
 def skinny_matmul(
     gpu: Gpu,
     x: Tensor | ScaledMatrix,
@@ -130,12 +142,11 @@ def skinny_matmul(
     """Multiply up to `tile.rows` rows by the weight. Both are in 16 bits, or both in FP8."""
     (x, x_scales), (weight, scales) = values_and_scales(x), values_and_scales(weight)
     outputs, inputs = weight.shape
-    split_size = triton.cdiv(inputs, tile.splits * tile.inputs) * tile.inputs
-    tiles, splits = triton.cdiv(outputs, tile.outputs), triton.cdiv(inputs, split_size)
-    assert splits == 1 or tiles * splits * tile.rows * tile.outputs <= gpu.scratch.numel()
+    tiles = triton.cdiv(outputs, tile.outputs)
+    split_size, splits, partials = split_inputs(gpu, tile, tiles, inputs)
     gpu.chain(
         _skinny_matmul, (tiles, splits),
-        x, x_scales, weight, scales, bias, out, gpu.scratch if splits > 1 else None, gpu.counters,
+        x, x_scales, weight, scales, bias, out, partials, gpu.counters,
         x.shape[0], out.shape[1], inputs, split_size, splits,
         ACTIVATION=activation.value, ADD=add, TILE_ROWS=tile.rows, TILE_OUT=tile.outputs,
         TILE_IN=tile.inputs, PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,

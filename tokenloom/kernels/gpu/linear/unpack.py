@@ -1,7 +1,9 @@
 """Device functions that load a tile of a `PackedMatrix` and dequantize it in registers.
 
 Each plane of a block is decoded elementwise, and joining the planes only renames registers, so the
-weights reach the tensor cores without changing threads. `weight_rows` is a vector of int64.
+weights reach the tensor cores without changing threads. Triton arranges that only if they are
+computed from constants and from loads of the same loop step: a `tl.arange` or a value from an
+earlier step sends them through shared memory. `weight_rows` is a vector of int64.
 """
 
 import math
@@ -17,7 +19,6 @@ from tokenloom.kernels.data import FP8, PACKED_BLOCK, Encoding, PackedMatrix
 BLOCK = tl.constexpr(PACKED_BLOCK)
 INT4, INT8 = tl.constexpr(Encoding.INT4.value), tl.constexpr(Encoding.INT8.value)
 E2M1, E4M3 = tl.constexpr(Encoding.E2M1.value), tl.constexpr(Encoding.E4M3.value)
-_HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 def operands(matrix: PackedMatrix) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -47,7 +48,7 @@ def row_words(inputs, encoding):
 
 @triton.constexpr_function
 def widening_factor(encoding):
-    """Return the power of two by which `widen` makes a float code too small."""
+    """Return the power of two by which `_widen` makes a float code too small."""
     return 2.0**126 if encoding == Encoding.E2M1 else 2.0**120
 
 
@@ -62,35 +63,60 @@ def _gcd(first, second):
     return math.gcd(first, second)
 
 
-@triton.jit
-def multiply_tile(
-    sums, x_rows, words, scales, zeros, weight_rows, start,
-    INPUTS: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr, TILE_IN: tl.constexpr,
-    stored_scales=None,
-):  # fmt: skip
-    """Add the products of TILE_IN inputs, from `start` on, to float32 `sums`, [weights, tokens].
+@triton.constexpr_function
+def _entries_per_load(inputs, group, tile, bits):
+    """Return how many of a row's scales or zero points fit in one aligned load."""
+    return 1 if PACKED_BLOCK % group else math.gcd(-(-inputs // group), tile // group, 64 // bits)
 
-    `x_rows` points to each token's inputs. `start` is a multiple of TILE_IN, which is whole blocks.
-    A loop can hide the latency of the scales by passing `load_block_scales` from earlier.
+
+@triton.constexpr_function
+def _unsigned(bits):
+    return tl.dtype(f"uint{bits}")
+
+
+@triton.jit
+def scale_rows(weight_rows, SQUARE: tl.constexpr):
+    """Return the rows at which to read scales. All rows of a square block read its first row's."""
+    return weight_rows & -BLOCK if SQUARE else weight_rows
+
+
+@triton.jit
+def multiply_codes(
+    x_rows, words, scales, zeros, weight_rows, table_rows, next_scales, first, end,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr, TILE_IN: tl.constexpr,
+    STAGES: tl.constexpr = None,
+):  # fmt: skip
+    """Return the products of the inputs from `first` to `end`, as float32 [weights, tokens].
+
+    `x_rows` points to each token's inputs. `first` is a multiple of TILE_IN, which is whole blocks.
+    `table_rows` are the `scale_rows`, and `next_scales` their `load_block_scales` at `first`.
     """
     DTYPE: tl.constexpr = x_rows.dtype.element_ty
     # With few tokens there are no more sums than weights, so it is cheaper to scale the sums.
-    SCALE_SUMS: tl.constexpr = fills_blocks(GROUP) and sums.shape[1] <= 64
-    WHOLE: tl.constexpr = INPUTS % TILE_IN == 0
-    if stored_scales is None:
-        stored_scales = load_block_scales(scales, weight_rows, start, INPUTS, GROUP, TILE_IN)
-    for block in tl.static_range(TILE_IN // BLOCK):
-        first = start + block * BLOCK
-        codes = load_block(words, weight_rows, first, INPUTS, ENCODING)
-        left = dequantize_block(
-            codes, None if SCALE_SUMS else scales, zeros, weight_rows, first,
-            INPUTS, GROUP, ENCODING, DTYPE,
-        )  # fmt: skip
-        lanes = first + tl.arange(0, BLOCK)[None, :]
-        cells = x_rows[:, None] + lanes
-        right = tl.load(cells) if WHOLE else tl.load(cells, lanes < INPUTS, 0.0)
-        part = tl.dot(left, tl.trans(right), None if SCALE_SUMS else sums, input_precision="ieee")
-        sums = sums + part * decode_scales(stored_scales[block]) if SCALE_SUMS else part
+    SCALE_SUMS: tl.constexpr = fills_blocks(GROUP) and x_rows.shape[0] <= 64
+    sums = tl.zeros((weight_rows.shape[0], x_rows.shape[0]), tl.float32)
+    for step in tl.range((end - first + TILE_IN - 1) // TILE_IN, num_stages=STAGES):
+        start = first + step * TILE_IN
+        if SCALE_SUMS:  # Triton loads ahead only what goes into a dot.
+            stored = next_scales
+            following = start + TILE_IN
+            next_scales = load_block_scales(scales, table_rows, following, INPUTS, GROUP, TILE_IN)
+        else:
+            stored = load_block_scales(scales, table_rows, start, INPUTS, GROUP, TILE_IN)
+        stored_zeros = load_block_scales(zeros, table_rows, start, INPUTS, GROUP, TILE_IN)
+        for block in tl.static_range(TILE_IN // BLOCK):
+            codes = load_block(words, weight_rows, start + block * BLOCK, INPUTS, ENCODING)
+            own = block_entries(scales, stored, block, GROUP)
+            own_zeros = block_entries(zeros, stored_zeros, block, GROUP)
+            left = dequantize_block(codes, () if SCALE_SUMS else own, own_zeros, ENCODING, DTYPE)
+            lanes = start + block * BLOCK + tl.arange(0, BLOCK)[None, :]
+            cells = x_rows[:, None] + lanes
+            right = tl.load(cells) if INPUTS % TILE_IN == 0 else tl.load(cells, lanes < INPUTS, 0.0)
+            if SCALE_SUMS:
+                part = tl.dot(left, tl.trans(right), input_precision="ieee")
+                sums += part * decode_scales(own[0])
+            else:
+                sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
     return sums
 
 
@@ -108,19 +134,35 @@ def load_block(words, weight_rows, first, INPUTS: tl.constexpr, ENCODING: tl.con
 
 @triton.jit
 def load_block_scales(
-    scales, weight_rows, start, INPUTS: tl.constexpr, GROUP: tl.constexpr, TILE_IN: tl.constexpr
+    table, weight_rows, start, INPUTS: tl.constexpr, GROUP: tl.constexpr, TILE_IN: tl.constexpr
 ):
-    """Return the first scale of each block of a tile, as it is stored."""
+    """Load a tile's scales or zero points, for `block_entries`. `table` may be None.
+
+    Neighbouring entries are read as one integer, since a load costs the same for 1 byte or 8.
+    """
     stored = ()
-    for offset in tl.static_range(0, TILE_IN, BLOCK):
-        stored += (load_groups(scales, weight_rows[:, None], start + offset, INPUTS, GROUP),)
+    if table is not None:
+        BITS: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
+        COUNT: tl.constexpr = _entries_per_load(INPUTS, GROUP, TILE_IN, BITS)
+        wide = table.to(tl.pointer_type(_unsigned(COUNT * BITS)))
+        for offset in tl.static_range(0, TILE_IN, COUNT * _gcd(GROUP, BLOCK)):
+            cells = _cells(wide, weight_rows[:, None], start + offset, INPUTS, COUNT * GROUP)
+            stored += (tl.load(cells),)
     return stored
 
 
 @triton.jit
-def load_scales(table, weight_rows, inputs, INPUTS: tl.constexpr, GROUP: tl.constexpr):
-    """Load the scales of these rows and inputs as float32."""
-    return decode_scales(load_groups(table, weight_rows, inputs, INPUTS, GROUP))
+def block_entries(table, stored, INDEX: tl.constexpr, GROUP: tl.constexpr):
+    """Return the entries for equal parts of a tile's block, each [rows, 1] in the table's type."""
+    entries = ()
+    if table is not None:
+        BITS: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
+        COUNT: tl.constexpr = stored[0].dtype.primitive_bitwidth // BITS
+        PARTS: tl.constexpr = BLOCK // _gcd(GROUP, BLOCK)
+        for part in tl.static_range(INDEX * PARTS, (INDEX + 1) * PARTS):
+            bits = (stored[part // COUNT] >> part % COUNT * BITS).to(_unsigned(BITS))
+            entries += (bits.to(table.dtype.element_ty, bitcast=True),)
+    return entries
 
 
 @triton.jit
@@ -129,19 +171,25 @@ def decode_scales(scale):
     if scale.dtype == tl.uint8:  # E8M0 is the exponent of a float32.
         scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif scale.dtype == tl.int8:
-        scale = widen(scale, 0, E4M3) * widening_factor(E4M3)
+        scale = _widen(scale, 0, E4M3) * widening_factor(E4M3)
     return scale.to(tl.float32)
 
 
 @triton.jit
 def load_groups(table, weight_rows, inputs, INPUTS: tl.constexpr, GROUP: tl.constexpr):
     """Load the entries for these rows and inputs from a table of scales or zero points."""
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    return tl.load(table + weight_rows * GROUPS + tl.minimum(inputs // GROUP, GROUPS - 1))
+    return tl.load(_cells(table, weight_rows, inputs, INPUTS, GROUP))
 
 
 @triton.jit
-def widen(codes, PLANE: tl.constexpr, ENCODING: tl.constexpr):
+def _cells(table, weight_rows, inputs, INPUTS: tl.constexpr, GROUP: tl.constexpr):
+    """Point to the entries for these rows and inputs. Past the edge, the last repeats."""
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    return table + tl.minimum(inputs // GROUP, GROUPS - 1) + weight_rows * GROUPS
+
+
+@triton.jit
+def _widen(codes, PLANE: tl.constexpr, ENCODING: tl.constexpr):
     """Move a plane's float codes into the fields of a float32, without correcting the exponent."""
     top = codes.to(tl.int32) << (32 - 16 // planes(ENCODING) * (PLANE + 1))
     # The shift copies the sign, and the mask keeps its first copy, the exponent and the mantissa.
@@ -157,41 +205,34 @@ def decode_plane(codes, zero, PLANE: tl.constexpr, ENCODING: tl.constexpr):
         code = codes.to(tl.int32) >> BITS * PLANE & (1 << BITS) - 1
         values = (code | 0x4B000000).to(tl.float32, bitcast=True) - (zero + 2.0**23)
     else:
-        values = widen(codes, PLANE, ENCODING) * widening_factor(ENCODING)
+        values = _widen(codes, PLANE, ENCODING) * widening_factor(ENCODING)
     return values
 
 
 @triton.jit
-def dequantize_block(
-    codes, scales, zeros, weight_rows, first,
-    INPUTS: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr, DTYPE: tl.constexpr,
-):  # fmt: skip
-    """Return the weights of the block `codes`, which starts at input `first`.
+def dequantize_block(codes, scales, zeros, ENCODING: tl.constexpr, DTYPE: tl.constexpr):
+    """Return the weights of the block `codes`, given the `block_entries` of its two tables.
 
-    Without `scales`, return the values of the codes.
+    Without scales, return the values of the codes.
     """
     WIDTH: tl.constexpr = codes.shape[1]
     BITS: tl.constexpr = 16 // planes(ENCODING)
+    # An 8-bit integer does not fit in the mantissa of a bfloat16.
+    IN_PAIRS: tl.constexpr = DTYPE != tl.float32 and ENCODING != INT8
     zero, result = tl.full((1, 1), 1 << BITS - 1, tl.float32), ()
     for plane in tl.static_range(planes(ENCODING)):
-        if plane * WIDTH % _gcd(GROUP, BLOCK) == 0:  # A new group may start here.
-            start = first + plane * WIDTH
-            if zeros is not None:
-                zero = _by_input(zeros, weight_rows, start, INPUTS, GROUP, WIDTH, False)
-            if scales is not None:
-                scale = _by_input(scales, weight_rows, start, INPUTS, GROUP, WIDTH, True)
-        # An 8-bit integer does not fit in the mantissa of a bfloat16.
-        if _HAS_PTX and DTYPE != tl.float32 and ENCODING != INT8:
+        if len(zeros) > 0:
+            zero = _by_input(zeros, plane * WIDTH, WIDTH).to(tl.float32)
+        if IN_PAIRS:
             values = _decode_pairs(codes, zero, plane, ENCODING, DTYPE)
-            if scales is not None:
-                if scales.dtype.element_ty == DTYPE or scales.dtype.element_ty.is_int():
-                    values = _fma_pairs(values, scale.to(DTYPE), tl.zeros((1, 1), DTYPE))
-                else:  # Rounding the scale would give a whole group the same error.
-                    values = values.to(tl.float32) * scale
         else:
             values = decode_plane(codes, zero, plane, ENCODING)
-            if scales is not None:
-                values *= scale
+        if len(scales) > 0:
+            scale = _by_input(scales, plane * WIDTH, WIDTH)
+            if IN_PAIRS and (scale.dtype == DTYPE or scale.dtype.is_int()):
+                values = _fma_pairs(values, decode_scales(scale).to(DTYPE), tl.zeros((1, 1), DTYPE))
+            else:  # Rounding the scale would give a whole group the same error.
+                values = values.to(tl.float32) * decode_scales(scale)
         result += (values.to(DTYPE),)
     joined = tl.join(result[0], result[1])
     if BITS == 4:
@@ -202,22 +243,19 @@ def dequantize_block(
 
 
 @triton.jit
-def _by_input(
-    table, weight_rows, first, INPUTS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
-    SCALES: tl.constexpr,
-):  # fmt: skip
-    """Return the scales or zero points of a plane, as float32 that broadcasts to [rows, WIDTH]."""
-    STEP: tl.constexpr = _gcd(GROUP, WIDTH)
-    for offset in tl.static_range(0, WIDTH, STEP):
-        if SCALES:
-            entry = load_scales(table, weight_rows[:, None], first + offset, INPUTS, GROUP)
-        else:
-            entry = load_groups(table, weight_rows[:, None], first + offset, INPUTS, GROUP)
-        if offset == 0:
-            entries = entry
-        else:
-            entries = tl.where(tl.arange(0, WIDTH)[None, :] < offset, entries, entry)
-    return entries.to(tl.float32)
+def _by_input(entries, FIRST: tl.constexpr, WIDTH: tl.constexpr):
+    """Return a block's entries for WIDTH inputs from FIRST on. They broadcast to [rows, WIDTH]."""
+    STEP: tl.constexpr = BLOCK // len(entries)
+    if STEP >= WIDTH:
+        chosen = entries[FIRST // STEP]
+    else:
+        low = _by_input(entries, FIRST, WIDTH // 2)
+        both = tl.permute(
+            tl.join(low, _by_input(entries, FIRST + WIDTH // 2, WIDTH // 2)), (0, 2, 1)
+        )
+        both = tl.broadcast_to(both, (low.shape[0], 2, WIDTH // 2))
+        chosen = tl.reshape(both, (low.shape[0], WIDTH))
+    return chosen
 
 
 @triton.jit
@@ -231,27 +269,38 @@ def _decode_pairs(codes, zero, PLANE: tl.constexpr, ENCODING: tl.constexpr, DTYP
         factor: tl.constexpr = widening_factor(ENCODING) / (1.0 if BF16 else 2.0**112)
         offset = tl.zeros((1, 1), DTYPE)
     bits = tl.inline_asm_elementwise(
-        _decoding_ptx(PLANE, ENCODING, BF16), "=r,r", [codes], offset.dtype, True, 2
+        decoding_ptx(PLANE, ENCODING, BF16), "=r,r", [codes], offset.dtype, True, 2
     )
     return _fma_pairs(bits, tl.full((1, 1), factor, tl.float32).to(DTYPE), offset)
 
 
 @triton.constexpr_function
-def _decoding_ptx(plane, encoding, bf16):
-    """Return the PTX that moves one plane of two words into the fields of two 16-bit floats.
+def decoding_ptx(plane, encoding, bf16, target="$0"):
+    """Return the PTX that moves one plane of the two words in $1 into two 16-bit floats' fields.
 
     A `lop3` with the table 0xEA computes a & b | c.
     """
     if encoding == Encoding.INT4:  # The code becomes the low mantissa bits of 128 or 1024.
         power = 0x43004300 if bf16 else 0x64006400
-        return f"shr.b32 $0, $1, {4 * plane}; lop3.b32 $0, $0, 0xF000F, {power}, 0xEA;"
-    bits = Encoding(encoding).bits
-    shift = (8 if bf16 else 5) - bits // 2  # The difference in the widths of the exponents.
-    magnitude = ((1 << bits - 1) - 1 << 16 - bits - shift) * 0x10001
-    return (
-        f"{{.reg .b32 t, m; shl.b32 t, $1, {16 - bits * (plane + 1)}; shr.b32 m, t, {shift};"
-        f"and.b32 m, m, {magnitude}; lop3.b32 $0, t, 0x80008000, m, 0xEA;}}"
-    )
+        code = f"shr.b32 t, $1, {4 * plane}; lop3.b32 {target}, t, 0xF000F, {power}, 0xEA;"
+    elif encoding == Encoding.E4M3:  # Each byte's sign is copied into the byte above it.
+        shift = 4 if bf16 else 7
+        code = (
+            f"prmt.b32 t, $1, 0, {0xA280 + 0x1111 * plane}; shl.b32 t, t, {shift};"
+            f"and.b32 {target}, t, {0x80008000 | 0x7F007F << shift};"
+        )
+    elif bf16:  # One multiplication puts a copy of the code at the sign and one at the exponent.
+        low = plane % 2 * 4
+        code = (
+            f"shr.b32 t, $1, {plane // 2 * 8}; and.b32 t, t, {0xF000F << low};"
+            f"mul.lo.u32 t, t, {0x1040 >> low}; and.b32 {target}, t, 0x81C081C0;"
+        )
+    else:  # In float16 those copies would overlap.
+        code = (
+            f"shl.b32 t, $1, {12 - 4 * plane}; shr.b32 m, t, 3; and.b32 m, m, 0x0E000E00;"
+            f"lop3.b32 {target}, t, 0x80008000, m, 0xEA;"
+        )
+    return f"{{.reg .b32 t, m; {code}}}"
 
 
 @triton.jit
