@@ -193,6 +193,7 @@ class LayerCache:
     bias: Tensor | None = None
     cross: "LayerCache | None" = None  # Cross-attention's KV, in other blocks of the same memory.
     scales: Tensor | None = None  # float32 [2]: the scales of FP8 keys and of FP8 values.
+    kind: int = 0  # Which of the model's kinds of heads it has. Each kind has its own back end.
 
 
 @dataclass(frozen=True)
@@ -281,6 +282,8 @@ class Shape(NamedTuple):
     decode_items: int = 0
     prefill_items: int = 0
     shared_items: int = 0
+    # If layers differ in their heads, the items above are the first kind's, and these the others'.
+    other_kinds: tuple[tuple[int, int, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import transformers as hf
+from safetensors.torch import load, save_file
 
 from tests.support import checkpoints
 from tests.support.oracle import assert_greedy_matches, random_ids, reference
@@ -66,16 +67,29 @@ def test_a_new_family_needs_only_its_function_and_a_line_in_the_registry(tmp_pat
         assert_greedy_matches(folder, result)
 
 
-def test_layers_that_differ_in_their_heads_are_refused(tiny, monkeypatch):
+def test_layers_that_differ_in_their_heads_each_get_their_own(tiny, tmp_path, monkeypatch):
+    """A layer whose KV heads are repeated for each query head computes what it did before."""
+    folder, spec = tiny("llama"), spec_of(tiny("llama"))
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    group = spec.query_heads // spec.kv_heads
+    for file in tmp_path.glob("*.safetensors"):
+        tensors = load(file.read_bytes())
+        for name in {f"model.layers.1.self_attn.{x}_proj.weight" for x in "kv"} & set(tensors):
+            by_head = tensors[name].unflatten(0, (spec.kv_heads, -1))
+            tensors[name] = by_head.repeat_interleave(group, 0).flatten(0, 1)
+        save_file(tensors, file)
+
     def uneven(config):
         spec = llama.llama(config)
         first, last = spec.layers
-        mixer = replace(last.mixer, module=replace(last.mixer.module, kv_heads=1))
+        mixer = replace(last.mixer, module=replace(last.mixer.module, kv_heads=spec.query_heads))
         return replace(spec, layers=(first, replace(last, mixer=mixer)))
 
     monkeypatch.setitem(FAMILIES, "LlamaForCausalLM", uneven)
-    with pytest.raises(ConfigError, match="layers differ in their attention heads"):
-        spec_of(tiny("llama"))
+    with LLM(tmp_path, **SMALL) as llm:
+        results = llm.generate([random_ids(45, 0), random_ids(7, 1)], **GREEDY)
+    for result in results:
+        assert_greedy_matches(folder, result)
 
 
 def test_a_config_is_read_and_checked_without_torch(tiny):

@@ -23,6 +23,7 @@ class CacheSpec:
     head_dim: int
     window: int = 0  # the tokens that a query sees, itself included; 0 for all
     cross: bool = False  # it keeps the encoder's output, not the sequence's tokens
+    kind: int = 0  # its index in `ModelSpec.attention_kinds`
 
     @property
     def width(self) -> int:

@@ -185,23 +185,15 @@ def _find_quantization(entries: OverriddenEntries, folder: Path) -> Any:
 
 def _check_settings(config: Config, spec: ModelSpec) -> None:
     """Refuse a model that the engine cannot run, or cannot run with these settings."""
-    layouts = {
-        (a.query_heads, a.kv_heads, a.head_dim, a.score_divisor, a.gated) for a in spec.attentions
-    }
-    if not layouts:
+    if not spec.attentions:
         raise ConfigError("config.json: a model without any attention layer is not supported")
-    if len(layouts) > 1:
-        raise ConfigError(
-            "the model's layers differ in their attention heads or scale, which is not supported: "
-            "a step's attention is planned once for all layers"
-        )
     if (config.max_model_len or 0) > spec.max_positions:
         raise ConfigError(
             f"max_model_len {config.max_model_len} is above the model's {spec.max_positions}; "
             "to go past it, give RoPE scaling or max_position_embeddings in hf_overrides"
         )
-    if config.tp > spec.query_heads:
-        raise ConfigError(f"tp {config.tp} is above the model's {spec.query_heads} query heads")
+    if config.tp > (heads := min(one.query_heads for one in spec.attentions)):
+        raise ConfigError(f"tp {config.tp} is above the model's {heads} query heads")
     if config.tp > (heads := min((one.key_heads for one in spec.recurrences), default=config.tp)):
         raise ConfigError(
             f"tp {config.tp} is above the {heads} key heads or groups of the model's recurrent "
@@ -211,10 +203,11 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         raise ConfigError(f"pp {config.pp} is above the model's {spec.num_layers} layers")
     if config.dtype == "float16" and spec.overflows_float16:
         raise ConfigError("this model's activations overflow float16: set dtype to bfloat16")
-    if config.kv_cache_dtype == "fp8" and spec.head_dim % 16:
+    odd_sizes = [one.head_dim for one in spec.attentions if one.head_dim % 16]
+    if config.kv_cache_dtype == "fp8" and odd_sizes:
         raise ConfigError(
             f"kv_cache_dtype 'fp8' needs a head size that is a multiple of 16, not "
-            f"{spec.head_dim}: leave it at 'auto'"
+            f"{odd_sizes[0]}: leave it at 'auto'"
         )
     if config.max_encoder_tokens and not spec.encoder:
         raise ConfigError("max_encoder_tokens applies only to an encoder-decoder model")

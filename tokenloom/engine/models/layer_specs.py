@@ -91,6 +91,11 @@ class AttentionSpec:
         check_head_dim(self.head_dim)
 
     @property
+    def head_layout(self) -> tuple[float, ...]:
+        """What an attention back end is made for. Layers with equal layouts share one."""
+        return self.query_heads, self.kv_heads, self.head_dim, self.score_divisor, self.gated
+
+    @property
     def in_projections(self) -> list[LinearSpec]:
         """The query, key and value projections."""
         heads = self.query_heads * (1 + self.gated), self.kv_heads, self.kv_heads

@@ -58,8 +58,9 @@ class Model(Protocol):
     states and their back ends, and passes them in.
     """
 
-    heads: Heads  # this rank's, for which attention is planned
-    group_heads: list[Heads]  # those of every rank in the tensor group
+    # Attention is planned for each kind of heads that the model's layers have.
+    heads: list[Heads]  # this rank's, by kind
+    group_heads: list[tuple[Heads, ...]]  # by kind, those of every rank in the tensor group
     encoder: "Encoder | None"  # on the first stage of an encoder-decoder model
     # LoRA's entry points. The two hooks are set only during a step whose adapters need them.
     linears: list[Linear]
@@ -199,9 +200,11 @@ class Transformer(_Stack):
             if spec.head.bias_name:
                 self._logit_bias = context.weights.whole(spec.head.bias_name, 1, spec.vocab_size)
         # A stage without attention plans it too, since the plan decides how a step is padded.
-        attention, ranks = spec.attentions[0], range(group.size)
-        self.group_heads = [local_heads(attention, rank, group.size) for rank in ranks]
-        self.heads = self.group_heads[group.rank]
+        self.group_heads = [
+            tuple(local_heads(attention, rank, group.size) for rank in range(group.size))
+            for attention in spec.attention_kinds
+        ]
+        self.heads = [by_rank[group.rank] for by_rank in self.group_heads]
         self.linears = context.linears
         self.head_adapter: HeadAdapter | None = None
         cache_specs = spec.cache_specs(group.rank, group.size)

@@ -82,6 +82,11 @@ class StackSpec:
         return [one for one in self.mixers.values() if isinstance(one, AttentionSpec)]
 
     @property
+    def attention_kinds(self) -> list[AttentionSpec]:
+        """One layer's attention for each layout of heads. Most models have only one kind."""
+        return list({one.head_layout: one for one in self.attentions}.values())
+
+    @property
     def recurrences(self) -> list[RecurrentSpec]:
         """The recurrent mixers. Only a hybrid model has any."""
         return [one for one in self.mixers.values() if isinstance(one, RecurrentSpec)]
@@ -180,7 +185,13 @@ class ModelSpec(StackSpec):
 
         Every layer's mixer comes first, then any cross-attention.
         """
-        own = [one.cache_spec(index, rank, size) for index, one in self.mixers.items()]
+        layouts = [one.head_layout for one in self.attention_kinds]
+        own = [
+            one.cache_spec(index, rank, size)
+            if isinstance(one, RecurrentSpec)
+            else replace(one.cache_spec(index, rank, size), kind=layouts.index(one.head_layout))
+            for index, one in self.mixers.items()
+        ]
         cross = [
             replace(layer.cross_attention.module.cache_spec(index, rank, size), cross=True)
             for index, layer in enumerate(self.layers)

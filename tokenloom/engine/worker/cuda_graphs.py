@@ -17,8 +17,8 @@ from tokenloom.engine.worker.input_batch import InputBatch
 from tokenloom.engine.worker.memory import Limits
 from tokenloom.engine.worker.profiler import Profiler
 from tokenloom.engine.worker.state_memory import recurrent_heads
-from tokenloom.kernels.data import AttentionLimits, Batch, Shape
-from tokenloom.kernels.interface import Kernels, Recurrence
+from tokenloom.kernels.data import AttentionLimits, Batch, LayerCache, RopeArgs, Shape, Tokens
+from tokenloom.kernels.interface import Attention, Kernels, Recurrence
 from tokenloom.kernels.recurrent import RecurrentLimits
 
 Size = TypeVar("Size", bound=Hashable)
@@ -67,6 +67,39 @@ class CudaGraphs(Generic[Size, Value]):
         del self._function
 
 
+class AttentionByKind:
+    """The attention of a model whose layers differ in their heads, with a back end for each kind.
+
+    The kinds are planned apart, since the best tiles and splits depend on the heads. Their graph
+    shapes match one to one. In the rare step that they pad differently, no graph is replayed.
+    """
+
+    def __init__(self, backends: Sequence[Attention]) -> None:
+        self._backends = backends
+        by_size = zip(*(one.graph_shapes for one in backends), strict=True)
+        self.graph_shapes = [self._joined(shapes) for shapes in by_size]
+
+    def plan(self, batch: Batch) -> Shape:
+        return self._joined([one.plan(batch) for one in self._backends])
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        cache: LayerCache,
+        tokens: Tokens,
+        shape: Shape,
+        rope: RopeArgs | None = None,
+    ) -> torch.Tensor:
+        if cache.kind:
+            shape = Shape(shape.tokens, *shape.other_kinds[cache.kind - 1])
+        return self._backends[cache.kind](x, cache, tokens, shape, rope)
+
+    @staticmethod
+    def _joined(shapes: Sequence[Shape]) -> Shape:
+        first, *others = (shape[1:4] for shape in shapes)
+        return Shape(max(shape.tokens for shape in shapes), *first, tuple(others))
+
+
 class ForwardPass:
     """Runs a model on an `InputBatch`, and leaves its output in `hidden`.
 
@@ -86,16 +119,22 @@ class ForwardPass:
         self._model, self._inputs, self._caches = model, inputs, caches
         self.graphs = CudaGraphs(self._run_for_graph)
         self.attention_limits = AttentionLimits(
-            heads=model.heads,
+            heads=model.heads[0],
             block_size=limits.block_size,
             max_sequences=max_sequences,
             max_tokens=limits.max_num_tokens,
             max_graph_tokens=limits.max_graph_tokens,
             windowed=any(spec.windows),
-            peer_heads=tuple(model.group_heads),
+            peer_heads=model.group_heads[0],
             fp8=limits.fp8_kv,
         )
-        self.attention = kernels.attention(self.attention_limits, limits.dtype)
+        kinds = [
+            kernels.attention(
+                replace(self.attention_limits, heads=own, peer_heads=peers), limits.dtype
+            )
+            for own, peers in zip(model.heads, model.group_heads, strict=True)
+        ]
+        self.attention = kinds[0] if len(kinds) == 1 else AttentionByKind(kinds)
         self.recurrence = _recurrence(model, kernels, limits)
         self.hidden = torch.zeros(
             limits.max_num_tokens, spec.hidden_size, dtype=limits.dtype, device=limits.device

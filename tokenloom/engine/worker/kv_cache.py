@@ -120,12 +120,13 @@ class PagedKVCache:
         """Set host memory aside for the blocks that the device evicts."""
         self._host_cache = HostCache(self, blocks)
 
-    def layer_memories(self, group: int, layers: range) -> list[Tensor]:
-        """Return the memory of those of the model's `layers` that are in a cache group.
+    def layer_memories(self, group: int, kind: int, layers: range) -> list[Tensor]:
+        """Return the memory of those of `layers` that are in a cache group and of a kind of heads.
 
         Each is [keys and values, pages, kv heads, block size, head dim].
         """
-        chosen = (one for one in self._own if one.group == group and one.spec.layer in layers)
+        alike = (one for one in self._own if (one.group, one.spec.kind) == (group, kind))
+        chosen = (one for one in alike if one.spec.layer in layers)
         return [self._view(one, 1)[0, :, :, : one.spec.kv_heads] for one in chosen]
 
     def update(self, step: SchedulerOutput) -> None:
@@ -191,7 +192,8 @@ class PagedKVCache:
     def _layer_cache(self, placement: _Placement) -> LayerCache:
         memory = self._view(placement, 1)[0]
         keys, values = memory.view(FP8) if placement.dtype == torch.uint8 else memory
-        return LayerCache(keys, values, self.tables[placement.group], placement.spec.window)
+        spec = placement.spec
+        return LayerCache(keys, values, self.tables[placement.group], spec.window, kind=spec.kind)
 
 
 def _place(

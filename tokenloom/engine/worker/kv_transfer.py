@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ class KVChunk:
     layers: range
     heads: range
     blocks: list[int]
+    kind: int = 0  # it covers only the layers with this kind of heads
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class KVConnector:
 
     def __init__(self, runner: ModelRunner, spec: ModelSpec, world: WorldConfig) -> None:
         self._runner, self._kv, self._spec, self._world = runner, runner.kv, spec, world
-        _, self._heads = self._shard(world)
+        self._heads = [self._shard(kind, world)[1] for kind in range(len(spec.attention_kinds))]
         self._stream = torch.cuda.Stream() if runner.hidden.is_cuda else None
 
     def expect(self, changes: SchedulerOutput, pages: list[int]) -> None:
@@ -70,19 +72,18 @@ class KVConnector:
         Yield a rank there, the chunk to read from it, and the chunk to write here. `pairs` has,
         for each cache group, pairs of a block there and its block here.
         """
-        for rank, layers, heads in self._sources(tp, pp, self._shard):
-            for group, own in enumerate(pairs):
-                size = sum(
-                    view[:, 0].nbytes for view in self._views(KVChunk(group, layers, heads, []))
-                )
-                at_once = max(_CHUNK_BYTES // max(size, 1), 1)
-                for start in range(0, len(own) if size else 0, at_once):
-                    theirs, ours = map(list, zip(*own[start : start + at_once], strict=True))
-                    yield (
-                        rank,
-                        KVChunk(group, layers, heads, theirs),
-                        KVChunk(group, layers, heads, ours),
-                    )
+        parts = (
+            (rank, KVChunk(group, layers, heads, [], kind))
+            for kind in range(len(self._heads))
+            for rank, layers, heads in self._sources(tp, pp, partial(self._shard, kind))
+            for group in range(len(pairs))
+        )
+        for rank, chunk in parts:
+            own, size = pairs[chunk.group], sum(view[:, 0].nbytes for view in self._views(chunk))
+            at_once = max(_CHUNK_BYTES // max(size, 1), 1)
+            for start in range(0, len(own) if size else 0, at_once):
+                theirs, ours = map(list, zip(*own[start : start + at_once], strict=True))
+                yield rank, replace(chunk, blocks=theirs), replace(chunk, blocks=ours)
 
     def state_pieces(
         self, tp: int, pp: int, theirs: list[int], ours: list[int]
@@ -142,8 +143,8 @@ class KVConnector:
 
     def _views(self, chunk: KVChunk) -> list[Tensor]:
         """Return each layer's memory: [keys and values, pages, heads, block size, head dim]."""
-        first = chunk.heads.start - self._heads.start
-        layers = self._kv.layer_memories(chunk.group, chunk.layers)
+        first = chunk.heads.start - self._heads[chunk.kind].start
+        layers = self._kv.layer_memories(chunk.group, chunk.kind, chunk.layers)
         return [layer.narrow(2, first, len(chunk.heads)) for layer in layers]
 
     @contextmanager
@@ -156,17 +157,17 @@ class KVConnector:
         if write_back:
             state.save(row, self._kv.planes, chunk.pages)
 
-    def _shard(self, world: WorldConfig) -> tuple[range, range]:
-        """Return the layers and the KV heads that a rank holds."""
-        spec = self._spec
+    def _shard(self, kind: int, world: WorldConfig) -> tuple[range, range]:
+        """Return the layers that a rank holds, and its KV heads in those of one kind."""
+        spec = self._spec.attention_kinds[kind]
         _, heads = head_share(spec.query_heads, spec.kv_heads, world.tensor_rank, world.tp)
-        return spec.layers_by_stage(world.pp)[world.stage], heads
+        return self._spec.layers_by_stage(world.pp)[world.stage], heads
 
     def _state_shard(self, world: WorldConfig) -> tuple[range, range]:
         """Return the layers and the recurrent key heads that a rank holds."""
         spec = only(StateSpec, self._spec.cache_specs())[0]
         _, heads = head_share(spec.value_heads, spec.key_heads, world.tensor_rank, world.tp)
-        return self._shard(world)[0], heads
+        return self._shard(0, world)[0], heads
 
 
 def _overlap(first: range, second: range) -> range:
