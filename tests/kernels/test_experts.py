@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from tests.support.fp8 import rounded_along
 from tests.support.triton_kernels import DEVICE, HALF, assert_near, ints, randn, triton_kernels
 from tokenloom.kernels.cpu import TorchKernels, fp8, packed
-from tokenloom.kernels.data import FP8, Activation, Encoding, ExpertWeights, Norm, Router
+from tokenloom.kernels.data import FP8, Activation, Clamp, Encoding, ExpertWeights, Norm, Router
 from tokenloom.kernels.gpu import experts
 from tokenloom.parallel.shards import even_share
 
@@ -24,6 +24,7 @@ class Mixture(NamedTuple):
     gated_shared: bool = False
     activation: Activation = Activation.SWIGLU
     groups: tuple[int, int] | None = None  # with these, scores are sigmoids with a bias
+    clamp: Clamp | None = None  # with this, the router and the experts have biases
 
 
 RELU2 = Activation.RELU_SQUARED
@@ -36,6 +37,8 @@ SHAPES = {
     "odd": Mixture(5, 2, 68, 21, 1, True),
     "grouped": Mixture(15, 3, 144, 48, 2, False, RELU2, (5, 2)),
     "many": Mixture(512, 22, 32, 16, 1, False, RELU2, (1, 1)),
+    "clamped": Mixture(5, 2, 192, 96, clamp=Clamp(0.75, 1.702)),
+    "gpt-oss-part": Mixture(8, 4, 2880, 2880, clamp=Clamp(1.5, 1.702)),
     "qwen3": Mixture(128, 8, 2048, 768),
     "qwen3-part": Mixture(16, 8, 2048, 768),
     "qwen3.5": Mixture(256, 8, 2048, 512, 1, True),
@@ -54,6 +57,8 @@ CASES = [
     ("grouped", 1, HALF),
     ("grouped", 9, torch.float32),
     ("many", 1, torch.float32),
+    ("clamped", 1, torch.float32),
+    ("clamped", 5, HALF),
 ]
 if DEVICE.type == "cuda":  # the interpreter is too slow for more
     CASES += product(("qwen3", "mixtral"), (1, 2, 70, 150, 300, 700, 5000), [HALF])
@@ -63,7 +68,7 @@ if DEVICE.type == "cuda":  # the interpreter is too slow for more
 
 def scene(shape, tokens, dtype, renormalized=True):
     """The rows' mean square is 1, so that the norm rounds nothing that the router sees."""
-    experts, active, width, inner, shared, gated_shared, activation, groups = SHAPES[shape]
+    experts, active, width, inner, shared, gated_shared, activation, groups, clamp = SHAPES[shape]
 
     def weight(*size, dtype=dtype):
         return (torch.randn(size, device=DEVICE) * size[-1] ** -0.5).to(dtype)
@@ -77,6 +82,10 @@ def scene(shape, tokens, dtype, renormalized=True):
     down = weight((shared + experts) * width, inner)
     norm = Norm(2 ** randn(width).round().clamp(-1, 1).to(dtype), None, 0.0)
     moe = ExpertWeights(router, up, down, range(experts), activation, shared)
+    if clamp:
+        router, biases = replace(router, logit_bias=randn(experts)), (up, down)
+        up_bias, down_bias = (randn(len(one), dtype=dtype, scale=0.5) for one in biases)
+        moe = replace(moe, router=router, up_bias=up_bias, down_bias=down_bias, clamp=clamp)
     return randn(tokens, width).sign().to(dtype), norm, moe
 
 
@@ -161,6 +170,7 @@ def routing_of(x, moe):
     router = moe.router
     logits = x @ router.weight.double().T
     own, gates = logits[:, : router.experts], logits[:, router.experts :].sigmoid()
+    own = own if router.logit_bias is None else own + router.logit_bias
     scores = own.sigmoid() if router.sigmoid else own.softmax(1)
     keys, margin = scores.log() if router.bias is None else scores + router.bias, 1
     if router.active_groups < router.groups:
@@ -187,8 +197,14 @@ def expected_of(hidden, norm, moe):
     x = hidden.double() * norm.weight
     (shares, clear), total = routing_of(x, moe), torch.zeros_like(x)
     stacks = moe.up.chunk(moe.stacked), moe.down.chunk(moe.stacked)
-    for share, up, down in zip(shares.T, *stacks, strict=True):
-        total += share[:, None] * activations_of(x, up, moe.activation) @ down.double().T
+    for index, (share, up, down) in enumerate(zip(shares.T, *stacks, strict=True)):
+        if moe.clamp:
+            first, second = (one.chunk(moe.stacked)[index] for one in (moe.up_bias, moe.down_bias))
+            (limit, alpha), (gate, y) = moe.clamp, (x @ up.double().T + first).chunk(2, 1)
+            y = F.silu(alpha * gate.clamp(max=limit)) / alpha * (1 + y.clamp(-limit, limit))
+            total += share[:, None] * (y @ down.double().T + second)
+        else:
+            total += share[:, None] * activations_of(x, up, moe.activation) @ down.double().T
     return total, clear
 
 
@@ -201,6 +217,34 @@ def test_a_mixture_matches_float64(shape, tokens, dtype):
     for kernels in triton_kernels(), TorchKernels():
         kernels.fused_moe(got := hidden.clone(), norm, moe, ints([tokens]), add)
         assert_near(got[clear], (expected + hidden * add)[clear], dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens"),
+    [
+        ("clamped", 1),
+        ("clamped", 5),
+        *(pytest.param("gpt-oss-part", n, marks=pytest.mark.gpu) for n in (1, 8, 300)),
+    ],
+)
+def test_clamped_experts_in_mxfp4_add_their_biases_once_over_two_ranks(shape, tokens):
+    hidden, norm, moe, twin = quantized_scene("mxfp4", shape, tokens)
+    (expected, clear), count = expected_of(hidden, norm, twin), moe.router.experts
+
+    def share(held):
+        stacks = {name: getattr(moe, name) for name in ("up", "down", "up_bias", "down_bias")}
+        for name, stack in stacks.items():
+            rows = stack.shape[0] // count
+            stacks[name] = stack[held.start * rows : held.stop * rows]
+        return replace(moe, held=held, **stacks)
+
+    for kernels in triton_kernels(), TorchKernels():
+        total = 0
+        for rank in range(2):
+            own = share(even_share(count, rank, 2))
+            kernels.fused_moe(got := hidden.clone(), norm, own, ints([tokens]), False)
+            total += got.float()
+        assert_near(total[clear], expected[clear], HALF)
 
 
 @pytest.mark.parametrize(("shape", "tokens"), QUANTIZED_CASES)

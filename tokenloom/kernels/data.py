@@ -41,6 +41,13 @@ class Activation(enum.IntEnum):
         return self in (Activation.SWIGLU, Activation.GEGLU)
 
 
+class Clamp(NamedTuple):
+    """Turns SwiGLU into gate * sigmoid(alpha * gate) * (up + 1), with gate and |up| <= limit."""
+
+    limit: float
+    alpha: float
+
+
 @dataclass(frozen=True)
 class Norm:
     """The parameters of an RMSNorm or, if there is a bias, of a LayerNorm."""
@@ -57,6 +64,7 @@ class RopeArgs:
     # float32 [positions, rotary dim]: cosines, then sines. RoPE rotates a head's first dimensions.
     rotary: Tensor | None = None
     norms: tuple[Norm, Norm] | None = None  # For queries, then keys.
+    query_scales: Tensor | None = None  # float32 [positions, 1]: a further factor on queries.
 
     def pairs(self, heads: "Heads") -> int:
         """Return how many pairs of dimensions RoPE rotates. Without RoPE, return half a head."""
@@ -159,6 +167,12 @@ class Heads:
     divisor: float = 0.0  # If nonzero, scores are divided by this instead.
     # Whether each query is followed by a gate of its size, whose sigmoid scales the head's output.
     gated: bool = False
+    gates_apart: bool = False  # Whether the gates come after all of the queries instead.
+
+    @property
+    def gate_offset(self) -> int:
+        """The distance from a query to its gate, or 0 if there is none."""
+        return self.gated * self.dim * (self.query if self.gates_apart else 1)
 
     @property
     def query_width(self) -> int:
@@ -193,6 +207,8 @@ class LayerCache:
     bias: Tensor | None = None
     cross: "LayerCache | None" = None  # Cross-attention's KV, in other blocks of the same memory.
     scales: Tensor | None = None  # float32 [2]: the scales of FP8 keys and of FP8 values.
+    # float32 [query heads]: the score of one more key, which every query sees. Its value is zero.
+    sinks: Tensor | None = None
     kind: int = 0  # Which of the model's kinds of heads it has. Each kind has its own back end.
 
 
@@ -302,6 +318,7 @@ class Router:
     groups: int = 1
     active_groups: int = 1
     scale: float = 1.0  # An expert's weight is its score, renormalized or not, times this.
+    logit_bias: Tensor | None = None  # float32 [experts]: added to the logits.
 
     @property
     def gates_shared(self) -> bool:
@@ -325,6 +342,10 @@ class ExpertWeights:
     # Ranks that hold whole experts all hold the shared ones, and take turns with the tokens.
     rank: int = 0
     ranks: int = 1
+    # One for each row of their matrices. Of ranks that split an expert, only one has `down_bias`.
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    clamp: Clamp | None = None
 
     @property
     def partial(self) -> bool:

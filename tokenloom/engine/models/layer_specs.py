@@ -30,6 +30,7 @@ class NormSpec:
     eps: float
     bias: bool = False
     offset: float = 0.0  # added to the stored weight
+    weighted: bool = True  # whether it has a weight at all
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,14 @@ class RopeSpec:
 
 
 @dataclass(frozen=True)
+class QueryScaleSpec:
+    """Sharpens attention at long range: queries grow by `beta` * log(1 + position // `period`)."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     """Multi-head or grouped-query attention."""
 
@@ -76,6 +85,9 @@ class AttentionSpec:
     score_divisor: float = 0.0  # 0 for the square root of `head_dim`
     # Whether each query is followed by a gate of its size, whose sigmoid scales the head's output.
     gated: bool = False
+    gate_name: str | None = None  # the gates' projection, if the queries' does not hold them
+    sinks: bool = False  # whether each head has a learned score for one more key, of value zero
+    query_scale: QueryScaleSpec | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     qkv_names: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj")  # equal names are fused
@@ -93,15 +105,21 @@ class AttentionSpec:
     @property
     def head_layout(self) -> tuple[float, ...]:
         """What an attention back end is made for. Layers with equal layouts share one."""
-        return self.query_heads, self.kv_heads, self.head_dim, self.score_divisor, self.gated
+        sizes = self.query_heads, self.kv_heads, self.head_dim
+        return *sizes, self.score_divisor, self.gated, bool(self.gate_name)
 
     @property
     def in_projections(self) -> list[LinearSpec]:
-        """The query, key and value projections."""
-        heads = self.query_heads * (1 + self.gated), self.kv_heads, self.kv_heads
+        """The projections of the queries, any gates that have their own, the keys and values."""
+        fused_gates = self.gated and not self.gate_name
+        heads = self.query_heads * (1 + fused_gates), self.kv_heads, self.kv_heads
         sizes = [count * self.head_dim for count in heads]
         linear = LinearSpec(self.name, 0, self.hidden_size, self.qkv_bias, self.transposed)
-        return _side_by_side(linear, self.qkv_names, sizes)
+        projections = _side_by_side(linear, self.qkv_names, sizes)
+        if self.gate_name:
+            gate = LinearSpec(f"{self.name}.{self.gate_name}", sizes[0], self.hidden_size)
+            projections.insert(1, gate)
+        return projections
 
     @property
     def out_projection(self) -> LinearSpec:
@@ -230,11 +248,12 @@ class RouterSpec:
     top_groups: int = 1
     scale: float = 1.0  # of the chosen experts' weights, after they are renormalized
     float32: bool = False  # whether its weight is held in float32, whatever the model's type
+    logit_bias: bool = False  # whether the linear layer has a bias
 
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """MLPs of equal size, without biases. Expert N is stored under `name`.N."""
+    """MLPs of equal size. Expert N is stored under `name`.N."""
 
     name: str
     count: int
@@ -244,6 +263,10 @@ class ExpertsSpec:
     up_name: str = "up_proj"
     down_name: str = "down_proj"
     activation: ActivationName = "SWIGLU"
+    bias: bool = False
+    clamp: tuple[float, float] | None = None  # the limit and alpha of a clamped SwiGLU
+    # Whether a checkpoint stacks them as [experts, inputs, outputs], with gate and up alternating.
+    interleaved: bool = False
 
     def expert(self, index: int) -> MLPSpec:
         """Describe one of them."""
@@ -252,6 +275,7 @@ class ExpertsSpec:
             self.hidden_size,
             self.inner_size,
             self.activation,
+            self.bias,
             in_names=(self.gate_name, self.up_name) if self.gate_name else (self.up_name,),
             out_name=self.down_name,
         )
@@ -335,6 +359,7 @@ class EmbeddingSpec:
 
     name: str
     scale: float = 1.0
+    norm: NormSpec | None = None  # of a token's row, and not of one that a request supplies
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import replace
 from pathlib import Path
-from types import EllipsisType
 from typing import Any
 
 import torch
@@ -18,7 +16,7 @@ from torch import Tensor
 from tokenloom.engine.errors import ConfigError, RequestError, quoted
 from tokenloom.engine.models.checkpoint import Checkpoint, safetensors_in
 from tokenloom.engine.models.dummy import DummyWeights
-from tokenloom.engine.models.layer_specs import AttentionSpec, ExpertsSpec
+from tokenloom.engine.models.layer_specs import AttentionSpec
 from tokenloom.engine.models.layers.linear import BuildContext
 from tokenloom.engine.models.layers.weights import Parameter, Weights
 from tokenloom.engine.models.model import Model, Transformer, VisionLanguageModel
@@ -38,12 +36,12 @@ from tokenloom.engine.models.quantization.config import (
 from tokenloom.engine.models.quantization.packed import PackedMethod
 from tokenloom.engine.models.quantization.stored import StoredLayer, take_layers
 from tokenloom.engine.models.spec import HEAD_WEIGHT, ModelSpec
+from tokenloom.engine.models.stacked_experts import unstack
 from tokenloom.engine.models.weight_files import FileRecord, WeightFile, fingerprint, open_files
 from tokenloom.kernels.data import Encoding
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import set_thread_device
 from tokenloom.parallel.collectives import Group
-from tokenloom.parallel.shards import even_share
 from tokenloom.parallel.world import WorldConfig
 
 logger = logging.getLogger(__name__)
@@ -206,7 +204,7 @@ class StoredWeights:
                 if not spec.names.is_ignored(name):
                     self._stored[spec.names.canonical(name)] = file.get_slice(name)
         for moe in spec.moe_modules:
-            self._unstack(moe.experts)
+            unstack(self._stored, moe.experts)
         for alias, name in spec.names.aliases:
             if alias in self._stored:
                 self._stored.setdefault(name, self._stored.pop(alias))
@@ -350,57 +348,6 @@ class StoredWeights:
         if self._embedding not in self._stored and HEAD_WEIGHT in self._stored:
             self._stored[self._embedding] = self._stored.pop(HEAD_WEIGHT)
         return HEAD_WEIGHT not in self._stored
-
-    def _unstack(self, spec: ExpertsSpec) -> None:
-        """Present experts that are stacked in two tensors as if each had its own.
-
-        transformers holds them stacked, and saves them so without `save_original_format`.
-        Qwen3-VL-MoE is published with each matrix, and its scales, transposed.
-        """
-        ups = (spec.gate_name, spec.up_name) if spec.gate_name else (spec.up_name,)
-        stacks = {
-            "gate_up_proj" if spec.gate_name else "up_proj": ups,
-            "down_proj": (spec.down_name,),
-        }
-        # One of the two may be square, but never both.
-        hidden, inner = spec.hidden_size, spec.inner_size
-        found = (self._stored.get(f"{spec.name}.{kind}") for kind in stacks)
-        shapes = [stack.get_shape()[1:] for stack in found if stack is not None]
-        transposed = shapes == [[hidden, 2 * inner], [inner, hidden]]
-        for (kind, names), suffix in product(stacks.items(), ("", "_scale_inv")):
-            stack = self._stored.get(f"{spec.name}.{kind}{suffix}")
-            if stack is None or len(shape := stack.get_shape()) != 3:
-                continue
-            del self._stored[f"{spec.name}.{kind}{suffix}"]
-            for index, name in enumerate(names):
-                rows = even_share(shape[2 if transposed else 1], index, len(names))
-                for n in range(shape[0]):
-                    own = f"{spec.name}.{n}.{name}.weight{suffix}"
-                    self._stored[own] = _ExpertRows(stack, n, rows, transposed)
-
-
-@dataclass(frozen=True)
-class _ExpertRows:
-    """Some rows of one expert in a stacked tensor, with the methods of safetensors' lazy slices."""
-
-    stack: Any
-    expert: int
-    rows: range
-    transposed: bool  # whether the stack is [experts, inputs, outputs]
-
-    def get_shape(self) -> list[int]:
-        return [len(self.rows), self.stack.get_shape()[1 if self.transposed else 2]]
-
-    def get_dtype(self) -> str:
-        return str(self.stack.get_dtype())
-
-    def __getitem__(self, index: tuple[slice, slice] | EllipsisType) -> Tensor:
-        if isinstance(index, EllipsisType):
-            index = slice(None), slice(None)
-        rows = self.rows[index[0]]
-        own = slice(rows.start, rows.stop), index[1]
-        part: Tensor = self.stack[(self.expert, *(own[::-1] if self.transposed else own))]
-        return part.T if self.transposed else part
 
 
 class _MethodChooser:

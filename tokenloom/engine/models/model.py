@@ -190,6 +190,8 @@ class Transformer(_Stack):
 
         group, embedding_name = context.group, f"{spec.embedding.name}.weight"
         embedding = table(embedding_name) if layers.start == 0 else None
+        if embedding and spec.embedding.norm:
+            embedding.norm = context.weights.norm(spec.embedding.norm)
         super().__init__(spec, context, layers, embedding, spec.embedding.scale)
         self.encoder: Encoder | None = None
         if spec.encoder and embedding:

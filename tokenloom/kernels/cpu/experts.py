@@ -21,6 +21,8 @@ def fused_moe(
     x, router = hidden if norm is None else normalize(hidden, norm), weights.router
     exact = torch.promote_types(hidden.dtype, torch.float32)
     logits = (x if router_input is None else router_input).to(exact) @ router.weight.to(exact).T
+    if router.logit_bias is not None:
+        logits[:, : router.experts] += router.logit_bias
     topk_ids, topk_weights = _route(logits[:, : router.experts], router)
     experts, order = topk_ids.flatten().sort(stable=True)
     used, sizes = experts.unique_consecutive(return_counts=True)
@@ -58,7 +60,15 @@ def _route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
 def _run_expert(x: Tensor, weights: ExpertWeights, index: int) -> Tensor:
     """Return the output of the expert at this index of the stacks."""
     up, down = (_of_expert(stack, weights.stacked, index) for stack in (weights.up, weights.down))
-    return linear(linear(x, up, activation=weights.activation), down)
+    up_bias, down_bias = (
+        None if bias is None else bias.view(weights.stacked, -1)[index]
+        for bias in (weights.up_bias, weights.down_bias)
+    )
+    if weights.clamp is None:
+        return linear(linear(x, up, up_bias, activation=weights.activation), down, down_bias)
+    (limit, alpha), (gate, inner) = weights.clamp, linear(x, up, up_bias).chunk(2, 1)
+    gate, inner = gate.clamp(max=limit), inner.clamp(-limit, limit)
+    return linear(gate * (alpha * gate).sigmoid() * (inner + 1), down, down_bias)
 
 
 def _of_expert(stack: Matrix, experts: int, index: int) -> Matrix:

@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloom.engine.models.layer_specs import (
     AttentionSpec,
     LinearSpec,
+    QueryScaleSpec,
     RelativeBiasSpec,
     RopeSpec,
 )
@@ -35,12 +36,16 @@ class SelfAttention:
         self._rope = RopeArgs(
             _rotary_table(spec.rope, context) if spec.rope else None,
             (norm(norms[0]), norm(norms[1])) if norms else None,
+            _query_scales(spec.query_scale, context) if spec.query_scale else None,
         )
+        self._sinks = _sinks(spec, context) if spec.sinks else None
 
     def __call__(
         self, hidden: Tensor, norm: Norm | None, cache: LayerCache, attend: Attend
     ) -> Tensor:
         """Cache the tokens' keys and values, and return the outputs of this rank's heads."""
+        if self._sinks is not None:
+            cache = replace(cache, sinks=self._sinks)
         return attend(self._qkv(hidden, norm), cache, rope=self._rope)
 
 
@@ -87,20 +92,28 @@ class RelativeBias:
 def local_heads(spec: AttentionSpec, rank: int, size: int) -> Heads:
     """Return the heads of one rank in a tensor group of that size, as the kernels take them."""
     queries, kv = head_share(spec.query_heads, spec.kv_heads, rank, size)
-    return Heads(len(queries), len(kv), spec.head_dim, divisor=spec.score_divisor, gated=spec.gated)
+    gates = {"gated": spec.gated, "gates_apart": bool(spec.gate_name)}
+    return Heads(len(queries), len(kv), spec.head_dim, divisor=spec.score_divisor, **gates)
 
 
 def _qkv_shards(spec: AttentionSpec, context: BuildContext) -> list[tuple[LinearSpec, range]]:
     """Pair the query, key and value projections with the outputs that this rank computes."""
     group, dim = context.group, spec.head_dim
     queries, kv = head_share(spec.query_heads, spec.kv_heads, group.rank, group.size)
-    outputs = _columns(queries, dim * (1 + spec.gated)), _columns(kv, dim), _columns(kv, dim)
+    widths = [dim, dim] if spec.gate_name else [dim * (1 + spec.gated)]
+    outputs = *(_columns(queries, width) for width in widths), _columns(kv, dim), _columns(kv, dim)
     return list(zip(spec.in_projections, outputs, strict=True))
 
 
 def _out_projection(spec: AttentionSpec, context: BuildContext) -> RowParallelLinear:
     heads, _ = head_share(spec.query_heads, spec.kv_heads, context.group.rank, context.group.size)
     return RowParallelLinear(context, spec.out_projection, _columns(heads, spec.head_dim))
+
+
+def _sinks(spec: AttentionSpec, context: BuildContext) -> Tensor:
+    heads, _ = head_share(spec.query_heads, spec.kv_heads, context.group.rank, context.group.size)
+    part = WeightSlice(f"{spec.name}.sinks", (spec.query_heads,), (heads,))
+    return context.weights.stacked(part, dtype=torch.float32)
 
 
 def _columns(heads: range, width: int) -> range:
@@ -118,6 +131,15 @@ def _rotary_table(rope: RopeSpec, context: BuildContext) -> Tensor:
         angles = positions[:, None] * torch.tensor(frequencies, dtype=torch.float32, device=device)
         context.rotary_tables[rope] = torch.cat([angles.cos(), angles.sin()], 1) * rope.magnitude
     return context.rotary_tables[rope]
+
+
+def _query_scales(spec: QueryScaleSpec, context: BuildContext) -> Tensor:
+    """Return each position's factor on the queries. It is kept like a rotary table's column."""
+    if spec not in context.rotary_tables:
+        rows = context.max_model_len + context.spare_positions
+        periods = torch.arange(rows, device=context.weights.device)[:, None] // spec.period
+        context.rotary_tables[spec] = 1 + spec.beta * periods.float().log1p()
+    return context.rotary_tables[spec]
 
 
 def _buckets(spec: RelativeBiasSpec) -> Tensor:

@@ -27,6 +27,7 @@ class VocabParallelEmbedding:
         tokens = range(vocab_size)[self._first : self._first + rows]
         part = WeightSlice(name, (vocab_size, hidden_size), (tokens, range(hidden_size)))
         self.weight = context.weights.stacked(part, padding=rows - len(tokens))
+        self.norm: Norm | None = None  # of the tokens' embeddings
 
     def embed(self, ids: Tensor, out: Tensor, adjust: AdjustEmbedding | None = None) -> None:
         """Write the embeddings to `out`. `adjust` may edit this rank's part before the sum."""
@@ -34,6 +35,9 @@ class VocabParallelEmbedding:
         if adjust is not None:
             adjust(ids, out)
         self._group.all_reduce(out)
+        if self.norm is not None:  # A row that a request supplies stays as it is.
+            is_token = ids[:, None] < self._vocab_size
+            torch.where(is_token, self._kernels.normalize(out, self.norm), out, out=out)
 
     def logits(self, hidden: Tensor, norm: Norm | None) -> Tensor:
         """Return float32 [rows, vocabulary], whole on every rank."""

@@ -17,7 +17,7 @@ from tokenloom.engine.models.layers.linear import (
 )
 from tokenloom.engine.models.layers.weights import Weights
 from tokenloom.engine.models.quantization.base import QuantMethod, UnquantizedMethod, WeightSlice
-from tokenloom.kernels.data import Activation, ExpertWeights, Norm, Router, Tokens
+from tokenloom.kernels.data import Activation, Clamp, ExpertWeights, Norm, Router, Tokens
 from tokenloom.parallel.shards import aligned_share, even_share
 
 _ROUTER_ALIGNMENT = 8  # rows; cuBLAS is slow with any other number of outputs
@@ -150,6 +150,7 @@ def _expert_weights(spec: MoESpec, context: BuildContext) -> tuple[QuantMethod, 
             shared = []
     up, down = _slices([*shared, *((experts.expert(index), shares[rank]) for index in held)])
     turn = (rank, size) if len(held) < experts.count else (0, 1)
+    adds_bias = experts.bias and 0 in shares[rank]  # it must enter the ranks' sum once
     return method, ExpertWeights(
         _router(spec, weights, spec.shared_gate_name if shared else None),
         weights.matrix(method, up),
@@ -158,7 +159,19 @@ def _expert_weights(spec: MoESpec, context: BuildContext) -> tuple[QuantMethod, 
         Activation[experts.activation],
         len(shared),
         *turn,
+        up_bias=_biases(weights, up) if experts.bias else None,
+        down_bias=_biases(weights, down) if adds_bias else None,
+        clamp=Clamp(*experts.clamp) if experts.clamp else None,
     )
+
+
+def _biases(weights: Weights, matrices: Iterable[WeightSlice]) -> Tensor:
+    """Allocate the biases of these slices' rows."""
+    slices = (
+        WeightSlice(f"{one.name.removesuffix('weight')}bias", one.shape[:1], one.ranges[:1])
+        for one in matrices
+    )
+    return weights.stacked(*slices)
 
 
 def _router(spec: MoESpec, weights: Weights, gate_name: str | None) -> Router:
@@ -184,6 +197,7 @@ def _router(spec: MoESpec, weights: Weights, gate_name: str | None) -> Router:
         router.groups,
         router.top_groups,
         router.scale,
+        in_float32(WeightSlice.whole(f"{router.name}.bias", count)) if router.logit_bias else None,
     )
 
 
@@ -195,7 +209,7 @@ def _shared_parts(spec: MoESpec, inner: range) -> list[ExpertPart]:
     shared, experts = spec.shared, spec.experts
     if shared is None or spec.latent or shared.bias or shared.activation != experts.activation:
         return []
-    if shared.inner_size % experts.inner_size:
+    if shared.inner_size % experts.inner_size or experts.bias or experts.clamp:
         return []
     starts = range(0, shared.inner_size, experts.inner_size)
     return [(shared, range(start + inner.start, start + inner.stop)) for start in starts]

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from torch import Tensor
 
-from tokenloom.engine.models.layer_specs import LinearSpec, RopeSpec
+from tokenloom.engine.models.layer_specs import LinearSpec, QueryScaleSpec, RopeSpec
 from tokenloom.engine.models.layers.weights import Weights
 from tokenloom.engine.models.quantization.base import QuantMethod, WeightSlice
 from tokenloom.kernels.data import Activation, Norm
@@ -25,7 +25,7 @@ class BuildContext:
     group: Group  # the tensor-parallel group
     max_model_len: int
     spare_positions: int = 0  # further rows in each rotary table, for the tokens of media
-    rotary_tables: dict[RopeSpec, Tensor] = field(default_factory=dict)
+    rotary_tables: dict[RopeSpec | QueryScaleSpec, Tensor] = field(default_factory=dict)
     linears: "list[Linear]" = field(default_factory=list)  # all that have been built, in order
 
 

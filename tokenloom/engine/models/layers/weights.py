@@ -69,6 +69,9 @@ class Weights:
 
     def norm(self, spec: NormSpec) -> Norm:
         """Allocate a norm's weight and bias."""
+        if not spec.weighted:
+            ones = torch.ones(spec.size, dtype=self.unquantized.dtype, device=self.device)
+            return Norm(ones, None, spec.eps)
         part = WeightSlice.whole(f"{spec.name}.weight", spec.size, offset=spec.offset)
         # 16 bits would round the sum with an offset.
         weight = self.stacked(part, dtype=torch.float32 if spec.offset else None)

@@ -24,7 +24,7 @@ class Layout(enum.Enum):
     AWQ = "AWQ"
     INT = "compressed-tensors integers"
     NVFP4 = "compressed-tensors NVFP4"
-    MXFP4 = "compressed-tensors MXFP4"
+    MXFP4 = "MXFP4"
     MODELOPT_NVFP4 = "ModelOpt NVFP4"
 
 
@@ -215,6 +215,7 @@ _READERS = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
+    "mxfp4": lambda top: [Scheme(Layout.MXFP4, 4, 32, targets=("experts",))],
 }
 
 

@@ -48,11 +48,11 @@ def fused_moe(
     normed, x = grouped.normalize_for(gpu, hidden, norm, weights.up)
     logits = _logits(gpu, router, normed if router_input is None else router_input, None)
     routing = route(gpu, logits, weights, count, groups)
-    inner = grouped.expert_inputs(
-        gpu, x, weights.up, weights.activation, weights.down, hidden.dtype, routing, groups, up_tile
-    )
+    inner = grouped.expert_inputs(gpu, x, weights, hidden.dtype, routing, groups, up_tile)
     outputs = hidden.new_empty(tokens * weights.choices, width)
-    grouped.grouped_matmul(gpu, inner, weights.down, outputs, routing, groups, down_tile)
+    grouped.grouped_matmul(
+        gpu, inner, weights.down, outputs, routing, groups, down_tile, weights.down_bias
+    )
     gpu.chain(
         _combine, (tokens, cdiv(width, _SUMMED_COLUMNS)),
         outputs, routing.ids if weights.partial else None, routing.weights, count, hidden,

@@ -20,6 +20,8 @@ from tokenloom.kernels.data import (
     MIN_ABSMAX,
     PACKED_BLOCK,
     Activation,
+    Clamp,
+    ExpertWeights,
     Matrix,
     Norm,
     PackedMatrix,
@@ -95,22 +97,22 @@ def _empty_blocks(like: Tensor, rows: int, inputs: int) -> ScaledMatrix:
 def expert_inputs(
     gpu: Gpu,
     x: Tensor | ScaledMatrix,
-    weight: Matrix,
-    activation: Activation,
-    following: Matrix,
+    weights: ExpertWeights,
     dtype: torch.dtype,
     routing: Routing,
     tiles: Tiles,
     tile: ExpertTile,
 ) -> Tensor | ScaledMatrix:
-    """Return each pair's activations, in the format that a matmul by `following` takes."""
+    """Return each pair's activations, in the format that the down projection takes."""
+    weight, following, activation = weights.up, weights.down, weights.activation
+    epilogue = weights.up_bias, activation, weights.clamp
     pairs, width = routing.ids.numel(), following.shape[1]
     if rounds_blocks(gpu, following) and tile.outputs == PACKED_BLOCK * (1 + activation.gated):
         rounded = _empty_blocks(routing.ids, pairs, width)
-        grouped_matmul(gpu, x, weight, rounded, routing, tiles, tile, activation)
+        grouped_matmul(gpu, x, weight, rounded, routing, tiles, tile, *epilogue)
         return rounded
     inner = routing.ids.new_empty(pairs, width, dtype=dtype)
-    grouped_matmul(gpu, x, weight, inner, routing, tiles, tile, activation)
+    grouped_matmul(gpu, x, weight, inner, routing, tiles, tile, *epilogue)
     return normalize_for(gpu, inner, None, following)[1]
 
 
@@ -122,7 +124,9 @@ def grouped_matmul(
     routing: Routing,
     tiles: Tiles,
     tile: ExpertTile,
+    bias: Tensor | None = None,
     activation: Activation = Activation.NONE,
+    clamp: Clamp | None = None,
 ) -> None:
     """Multiply each pair by its expert. `x` has one row for each token, or one for each pair."""
     (x, x_scales), (out, out_scales) = values_and_scales(x), values_and_scales(out)
@@ -137,13 +141,19 @@ def grouped_matmul(
     columns, bands = cdiv(rows, tile.outputs), cdiv(len(tiles.table), _BAND.value)
     gpu.chain(
         _grouped_matmul, (bands * _BAND.value * columns,),
-        x, x_scales, words, *others, out, out_scales, tiles.used, tiles.table, tiles.pairs,
+        x, x_scales, words, *others, bias, out, out_scales, tiles.used, tiles.table, tiles.pairs,
         len(tiles.table), **constants, WIDTH=rows // (1 + activation.gated),
         PAIRS_PER_ROW=len(out) // len(x), ACTIVATION=activation.value, GATED=activation.gated,
         COLUMNS=columns, TILE_ROWS=tiles.rows, TAIL_ROWS=tile.tail, TILE_OUT=tile.outputs,
         TILE_IN=step, STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
-        maxnreg=tile.registers,
+        maxnreg=tile.registers, **clamp_constants(clamp),
     )  # fmt: skip
+
+
+def clamp_constants(clamp: Clamp | None) -> dict[str, float]:
+    """Return the constants of `activate_columns`. A LIMIT of 0 stands for no clamp."""
+    limit, alpha = clamp or (0.0, 1.0)
+    return {"LIMIT": limit, "ALPHA": alpha}
 
 
 def _in_stored_order(gpu: Gpu, x: Tensor, order: Tensor, topk_ids: Tensor) -> Tensor:
@@ -204,12 +214,13 @@ def _store_rounded(values, scales, blocks, at, inside):
 
 @triton.jit(do_not_specialize=["max_tiles"])
 def _grouped_matmul(
-    x, x_scales, words, scales, zeros, row_scales, out, out_scales, tile_count, tile_table,
+    x, x_scales, words, scales, zeros, row_scales, bias, out, out_scales, tile_count, tile_table,
     pair_lists, max_tiles,
     INPUTS: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr, WORDS: tl.constexpr,
     WIDTH: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     COLUMNS: tl.constexpr, TILE_ROWS: tl.constexpr, TAIL_ROWS: tl.constexpr, TILE_OUT: tl.constexpr,
-    TILE_IN: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_IN: tl.constexpr, STAGES: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Multiply one tile of pairs by some of its expert's weight rows.
 
@@ -250,9 +261,11 @@ def _grouped_matmul(
                 )  # fmt: skip
             if row_scales is not None:
                 y *= tl.load(row_scales + rows)[None, :]
+            if bias is not None:
+                y += tl.load(bias + rows)[None, :]
             _store_pairs(
-                out, out_scales, activate_columns(y, ACTIVATION, GATED), pairs[:, None],
-                inside[:, None], column, WIDTH, COLUMNS,
+                out, out_scales, activate_columns(y, ACTIVATION, GATED, LIMIT, ALPHA),
+                pairs[:, None], inside[:, None], column, WIDTH, COLUMNS,
             )  # fmt: skip
 
 
@@ -365,11 +378,18 @@ def _store_pairs(
 
 
 @triton.jit
-def activate_columns(y, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
+def activate_columns(
+    y, ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr
+):
     """Apply the activation. If it is gated, the columns alternate between gate and up."""
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        result = apply_activation(gate, ACTIVATION) * up
+        if LIMIT:  # See `Clamp`. A NaN must stay one, so that its request fails.
+            gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+            up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+            result = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+        else:
+            result = apply_activation(gate, ACTIVATION) * up
     else:
         result = apply_activation(y, ACTIVATION)
     return result

@@ -57,8 +57,9 @@ def route(
     used, table, lists, rows = tiles or (None, None, None, 0)
     assert (weights.stacked + 1) * _COUNTER_STRIDE.value <= len(gpu.counters)
     gpu.chain(
-        _route, (len(logits),), logits, router.bias, count, *routing, gpu.counters, used, table,
-        lists, router.scale, eager=True, LOGITS=logits.shape[1], EXPERTS=router.experts,
+        _route, (len(logits),), logits, router.logit_bias, router.bias, count, *routing,
+        gpu.counters, used, table, lists, router.scale,
+        eager=True, LOGITS=logits.shape[1], EXPERTS=router.experts,
         ACTIVE=router.active, RENORMALIZED=router.renormalized, SIGMOID=router.sigmoid,
         GROUPS=groups, ACTIVE_GROUPS=router.active_groups, SHARED=weights.shared,
         FIRST=weights.held.start, HELD=len(weights.held), RANK=weights.rank, RANKS=weights.ranks,
@@ -74,8 +75,8 @@ def _padded(size):
 
 @triton.jit
 def _route(
-    logits, bias, count, topk_ids, topk_weights, counters, tile_count, tile_table, pair_lists,
-    scale, LOGITS: tl.constexpr, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr,
+    logits, logit_bias, bias, count, topk_ids, topk_weights, counters, tile_count, tile_table,
+    pair_lists, scale, LOGITS: tl.constexpr, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr,
     RENORMALIZED: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr,
     ACTIVE_GROUPS: tl.constexpr, SHARED: tl.constexpr, FIRST: tl.constexpr, HELD: tl.constexpr,
     RANK: tl.constexpr, RANKS: tl.constexpr, TILE_ROWS: tl.constexpr, CHAINED: tl.constexpr,
@@ -88,9 +89,13 @@ def _route(
     expert = lanes // _padded(GROUP) * GROUP + lanes % _padded(GROUP)
     exists = (lanes % _padded(GROUP) < GROUP) & (expert < EXPERTS)
     offsets = 0.0 if bias is None else tl.load(bias + expert, exists, 0.0)
+    if logit_bias is not None:
+        shifts = tl.load(logit_bias + expert, exists, 0.0)
     logits += token * LOGITS
     await_inputs(CHAINED)
     values = tl.load(logits + expert, exists, -float("inf"))
+    if logit_bias is not None:
+        values += shifts
     if not SIGMOID:
         largest = tl.max(values)
         total = tl.sum(tl.exp(values - largest))
@@ -111,6 +116,8 @@ def _route(
         )
 
     own = tl.load(logits + chosen, chosen < LOGITS, float("inf"))  # A missing gate is open.
+    if logit_bias is not None:
+        own += tl.load(logit_bias + chosen, chosen < EXPERTS, 0.0)
     scores = tl.sigmoid(own) if SIGMOID else tl.exp(own - largest)
     if RENORMALIZED:  # All sigmoids may be 0.
         scores /= tl.sum(tl.where(chosen < EXPERTS, scores, 0.0)) + 1e-20

@@ -14,7 +14,7 @@ from triton import cdiv
 from tokenloom.kernels.data import ExpertWeights, Matrix, Norm, PackedMatrix
 from tokenloom.kernels.gpu.device import Gpu, await_inputs
 from tokenloom.kernels.gpu.experts import tiles
-from tokenloom.kernels.gpu.experts.grouped import Stack, activate_columns
+from tokenloom.kernels.gpu.experts.grouped import Stack, activate_columns, clamp_constants
 from tokenloom.kernels.gpu.experts.routing import Routing
 from tokenloom.kernels.gpu.linear.few_rows import tile_weight_rows
 from tokenloom.kernels.gpu.linear.one_row import load_by_plane, multiply_words, prepare_inputs
@@ -40,14 +40,16 @@ def run_experts(
     inner, gated = hidden.new_empty(choices, inner_size), weights.activation.gated
     gpu.chain(
         _vector_up, (cdiv(inner_size * (1 + gated), up_tile.outputs), choices),
-        hidden, norm and norm.weight, *up.tensors, *routing, inner, norm.eps if norm else 0.0,
-        **up.constants, WIDTH=inner_size, ACTIVATION=weights.activation.value, GATED=gated,
+        hidden, norm and norm.weight, *up.tensors, weights.up_bias, *routing, inner,
+        norm.eps if norm else 0.0, **up.constants, **clamp_constants(weights.clamp),
+        WIDTH=inner_size, ACTIVATION=weights.activation.value, GATED=gated,
         KNOWN=0 if weights.partial else weights.shared, SKIPS=weights.partial,
         TILE_OUT=up_tile.outputs, THREADS=32 * up_tile.warps, AHEAD=up_tile.ahead,
         num_warps=up_tile.warps,
     )  # fmt: skip
     gpu.chain(
-        _vector_down, (cdiv(width, down_tile.outputs),), inner, *down.tensors, routing.ids, hidden,
+        _vector_down, (cdiv(width, down_tile.outputs),),
+        inner, *down.tensors, weights.down_bias, *routing, hidden,
         eager=True, **down.constants, WIDTH=width, CHOICES=choices, ADD=add, SKIPS=weights.partial,
         TILE_OUT=down_tile.outputs, THREADS=32 * down_tile.warps, AHEAD=down_tile.ahead,
         num_warps=down_tile.warps,
@@ -56,11 +58,11 @@ def run_experts(
 
 @triton.jit
 def _vector_up(
-    x, norm_weight, words, scales, zeros, row_scales, topk_ids, topk_weights, out, eps,
+    x, norm_weight, words, scales, zeros, row_scales, bias, topk_ids, topk_weights, out, eps,
     INPUTS: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr, WORDS: tl.constexpr,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     KNOWN: tl.constexpr, SKIPS: tl.constexpr, TILE_OUT: tl.constexpr, THREADS: tl.constexpr,
-    AHEAD: tl.constexpr, CHAINED: tl.constexpr,
+    AHEAD: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Compute some activations of one choice. The first KNOWN choices need not wait for routing."""
     ROWS: tl.constexpr = WIDTH * (1 + GATED)
@@ -73,6 +75,8 @@ def _vector_up(
         if expert < 0:
             return
     rows = tile_weight_rows(column, WIDTH, TILE_OUT, ACTIVATION).to(tl.int32)
+    if bias is not None:
+        biases = tl.load(bias + expert * ROWS + rows[None, :])
     y, squares, factor = _multiply(
         x, norm_weight, words, scales, zeros, row_scales, (expert,), rows, topk_weights + choice,
         ROWS, INPUTS, GROUP, ENCODING, WORDS, False, THREADS, AHEAD, CHAINED,
@@ -80,14 +84,16 @@ def _vector_up(
     y = tl.trans(tl.sum(y, 0))
     if norm_weight is not None:  # The norm's factor is a scalar, so it can follow the matmul.
         y *= tl.rsqrt(tl.sum(squares, 0) / INPUTS + eps)
-    y = activate_columns(y, ACTIVATION, GATED) * factor
+    if bias is not None:
+        y += biases
+    y = activate_columns(y, ACTIVATION, GATED, LIMIT, ALPHA) * factor
     columns = column * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     tl.store(out + choice * WIDTH + columns, y, columns < WIDTH)
 
 
 @triton.jit
 def _vector_down(
-    x, words, scales, zeros, row_scales, topk_ids, out,
+    x, words, scales, zeros, row_scales, bias, topk_ids, topk_weights, out,
     INPUTS: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr, WORDS: tl.constexpr,
     WIDTH: tl.constexpr, CHOICES: tl.constexpr, ADD: tl.constexpr, SKIPS: tl.constexpr,
     TILE_OUT: tl.constexpr, THREADS: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
@@ -103,6 +109,12 @@ def _vector_down(
     columns = tl.program_id(0) * TILE_OUT + tl.arange(0, TILE_OUT)
     cells, inside = out + columns[:, None], columns[:, None] < WIDTH
     residual = tl.load(cells, inside, cache_modifier=".cg") if ADD else 0.0
+    if bias is not None:
+        for choice in tl.static_range(CHOICES):
+            own = bias + experts[choice] * WIDTH + columns[:, None]
+            weight = tl.load(topk_weights + choice, cache_modifier=".cg")
+            held = columns[:, None] < tl.where(experts[choice] < 0, 0, WIDTH)
+            residual += weight * tl.load(own, held, 0.0)
     y, _, _ = _multiply(
         x, None, words, scales, zeros, row_scales, experts, tl.minimum(columns, WIDTH - 1), None,
         WIDTH, INPUTS, GROUP, ENCODING, WORDS, SKIPS, THREADS, AHEAD, CHAINED,
