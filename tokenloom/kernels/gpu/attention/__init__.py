@@ -34,28 +34,13 @@ _MIXED_GRAPH_DECODES = 256
 _MIXED_GRAPH_PROMPTS = 32
 
 
-class PagedAttention:
-    """Implements `Attention` with the Triton kernels."""
+class PlannedAttention:
+    """The base of a back end: a step's plan on the device, and the shapes that it is padded to."""
 
-    def __init__(self, gpu: Gpu, limits: AttentionLimits, dtype: torch.dtype) -> None:
+    def __init__(self, gpu: Gpu, limits: AttentionLimits, tile_tokens: int, items: int) -> None:
+        """`tile_tokens` and `items` are those of the `Planner`."""
         self._gpu, self._limits = gpu, limits
-        heads, hardware = limits.heads, gpu.hardware
-        self._tile_dim = max(16, next_power_of_2(heads.dim))
-        # The bytes of one head and the block size, as the functions of `tiling` take them.
-        self._sizes = self._tile_dim * dtype.itemsize, limits.block_size
-        if limits.fp8:  # Attention over FP8 computes in 16 bits.
-            self._sizes = self._tile_dim * 2, limits.block_size
-        self._prefill = tiling.prefill(hardware, *self._sizes, limits.fp8)
-        all_ranks = (heads, *limits.peer_heads)
-        widest_group = max(rank.group for rank in all_ranks)
-        self._tile_queries = max(self._prefill.queries, next_power_of_2(widest_group))
-        items = max(1, tiling.attention_programs(hardware) // max(rank.kv for rank in all_ranks))
-        self._planner = planner = Planner(
-            limits.block_size,
-            tile_tokens=self._tile_queries // widest_group,
-            items=items,
-            share_prefixes=not limits.windowed,
-        )
+        self._planner = Planner(limits.block_size, tile_tokens, items, not limits.windowed)
         self.graph_shapes = self._graph_shapes()
         self._shape, self._age = Shape(0), _PLAN_LIFETIME
 
@@ -75,21 +60,88 @@ class PagedAttention:
         self._prefill_items, self._shared_items, self._decode_items, self._members = (
             self._plan[start:] for start in self._starts[:-1]
         )
-        partials = capacity.decode_items + capacity.shared_items * planner.tile_tokens
+        self._max_partials = capacity.decode_items + capacity.shared_items * tile_tokens
+
+    def plan(self, batch: Batch) -> Shape:
+        self._age += 1
+        if not batch.repeats or self._age >= _PLAN_LIFETIME:
+            plan = self._work_items(batch)
+            self._upload(plan)
+            self._shape, self._age = self._padded(int(batch.counts.sum()), plan), 0
+        return self._shape
+
+    def _work_items(self, batch: Batch) -> AttentionPlan:
+        return self._planner.plan(batch)
+
+    def _upload(self, plan: AttentionPlan) -> None:
+        packed = np.zeros(self._starts[-1], np.int32)
+        parts = (plan.prefill, plan.shared, plan.decode, plan.members)
+        for start, part in zip(self._starts, parts, strict=False):
+            packed[start : start + part.size] = part.ravel()
+        upload_into(self._plan, packed)
+
+    def _padded(self, tokens: int, plan: AttentionPlan) -> Shape:
+        """Return the smallest graph shape that holds the plan, or its exact shape if none fits."""
+        exact = Shape(tokens, len(plan.decode), len(plan.prefill), len(plan.shared))
+        for shape in self.graph_shapes:
+            if shape.tokens >= tokens and bool(shape.prefill_items) == bool(exact.prefill_items):
+                if all(available >= needed for available, needed in zip(shape, exact, strict=True)):
+                    return shape
+                if shape.tokens > 2 * max(tokens, 16):
+                    break
+        return exact
+
+    def _max_shape(self, tokens: int, decodes: int, prompts: int, shared: bool) -> Shape:
+        """Return the most work items that a step with these counts can need."""
+        planner = self._planner
+        decodes = min(decodes, tokens, self._limits.max_sequences)
+        prompts = min(prompts, tokens // 2, self._limits.max_sequences)
+        shared_tiles = cdiv(decodes, planner.tile_tokens) + min(MAX_PREFIXES, decodes // 2)
+        shared = shared and planner.share_prefixes and decodes >= MIN_PREFIX_MEMBERS
+        return Shape(
+            tokens,
+            decodes + planner.items,  # Rounding gives each sequence at most one extra part.
+            cdiv(tokens, planner.tile_tokens) + prompts if prompts else 0,
+            shared_tiles + planner.items if shared else 0,
+        )
+
+    def _graph_shapes(self) -> list[Shape]:
+        """List the shapes to capture: decode steps with and without shared prefixes, and mixed."""
+        limits = self._limits
+        decode = _sizes(1, min(limits.max_sequences, limits.max_tokens), finest=8, coarsest=64)
+        mixed = _sizes(16, min(limits.max_graph_tokens, limits.max_tokens), finest=32, coarsest=256)
+        shapes = {
+            self._max_shape(size, size, 0, shared) for size in decode for shared in (False, True)
+        }
+        shapes |= {
+            self._max_shape(n, _MIXED_GRAPH_DECODES, _MIXED_GRAPH_PROMPTS, True) for n in mixed
+        }
+        return sorted(shapes)
+
+
+class PagedAttention(PlannedAttention):
+    """Implements `Attention` with the Triton kernels."""
+
+    def __init__(self, gpu: Gpu, limits: AttentionLimits, dtype: torch.dtype) -> None:
+        heads, hardware = limits.heads, gpu.hardware
+        self._tile_dim = max(16, next_power_of_2(heads.dim))
+        # The bytes of one head and the block size, as the functions of `tiling` take them.
+        self._sizes = self._tile_dim * dtype.itemsize, limits.block_size
+        if limits.fp8:  # Attention over FP8 computes in 16 bits.
+            self._sizes = self._tile_dim * 2, limits.block_size
+        self._prefill = tiling.prefill(hardware, *self._sizes, limits.fp8)
+        all_ranks = (heads, *limits.peer_heads)
+        widest_group = max(rank.group for rank in all_ranks)
+        self._tile_queries = max(self._prefill.queries, next_power_of_2(widest_group))
+        items = max(1, tiling.attention_programs(hardware) // max(rank.kv for rank in all_ranks))
+        super().__init__(gpu, limits, self._tile_queries // widest_group, items)
+        partials = self._max_partials
         self._merge_arguments = (  # The partial outputs, their log-sum-exps, and the scale.
             gpu.scratch.new_empty(partials, heads.query, heads.dim),
             gpu.scratch.new_empty(partials, heads.query),
             math.log2(math.e) * heads.scale,
         )
         self._counters = gpu.counters.new_zeros(partials, heads.kv)
-
-    def plan(self, batch: Batch) -> Shape:
-        self._age += 1
-        if not batch.repeats or self._age >= _PLAN_LIFETIME:
-            plan = self._planner.plan(batch)
-            self._upload(plan)
-            self._shape, self._age = self._padded(int(batch.counts.sum()), plan), 0
-        return self._shape
 
     def __call__(
         self,
@@ -181,51 +233,6 @@ class PagedAttention:
                 PREFETCH=tile.prefetch, num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
         return out
-
-    def _upload(self, plan: AttentionPlan) -> None:
-        packed = np.zeros(self._starts[-1], np.int32)
-        parts = (plan.prefill, plan.shared, plan.decode, plan.members)
-        for start, part in zip(self._starts, parts, strict=False):
-            packed[start : start + part.size] = part.ravel()
-        upload_into(self._plan, packed)
-
-    def _padded(self, tokens: int, plan: AttentionPlan) -> Shape:
-        """Return the smallest graph shape that holds the plan, or its exact shape if none fits."""
-        exact = Shape(tokens, len(plan.decode), len(plan.prefill), len(plan.shared))
-        for shape in self.graph_shapes:
-            if shape.tokens >= tokens and bool(shape.prefill_items) == bool(exact.prefill_items):
-                if all(available >= needed for available, needed in zip(shape, exact, strict=True)):
-                    return shape
-                if shape.tokens > 2 * max(tokens, 16):
-                    break
-        return exact
-
-    def _max_shape(self, tokens: int, decodes: int, prompts: int, shared: bool) -> Shape:
-        """Return the most work items that a step with these counts can need."""
-        planner = self._planner
-        decodes = min(decodes, tokens, self._limits.max_sequences)
-        prompts = min(prompts, tokens // 2, self._limits.max_sequences)
-        shared_tiles = cdiv(decodes, planner.tile_tokens) + min(MAX_PREFIXES, decodes // 2)
-        shared = shared and planner.share_prefixes and decodes >= MIN_PREFIX_MEMBERS
-        return Shape(
-            tokens,
-            decodes + planner.items,  # Rounding gives each sequence at most one extra part.
-            cdiv(tokens, planner.tile_tokens) + prompts if prompts else 0,
-            shared_tiles + planner.items if shared else 0,
-        )
-
-    def _graph_shapes(self) -> list[Shape]:
-        """List the shapes to capture: decode steps with and without shared prefixes, and mixed."""
-        limits = self._limits
-        decode = _sizes(1, min(limits.max_sequences, limits.max_tokens), finest=8, coarsest=64)
-        mixed = _sizes(16, min(limits.max_graph_tokens, limits.max_tokens), finest=32, coarsest=256)
-        shapes = {
-            self._max_shape(size, size, 0, shared) for size in decode for shared in (False, True)
-        }
-        shapes |= {
-            self._max_shape(n, _MIXED_GRAPH_DECODES, _MIXED_GRAPH_PROMPTS, True) for n in mixed
-        }
-        return sorted(shapes)
 
 
 def _sizes(size: int, largest: int, finest: int, coarsest: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Norms, activations and FP8 quantization, for where a matmul kernel cannot fuse them.
 
-Inputs are contiguous [rows, width]. All of these kernels are bound by memory bandwidth.
+Inputs are [rows, width]. They are contiguous, but a norm's may be columns of a wider tensor. All of
+these kernels are bound by memory bandwidth.
 """
 
 import torch
@@ -57,19 +58,23 @@ def _launch_normalize(
     tile = triton.next_power_of_2(width)
     gpu.chain(
         _normalize, (rows,), x, norm_weight, bias, out, scales, eps, ADD=add,
-        eager=True, WIDTH=width, TILE=tile, num_warps=4 if tile <= 2048 else 8,
+        eager=True, WIDTH=width, GAP=x.stride(0) - width if rows > 1 else 0, TILE=tile,
+        num_warps=4 if tile <= 2048 else 8,
     )  # fmt: skip
 
 
 @triton.jit
 def _normalize(
     x, weight, bias, out, scales, eps,
-    ADD: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+    ADD: tl.constexpr, WIDTH: tl.constexpr, GAP: tl.constexpr, TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Normalize one row. With `scales`, also quantize it to FP8; `weight` may then be None."""
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    if GAP:  # The columns between the end of one row and the start of the next.
+        x += tl.program_id(0).to(tl.int64) * GAP
     if weight is not None:
         norm_weight = tl.load(weight + columns, inside)
     await_inputs(CHAINED)
