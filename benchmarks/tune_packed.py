@@ -22,7 +22,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 from triton.runtime.errors import OutOfResources
 
 from tokenloom.kernels.cpu import linear, packed
@@ -44,10 +44,10 @@ SCHEMES: dict[str, tuple[Encoding, int, torch.dtype, dict[str, bool]]] = {
     "int8": (Encoding.INT8, 128, DTYPE, {}),
     "mxfp4": (Encoding.E2M1, 32, torch.uint8, {}),
     "nvfp4": (Encoding.E2M1, 16, FP8, {}),
-    "fp8": (Encoding.E4M3, 128, torch.float32, {"fp8_inputs": True}),
+    "fp8": (Encoding.E4M3, 128, torch.float32, {"fp8_inputs": True, "square_blocks": True}),
 }
 # The outputs, warps, loads ahead and repeats.
-VECTOR_TILES = (8, 4, 1, 1), (4, 4, 2, 1), (4, 4, 2, 2), (4, 4, 2, 4), (4, 2, 3, 2), (4, 1, 3, 2)
+VECTOR_TILES = (4, 4, 2, 1), (4, 4, 2, 2), (4, 4, 4, 2), (4, 4, 4, 4), (4, 2, 6, 2), (4, 8, 4, 4)
 LINEARS = "qkv", "out", "mlp_in", "mlp_out"
 _gpu_lock = multiprocessing.Lock()  # The processes compile side by side, and take turns to time.
 
@@ -57,7 +57,7 @@ class Trial(NamedTuple):
     scheme: str
     rows: int
     linear: str
-    tile: PackedVectorTile | SkinnyTile | str | None  # None dequantizes first.
+    tile: PackedVectorTile | SkinnyTile | str | None  # None leaves it to cuBLAS.
 
 
 def shape(model: str, name: str) -> tuple[int, int]:
@@ -75,14 +75,16 @@ def tiles(scheme: str, rows: int, outputs: int, inputs: int) -> Iterator[Any]:
         return
     if rows > 64:
         yield None
-    tile_rows, pipelines = min(max(rows, 8), 64), [(128, 3), (128, 4)]
-    if bits == 4 and rows <= 32:
-        pipelines = [(128, 4), (256, 3), (256, 4)]
-    for width, (step, stages), lines in product((64, 128), pipelines, (0, 4)):
-        count = cdiv(outputs, width) * cdiv(rows, tile_rows)
-        splits = max(1, min(2 * MULTIPROCESSORS // count, inputs // 512))
-        if rows <= 32 or lines < 4:
-            yield SkinnyTile(tile_rows, width, step, splits, stages, lines)
+    tile_rows = min(max(next_power_of_2(rows), 16), 64)
+    pipelines = [(128, 3), (128, 4)] if rows > 32 else [(128, 4), (256, 3), (256, 4)]
+    shapes = [(tile_rows, 64, 4), (tile_rows, 128, 4), (tile_rows, 128, 8)]
+    if rows > 64:
+        shapes += [(128, 64, 4), (128, 128, 8)]
+    for (height, width, warps), (step, stages), lines in product(shapes, pipelines, (0, 8)):
+        count = cdiv(outputs, width) * cdiv(rows, height)
+        splits = max(1, min(2 * MULTIPROCESSORS // count, inputs // 512, 8))
+        if splits == 1 or count * splits * height * width <= 1 << 22:  # The scratch holds them.
+            yield SkinnyTile(height, width, step, splits, stages, lines, warps)
 
 
 @cache
@@ -100,6 +102,8 @@ def weights(model: str, scheme: str, name: str) -> list[PackedMatrix]:
     if encoding is Encoding.E4M3:
         stack.words.bitwise_and_(~0x4040)  # Leaves no NaN.
     scales = torch.empty_like(stack.scales, dtype=torch.float32).uniform_(0.002, 0.006)
+    if stack.square_blocks:
+        scales = scales[::128].repeat_interleave(128, 0)
     stack.scales.copy_(scales.log2() + 127 if dtype == torch.uint8 else scales)
     if stack.zeros is not None:
         stack.zeros.random_(6, 10)
@@ -157,7 +161,8 @@ def measure(trial: Trial) -> dict[str, Any]:
                 return trial._asdict()
             errors.append(error(found, x, stack[0], options))
             calls.append((x, stack, options))
-            rounded = tiling.rounds_inputs(kernels().gpu.hardware, trial.rows, stack[0], 2)
+            hardware = kernels().gpu.hardware
+            rounded = tiling.rounds_inputs(hardware, trial.rows, stack[0], 2, "norm" in options)
             reading = (stack[0].words.nbytes + stack[0].scales.nbytes) / BYTES_A_SECOND
             roofline += max(reading, 2 * trial.rows * outputs * inputs / FLOPS / (1 + rounded))
 

@@ -247,37 +247,45 @@ def packed(
 def _hopper_packed(
     tile: SkinnyTile, rows: int, weight: PackedMatrix, rounded: bool, wide: bool
 ) -> SkinnyTile:
-    """Return Hopper's version of a tile. With zero points, 128 outputs must have eight warps."""
-    if rounded:  # Three programs fit on a multiprocessor, so that a wide layer takes one wave.
-        short = weight.inputs % 256 or (wide and rows > 32)
-        return tile._replace(inputs=128 if short else 256, stages=4 if short else 3, prefetch=8)
-    if rows > 64 and weight.group < PACKED_BLOCK:  # Each tile of rows scales the weights anew.
+    """Return Hopper's version of a tile."""
+    if rounded and wide:  # Shallow stages let several programs share a multiprocessor.
+        tile = tile._replace(stages=4, prefetch=8) if rows > 32 else tile._replace(inputs=256)
+    elif rounded:
+        stages, lines = (3, 16) if rows > 32 else (4, 8)
+        tile = tile._replace(inputs=256, stages=stages, prefetch=lines)
+    elif rows > 64 and weight.group < PACKED_BLOCK:  # Each tile of rows scales the weights anew.
         tile = tile._replace(rows=128, prefetch=4)
-        return tile._replace(outputs=128, stages=4, warps=8) if wide else tile
-    if rows > 32 and wide:
-        return tile._replace(outputs=128, warps=4 if weight.zeros is None else 8)
-    if rows > 32:
-        return tile._replace(stages=4, prefetch=2 * weight.encoding.bits if rows <= 64 else 0)
-    if weight.encoding.bits == 8:
-        return (
-            tile._replace(stages=4, prefetch=8) if wide else tile._replace(inputs=256, prefetch=16)
+        tile = tile._replace(outputs=128, stages=4, warps=8) if wide else tile
+    elif rows > 32:
+        lines = 16 if weight.encoding.bits == 8 and rows <= 64 else 0
+        tile = tile._replace(outputs=128) if wide else tile._replace(stages=4, prefetch=lines)
+    elif weight.encoding.bits == 8:
+        tile = (
+            tile._replace(stages=4, prefetch=8) if wide else tile._replace(inputs=256, prefetch=4)
         )
-    tile = tile._replace(rows=max(next_power_of_2(rows), 8), inputs=256, stages=4, prefetch=4)
-    return tile._replace(outputs=128, stages=3, warps=8) if wide and rows > 16 else tile
+    else:
+        tile = tile._replace(rows=max(next_power_of_2(rows), 8), inputs=256, stages=4, prefetch=4)
+        tile = tile._replace(outputs=128, stages=3) if wide and rows > 16 else tile
+    if rounded and weight.inputs % tile.inputs:
+        tile = tile._replace(inputs=PACKED_BLOCK)
+    if tile.outputs == 128 and (weight.zeros is not None or weight.group < PACKED_BLOCK):
+        # With a row for each thread, Triton may send such weights through shared memory.
+        tile = tile._replace(warps=8)
+    return tile
 
 
 def _packed_vector(hardware: Hardware, weight: PackedMatrix) -> PackedVectorTile:
     outputs, inputs = weight.shape
     by_warp = 4096 // weight.encoding.bits  # Each thread loads 16 bytes of a row.
     warps = min(next_power_of_2(cdiv(inputs, by_warp)), 4)
-    steps, repeats = cdiv(inputs, warps * by_warp), 2
-    if 1 < steps <= 4 and 0 < inputs % (4 * by_warp) <= 2 * by_warp:  # Two warps would be idle.
+    steps, ahead, repeats = cdiv(inputs, warps * by_warp), 2, 2
+    if steps == 2 and 0 < inputs % (4 * by_warp) <= 2 * by_warp:  # Two warps would be idle.
         return PackedVectorTile(4, 2 * by_warp, 2, 3, repeats)
     if steps > 8:  # The loop is unrolled, and runs at half speed once its code is too long.
         repeats = 1
     elif steps == 1 and outputs > 32 * hardware.multiprocessors and weight.group >= PACKED_BLOCK:
-        repeats = 4
-    return PackedVectorTile(4, warps * by_warp, warps, 2, repeats)
+        ahead = repeats = 4
+    return PackedVectorTile(4, warps * by_warp, warps, ahead, repeats)
 
 
 def prefill(hardware: Hardware, head_bytes: int, block_size: int, fp8: bool) -> AttentionTile:

@@ -197,8 +197,10 @@ def _round_inputs(by_plane, ENCODING: tl.constexpr):
     """
     largest = tl.abs(by_plane[0])
     for plane in tl.static_range(1, len(by_plane)):
-        largest = _max_or_nan(largest, tl.abs(by_plane[plane]))
-    largest = _max_or_nan(tl.reduce(largest, 2, _max_or_nan, keep_dims=True), 1e-30)
+        largest = tl.maximum(largest, tl.abs(by_plane[plane]), tl.PropagateNan.ALL)
+    # Compared as integers, a NaN is the largest of all.
+    ordered = tl.max(largest.to(tl.int32, bitcast=True), 2, keep_dims=True)
+    largest = tl.maximum(ordered.to(tl.float32, bitcast=True), 1e-30, tl.PropagateNan.ALL)
     scale = largest * (1 / (_LARGEST_INT if ENCODING <= INT8 else _LARGEST_HALF))
     inverse, pairs, totals = 1 / scale, (), ()
     for plane in tl.static_range(len(by_plane)):
@@ -211,11 +213,6 @@ def _round_inputs(by_plane, ENCODING: tl.constexpr):
     if ENCODING > INT8:  # Float codes are read as float16 without correcting their exponents.
         scale *= widening_factor(ENCODING) / 2.0**112
     return pairs, totals, scale
-
-
-@triton.jit
-def _max_or_nan(first, second):
-    return tl.maximum(first, second, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
