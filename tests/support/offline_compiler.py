@@ -97,11 +97,11 @@ def attention(kernels, dtype, heads, phases, fp8=False, window=0, cross=False, b
         "single_token": [Shape(1, 1)],
     }
     for shape in (shape for phase in phases for shape in shapes[phase]):
-        qkv = empty(shape.tokens, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
+        qkv = empty(shape.tokens, heads.query_width + 2 * heads.kv * heads.dim, dtype=dtype)
         if shape.tokens == 1:
             attend(qkv, cache, tokens, shape, RopeArgs(empty(64, heads.dim), (norm, norm)))
         else:
-            attend(qkv[:, : heads.query * heads.dim], cache, tokens, shape)
+            attend(qkv[:, : heads.query_width], cache, tokens, shape)
 
 
 def recurrence(kernels, dtype, heads):
@@ -182,6 +182,7 @@ def experts(kernels, dtype, count, active, width, inner, scheme=None, ranks=1, s
 def adapters(kernels, dtype, width=4096, inner=14336):
     adapted = kernels.adapters(AdapterLimits(8, 1 << 20, 7, 64, 8192), dtype)
     sites = {(width, 1024, 1024): Activation.NONE, (inner, inner): Activation.SWIGLU}
+    sites[2 * width, width, 32, 32] = Activation.NONE  # Gated DeltaNet's projections
     for rows, (widths, activation) in product((1, 128, 8192), sites.items()):
         x, weight = empty(rows, width, dtype=dtype), empty(sum(widths), width, dtype=dtype)
         adapted.linear(LoraLayer(0, width, widths), x, weight, activation=activation)
@@ -218,6 +219,7 @@ def _cases():
             "128-group64": {"heads": Heads(64, 1, 128)},
             "128-cross": {"heads": Heads(32, 32, 128), "cross": True},
             "256": {"heads": Heads(16, 1, 256)},
+            "256-gated": {"heads": Heads(16, 4, 256, gated=True)},
             "256-window": {"heads": Heads(16, 8, 256), "window": 1024},
         }
         for (kind, options), fp8 in product(attentions.items(), ("", "-fp8")):

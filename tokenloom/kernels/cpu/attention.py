@@ -68,7 +68,7 @@ class GatheredAttention:
             return self._attend_all(query, cache, tokens)
         query, gate = query.unflatten(1, (-1, 2, self._heads.dim)).unbind(2)
         out = self._attend_all(query.flatten(1).contiguous(), cache, tokens)
-        return out * gate.sigmoid().flatten(1)
+        return out.mul_(gate.sigmoid().flatten(1))
 
     def _attend_all(self, query: Tensor, cache: LayerCache, tokens: Tokens) -> Tensor:
         """Attend every query of the step, one group of sequences at a time."""
