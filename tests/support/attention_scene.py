@@ -59,6 +59,8 @@ class Scene:
                 part[cache.table[slot]].transpose(0, 1).flatten(1, 2)[:, seen].double()
                 for part in (cache.keys, cache.values)
             )
+            if heads.gates_apart:
+                query = query.view(2, heads.query, -1).transpose(0, 1).flatten()
             query, *gate = query.view(heads.kv, heads.group, -1).split(heads.dim, 2)
             scores = query @ keys.mT
             if cache.bias is not None:
@@ -66,7 +68,9 @@ class Scene:
                 columns = [reach + max(-reach, min(key - position, reach)) for key in seen]
                 scores += cache.bias[:, columns].view(scores.shape)
             scores /= heads.dim**0.5 if heads.scaled else 1
-            output = scores.softmax(-1) @ values
+            if cache.sinks is not None:
+                scores = torch.cat([scores, cache.sinks.view(heads.kv, -1, 1)], 2)
+            output = scores.softmax(-1)[..., : len(seen)] @ values
             rows.append((output * gate[0].sigmoid() if gate else output).flatten())
         return torch.stack(rows)
 

@@ -66,7 +66,7 @@ class GatheredAttention:
         query = x if rope is None else self._rope_and_store(x, self._heads, tokens, cache, rope)
         if not self._heads.gated:
             return self._attend_all(query, cache, tokens)
-        query, gate = query.unflatten(1, (-1, 2, self._heads.dim)).unbind(2)
+        query, gate = _queries_and_gates(query, self._heads)
         out = self._attend_all(query.flatten(1).contiguous(), cache, tokens)
         return out.mul_(gate.sigmoid().flatten(1))
 
@@ -97,15 +97,20 @@ class GatheredAttention:
         )
         if cache.scales is not None:
             keys, values = keys * cache.scales[0], values * cache.scales[1]
+        mask = gather.mask
+        if cache.sinks is not None:  # A key and a value of zeros, whose score the mask gives.
+            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+            shape = sequences, heads.query, count, -1
+            sinks = cache.sinks.to(mask.dtype)[:, None, None]
+            mask = torch.cat([mask.expand(shape), sinks.expand(shape)], 3)
         if count == 1:  # Treat a group's heads as queries, so that its keys are read once.
             queries = query.view(sequences, heads.kv, heads.group, heads.dim)
-            mask = gather.mask
             mask = mask.reshape(*queries.shape[:3], -1) if mask.shape[1] > 1 else mask
             out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=heads.scale)
         else:
             queries = query.view(sequences, count, heads.query, heads.dim).transpose(1, 2)
             out = F.scaled_dot_product_attention(
-                queries, keys, values, gather.mask, scale=heads.scale, enable_gqa=True
+                queries, keys, values, mask, scale=heads.scale, enable_gqa=True
             )
             out = out.transpose(1, 2)
         return out.reshape(query.shape)
@@ -167,7 +172,7 @@ class RopeAndStore:
         sizes = [heads.query_width // heads.dim, heads.kv, heads.kv]
         queries, keys, values = by_head.split_with_sizes(sizes, 1)
         if heads.gated:
-            queries = queries[:, ::2]
+            queries, _ = _queries_and_gates(queries.flatten(1), heads)
         if rope.norms is not None:
             queries.copy_(normalize(queries, rope.norms[0]))
             keys.copy_(normalize(keys, rope.norms[1]))
@@ -176,6 +181,8 @@ class RopeAndStore:
             for part in (queries, keys) if heads.gated else (by_head[:, : -heads.kv],):
                 rotated = part[:, :, :width]
                 torch.addcmul(rotated * cos, rotated.roll(width // 2, 2), sin, out=rotated)
+        if rope.query_scales is not None:
+            queries.mul_(rope.query_scales[tokens.positions, None])
         if span := hadamard_span(heads, cache):
             pairs = rope.pairs(heads)
             queries.copy_(hadamard(queries, span, pairs))
@@ -194,6 +201,12 @@ def cache_entries(cache: LayerCache, kv_heads: int, slots: Tensor, positions: Te
     blocks = cache.table[slots, positions // block_size].long()
     heads = blocks[:, None] * page_heads + torch.arange(kv_heads, device=blocks.device)[:, None]
     return heads * block_size + positions[:, None] % block_size
+
+
+def _queries_and_gates(both: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    """Return views of the queries and of their gates, each [tokens, heads, dim]."""
+    parts = both.unflatten(1, (-1, 2, heads.gate_offset)).unbind(2)
+    return tuple(part.view(len(both), -1, heads.dim) for part in parts)
 
 
 def _rope_factors(rotary: Tensor) -> tuple[Tensor, Tensor]:

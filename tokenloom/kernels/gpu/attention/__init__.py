@@ -172,8 +172,8 @@ class PagedAttention(PlannedAttention):
         self._gpu.chain(
             single_token_attention, (parts * heads.kv,),
             qkv, cache.keys, cache.values, out, cache.table, tokens.slots, tokens.cache_positions,
-            tokens.positions, tokens.count, rope.rotary, *rope.norm_arguments, self._counters,
-            *self._merge_arguments, eager=True,
+            tokens.positions, tokens.count, rope.rotary, rope.query_scales, *rope.norm_arguments,
+            self._counters, cache.sinks, *self._merge_arguments, eager=True,
             **self._constants(cache), PAIRS=rope.pairs(heads), PARTS=parts,
             TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
             num_warps=tile.warps,
@@ -187,7 +187,7 @@ class PagedAttention(PlannedAttention):
             "KV_HEADS": heads.kv, "GROUP": heads.group, "DIM": heads.dim,
             "TABLE": cache.table.stride(0), "BLOCK": self._limits.block_size,
             "WINDOW": cache.window, "TILE_DIM": self._tile_dim, "PAGE_HEADS": cache.keys.shape[1],
-            "GATED": heads.gated,
+            "GATE": heads.gate_offset,
         }  # fmt: skip
 
     def _attend_planned(
@@ -198,7 +198,7 @@ class PagedAttention(PlannedAttention):
         out = query.new_empty(len(query), heads.query * heads.dim)
         common = (out, cache.table, tokens.cache_positions, cache.lengths, cache.bias)
         tree_mask = tokens.tree_mask if cache.lengths is None else None
-        scratch = cache.scales, *self._merge_arguments
+        scratch = cache.scales, cache.sinks, *self._merge_arguments
         reach = 0 if cache.bias is None else cache.bias.shape[1] // 2
         constants = self._constants(cache)
         constants.update(QUERY_STRIDE=query.stride(0), REACH=reach)

@@ -4,12 +4,15 @@ A program handles one KV head of one work item; `plan.py` lists the items' field
 of a group share a tile, so their keys are read once. Keys and values are [pages, heads, block size,
 head dim], and a tile of keys never crosses a block. Scores are in base 2. A *partial* is the
 attention output over some of a token's keys, stored with its log-sum-exp for merging. `lengths`,
-`bias` and `kv_scales` come from `LayerCache`, and compile out if None. With GATED, each query is
-followed by its gate, which is applied as the output is stored.
+`bias` and `kv_scales` come from `LayerCache`, and compile out if None. GATE is `Heads.gate_offset`,
+and a gate is applied as the output is stored. A head's *sink* is one more key, with a learned score
+and a value of zero. Only a token's first part has it, so a merge counts it once.
 
 With an FP8 cache, nothing but the keys and values is rounded that coarsely. Converting FP8 to
 float16 takes one instruction for two values, but works only in registers.
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -24,16 +27,17 @@ _ODD = tl.constexpr(_SORT + "cvt.rn.f16x2.e4m3x2 $0, odd;}")
 ITEM = tl.constexpr(8)  # The number of int32 fields in a work item.
 # This is finite, so that a row that has seen no key yet gives weights of 0 and not NaN.
 NO_SCORE = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def prefill_attention(
     query, keys, values, out, table, positions, lengths, bias, items, members,
-    kv_scales, partials, partial_lses, scale,
+    kv_scales, sinks, partials, partial_lses, scale,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
     REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, FP8: tl.constexpr,
-    PAGE_HEADS: tl.constexpr, TMA: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
+    PAGE_HEADS: tl.constexpr, TMA: tl.constexpr, GATE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Attend a tile of queries to one sequence's keys. Bound by the tensor cores.
 
@@ -61,7 +65,7 @@ def prefill_attention(
     if bias is not None:
         ahead = tl.arange(0, TILE_KEYS)[None, :] - tl.load(positions + token)[:, None]
     token = token.to(tl.int64)
-    source = query + (token * QUERY_STRIDE + head * (2 * DIM if GATED else DIM))[:, None]
+    source = query + (token * QUERY_STRIDE + head * (2 * DIM if GATE == DIM else DIM))[:, None]
     queries = tl.load(source + dims, dims < DIM, 0.0)
     if kv_scales is not None:
         scale *= tl.load(kv_scales)
@@ -76,6 +80,8 @@ def prefill_attention(
     row_max = tl.full((TILE_QUERIES,), NO_SCORE, tl.float32)
     row_sum = tl.zeros((TILE_QUERIES,), tl.float32)
     acc = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
+    if sinks is not None and members is None:
+        row_max, row_sum = sink_scores(sinks + head, head >= 0), row_sum + 1
     # Each row is looked up one iteration early, so that the loads of keys wait for no other load.
     row = cache_row(blocks, oldest, kv_head, PAGE_HEADS, BLOCK)
     for start in range(oldest, unmasked, TILE_KEYS):
@@ -118,18 +124,18 @@ def prefill_attention(
         if kv_scales is not None:
             acc *= tl.load(kv_scales + 1)
         target = out + ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + dims
-        store_output(target, acc / row_sum[:, None], source + dims, inside, DIM, GATED)
+        store_output(target, acc / row_sum[:, None], source + dims, inside, GATE)
 
 
 @triton.jit
 def decode_attention(
     query, keys, values, out, table, positions, lengths, bias, tree_mask, items, counters,
-    kv_scales, partials, partial_lses, scale,
+    kv_scales, sinks, partials, partial_lses, scale,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
     REACH: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
     TILE_GROUP: tl.constexpr, PAGE_HEADS: tl.constexpr, PREFETCH: tl.constexpr,
-    GATED: tl.constexpr, CHAINED: tl.constexpr,
+    GATE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Attend one token to one part of its sequence's keys. Bound by reading the KV.
 
@@ -164,13 +170,16 @@ def decode_attention(
     lanes, dims = tl.arange(0, TILE_QUERIES), tl.arange(0, TILE_DIM)[None, :]
     inside = (lanes < GROUP)[:, None] & (dims < DIM)
     group_cells = lanes[:, None] * DIM + dims
-    HEAD_STRIDE: tl.constexpr = 2 * DIM if GATED else DIM
+    HEAD_STRIDE: tl.constexpr = 2 * DIM if GATE == DIM else DIM
     source = query + token.to(tl.int64) * QUERY_STRIDE + kv_head * (GROUP * HEAD_STRIDE)
     query_cells = source + (lanes[:, None] * HEAD_STRIDE + dims)
     queries = tl.load(query_cells, inside, 0.0)
     row_max = tl.full((TILE_QUERIES,), NO_SCORE, tl.float32)
     row_sum = tl.zeros((TILE_QUERIES,), tl.float32)
     acc = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
+    if sinks is not None:
+        sunk = lanes < tl.where(part == 0, GROUP, 0)
+        row_max, row_sum = sink_scores(sinks + kv_head * GROUP + lanes, sunk), sunk.to(tl.float32)
     key_lanes = tl.arange(0, TILE_KEYS)
     if kv_scales is not None:
         scale *= tl.load(kv_scales)
@@ -218,7 +227,7 @@ def decode_attention(
     acc /= row_sum[:, None]
     target = out + (token.to(tl.int64) * HEADS + kv_head * GROUP) * DIM
     if parts + shared_entries == 1:
-        store_output(target + group_cells, acc, query_cells, inside, DIM, GATED)
+        store_output(target + group_cells, acc, query_cells, inside, GATE)
     else:
         first_cell = first_entry * HEADS + kv_head * GROUP
         cell = first_cell + (shared_entries + part) * HEADS
@@ -227,7 +236,7 @@ def decode_attention(
         if arrives_last(counters + first_entry * KV_HEADS + kv_head, parts):
             merge(
                 partials, partial_lses, source, target, first_cell, parts + shared_entries,
-                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, (15 + TILE_GROUP) // TILE_GROUP, GATED,
+                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, (15 + TILE_GROUP) // TILE_GROUP, GATE,
             )  # fmt: skip
 
 
@@ -235,7 +244,7 @@ def decode_attention(
 def merge(
     partials, partial_lses, source, target, first_cell, entries,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE_GROUP: tl.constexpr,
-    TILE_DIM: tl.constexpr, AT_ONCE: tl.constexpr, GATED: tl.constexpr,
+    TILE_DIM: tl.constexpr, AT_ONCE: tl.constexpr, GATE: tl.constexpr,
 ):  # fmt: skip
     """Combine one token's partials for a group of heads, with no exchange between threads.
 
@@ -260,16 +269,23 @@ def merge(
             weight = tl.exp2(lses[entry] - row_max)
             row_sum, acc = row_sum + weight, acc + weight * parts[entry]
     row_sum = tl.where(heads < GROUP, row_sum, 1.0)
-    inside, query_cells = (heads < GROUP) & (dims < DIM), source + heads * 2 * DIM + dims
-    store_output(target + heads * DIM + dims, acc / row_sum, query_cells, inside, DIM, GATED)
+    inside = (heads < GROUP) & (dims < DIM)
+    query_cells = source + heads * (2 if GATE == DIM else 1) * DIM + dims
+    store_output(target + heads * DIM + dims, acc / row_sum, query_cells, inside, GATE)
 
 
 @triton.jit
-def store_output(cells, output, query_cells, inside, DIM: tl.constexpr, GATED: tl.constexpr):
-    """Store some heads' output. With GATED, scale it by the gates that follow their queries."""
-    if GATED:
-        output *= tl.sigmoid(tl.load(query_cells + DIM, inside, 0.0).to(tl.float32))
+def store_output(cells, output, query_cells, inside, GATE: tl.constexpr):
+    """Store some heads' output, scaled by the gates that lie GATE values after their queries."""
+    if GATE:
+        output *= tl.sigmoid(tl.load(query_cells + GATE, inside, 0.0).to(tl.float32))
     tl.store(cells, output, inside)
+
+
+@triton.jit
+def sink_scores(cells, wanted):
+    """Load some heads' sinks as scores in base 2, with NO_SCORE where they are not wanted."""
+    return tl.load(cells, wanted, NO_SCORE / _LOG2_E) * _LOG2_E
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Kernels that apply the query and key norms and RoPE, and write K and V to the cache.
 
-`qkv` is [tokens, (query heads + 2 * KV heads) * dim], and with GATED each query is followed by its
-gate. For a step with only one token, `single_token_attention` attends in the same kernel.
+`qkv` is [tokens, (query heads + 2 * KV heads) * dim], with a gate GATE values after each query
+unless GATE is 0. For a step of one token, `single_token_attention` attends in the same kernel.
 """
 
 import triton
@@ -14,6 +14,7 @@ from tokenloom.kernels.gpu.attention.flash import (
     accumulate,
     cache_row,
     merge,
+    sink_scores,
     store_output,
 )
 from tokenloom.kernels.gpu.device import Gpu, arrives_last, await_inputs
@@ -33,12 +34,12 @@ def rope_and_store(
         _rope_and_store, (qkv.shape[0] * tiles,),
         qkv, tokens.slots, tokens.cache_positions, tokens.positions, tokens.count, cache.table,
         cache.keys,
-        cache.values, cache.scales, rope.rotary, *rope.norm_arguments,
+        cache.values, cache.scales, rope.rotary, rope.query_scales, *rope.norm_arguments,
         eager=qkv.shape[0] > _FEW_TOKENS,
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
         PAIRS=rope.pairs(heads), BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_PER_PROGRAM,
         TILE_HALF=triton.next_power_of_2(heads.dim // 2), SPAN=hadamard_span(heads, cache),
-        PAGE_HEADS=cache.keys.shape[1], GATED=heads.gated,
+        PAGE_HEADS=cache.keys.shape[1], GATE=heads.gate_offset,
     )  # fmt: skip
     return qkv[:, : heads.query_width]
 
@@ -46,10 +47,10 @@ def rope_and_store(
 @triton.jit
 def _rope_and_store(
     qkv, slots, cache_positions, positions, count, table, keys, values, kv_scales, rotary,
-    q_norm, k_norm, eps,
+    query_scales, q_norm, k_norm, eps,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
     BLOCK: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
-    PAIRS: tl.constexpr, SPAN: tl.constexpr, PAGE_HEADS: tl.constexpr, GATED: tl.constexpr,
+    PAIRS: tl.constexpr, SPAN: tl.constexpr, PAGE_HEADS: tl.constexpr, GATE: tl.constexpr,
 ):  # fmt: skip
     """Process some heads of one token, leaving the queries in `qkv`. Bound by memory bandwidth."""
     HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
@@ -68,6 +69,8 @@ def _rope_and_store(
         cos_sin = rotary + tl.load(positions + token) * 2 * PAIRS
         cos = tl.load(cos_sin + lanes, inside & ~is_value & (lanes < PAIRS), 1.0)
         sin = tl.load(cos_sin + PAIRS + lanes, inside & ~is_value & (lanes < PAIRS), 0.0)
+    if query_scales is not None:
+        query_scale = tl.where(is_query, tl.load(query_scales + tl.load(positions + token)), 1.0)
     gap = HALF  # The distance between the two dimensions that a lane handles.
     if PAIRS < HALF:  # The dimensions that RoPE leaves alone are paired among themselves.
         gap = tl.where(lanes < PAIRS, PAIRS, HALF - PAIRS)
@@ -80,8 +83,10 @@ def _rope_and_store(
     await_inputs(CHAINED)
 
     source = qkv + (token.to(tl.int64) * HEADS + head) * DIM + lanes
-    if GATED:  # Skip the gates of earlier tokens and of earlier heads.
+    if GATE == DIM:  # Skip the gates of earlier tokens and of earlier heads.
         source += (token.to(tl.int64) * QUERY_HEADS + tl.minimum(head, QUERY_HEADS)) * DIM
+    elif GATE:
+        source += (token.to(tl.int64) + tl.where(is_query, 0, 1)) * GATE
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + gap, inside, 0.0).to(tl.float32)
     if q_norm is not None:
@@ -90,6 +95,8 @@ def _rope_and_store(
         high = tl.where(is_value, high, high * scale * high_weight)
     if rotary is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
+    if query_scales is not None:
+        low, high = low * query_scale, high * query_scale
     if SPAN:
         mixed_low, mixed_high = _hadamard(low, high, SPAN)
         low, high = tl.where(is_value, low, mixed_low), tl.where(is_value, high, mixed_high)
@@ -125,12 +132,12 @@ def _butterflies(x, APART: tl.constexpr):
 
 @triton.jit
 def single_token_attention(
-    qkv, keys, values, out, table, slots, cache_positions, positions, count, rotary, q_norm, k_norm,
-    eps, counters, partials, partial_lses, scale,
+    qkv, keys, values, out, table, slots, cache_positions, positions, count, rotary, query_scales,
+    q_norm, k_norm, eps, counters, sinks, partials, partial_lses, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
     BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr, PAIRS: tl.constexpr,
     PARTS: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
-    TILE_GROUP: tl.constexpr, PAGE_HEADS: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_GROUP: tl.constexpr, PAGE_HEADS: tl.constexpr, GATE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Apply norms and RoPE to one token, cache its KV and attend. Bound by latency.
 
@@ -166,11 +173,16 @@ def single_token_attention(
     inside = (lanes < GROUP) & (dims < DIM)
     query_factors = _rope_factors(rotary, q_norm, dims, others, inside, PAIRS)
     key_factors = _rope_factors(rotary, k_norm, dims, others, inside, PAIRS)
+    if query_scales is not None:
+        scale *= tl.load(query_scales + tl.load(positions, real, 0))
+    if sinks is not None:
+        group = tl.arange(0, TILE_QUERIES)
+        sink = sink_scores(sinks + kv_head * GROUP + group, group < tl.where(part == 0, GROUP, 0))
     await_inputs(CHAINED)
 
     # Each lane has its own copy of the token's key and value, which avoids a layout change.
-    HEAD_STRIDE: tl.constexpr = 2 * DIM if GATED else DIM
-    own = qkv + (HEADS * HEAD_STRIDE + kv_head * DIM) + lanes * 0
+    HEAD_STRIDE: tl.constexpr = 2 * DIM if GATE == DIM else DIM
+    own = qkv + (HEADS * (2 * DIM if GATE else DIM) + kv_head * DIM) + lanes * 0
     value = tl.load(own + KV_HEADS * DIM + dims, inside, 0.0)
     key = _rotated(own, dims, others, inside, key_factors, eps, DIM)
     heads = qkv + (kv_head * GROUP + lanes) * HEAD_STRIDE
@@ -182,6 +194,10 @@ def single_token_attention(
     row_max = tl.where(part == 0, tl.sum(queries.to(tl.float32) * key, 1) * scale, NO_SCORE)
     row_sum = tl.zeros((TILE_QUERIES,), tl.float32) + tl.where(part == 0, 1.0, 0.0)
     acc = tl.where(part == 0, value.to(tl.float32), 0.0)
+    if sinks is not None:
+        own_score, row_max = row_max, tl.maximum(row_max, sink)
+        own_weight = tl.exp2(own_score - row_max)
+        row_sum, acc = row_sum * (own_weight + tl.exp2(sink - row_max)), acc * own_weight[:, None]
     for start in tl.range(begin, end, TILE_KEYS, num_stages=1):
         key_tile, value_tile = ahead
         ahead = _load_kv(keys, values, row, key_positions + TILE_KEYS < end, dims, DIM)
@@ -196,7 +212,7 @@ def single_token_attention(
     acc /= row_sum[:, None]
     target, first_cell = out + kv_head * GROUP * DIM, kv_head * GROUP
     if parts == 1:
-        store_output(target + lanes * DIM + dims, acc, heads + dims, inside, DIM, GATED)
+        store_output(target + lanes * DIM + dims, acc, heads + dims, inside, GATE)
     else:
         cell = first_cell + part * HEADS + lanes
         tl.store(partials + cell * DIM + dims, acc, inside)
@@ -204,7 +220,7 @@ def single_token_attention(
         if arrives_last(counters + kv_head, parts):
             merge(
                 partials, partial_lses, qkv + first_cell * HEAD_STRIDE, target, first_cell, parts,
-                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, 8 if TILE_GROUP <= 8 else 2, GATED,
+                HEADS, GROUP, DIM, TILE_GROUP, TILE_DIM, 8 if TILE_GROUP <= 8 else 2, GATE,
             )  # fmt: skip
 
 
