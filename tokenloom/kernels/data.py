@@ -55,6 +55,7 @@ class Norm:
     weight: Tensor
     bias: Tensor | None
     eps: float
+    sum_scale: Tensor | None = None  # [1]: a factor on the sum, if the output joins a residual.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class RopeArgs:
     rotary: Tensor | None = None
     norms: tuple[Norm, Norm] | None = None  # For queries, then keys.
     query_scales: Tensor | None = None  # float32 [positions, 1]: a further factor on queries.
+    # Whether a dimension's partner is half a head away, so the first of each half rotate.
+    across_halves: bool = False
+    value_norm: bool = False  # Whether values get the keys' norm too, without its weight.
+    # The parts that follow the queries: keys and values, or one that serves as both, or none if
+    # the layer reads what another has cached.
+    kv_parts: int = 2
 
     def pairs(self, heads: "Heads") -> int:
         """Return how many pairs of dimensions RoPE rotates. Without RoPE, return half a head."""
@@ -209,6 +216,9 @@ class LayerCache:
     scales: Tensor | None = None  # float32 [2]: the scales of FP8 keys and of FP8 values.
     # float32 [query heads]: the score of one more key, which every query sees. Its value is zero.
     sinks: Tensor | None = None
+    # int32 [tokens]: how many later keys each token of the step sees. They are in the same step,
+    # and a token sees at least as far as the one before it.
+    ahead: Tensor | None = None
     kind: int = 0  # Which of the model's kinds of heads it has. Each kind has its own back end.
 
 
@@ -319,6 +329,9 @@ class Router:
     active_groups: int = 1
     scale: float = 1.0  # An expert's weight is its score, renormalized or not, times this.
     logit_bias: Tensor | None = None  # float32 [experts]: added to the logits.
+    logit_scale: float = 1.0  # A factor on the logits, before their bias.
+    norm: Norm | None = None  # If given, it is applied to the router's input, and no other is.
+    expert_scales: Tensor | None = None  # float32 [experts]: a further factor on each one's weight.
 
     @property
     def gates_shared(self) -> bool:

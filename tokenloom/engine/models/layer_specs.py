@@ -31,6 +31,7 @@ class NormSpec:
     bias: bool = False
     offset: float = 0.0  # added to the stored weight
     weighted: bool = True  # whether it has a weight at all
+    weight_name: str = "weight"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class RopeSpec:
     # LongRoPE: a context of up to `short_context` tokens has frequencies of its own.
     short_frequencies: tuple[float, ...] = ()
     short_context: int = 0
+    # Whether a dimension's partner is half a head away, even if only some pairs rotate.
+    across_halves: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,10 @@ class AttentionSpec:
     rope: RopeSpec | None = None
     window: int = 0  # the tokens that a query sees, itself included; 0 for all
     qk_norms: tuple[NormSpec, NormSpec] | None = None  # applied to each head, before RoPE
+    value_norm: bool = False  # whether values get the keys' RMS norm too, without its weight
+    keys_as_values: bool = False  # whether the keys' projection gives the values as well
+    kv_layer: int | None = None  # an earlier layer whose KV it reads, and so has none of its own
+    bidirectional_images: bool = False  # whether an image's tokens see its later ones too
     score_divisor: float = 0.0  # 0 for the square root of `head_dim`
     # Whether each query is followed by a gate of its size, whose sigmoid scales the head's output.
     gated: bool = False
@@ -109,13 +116,18 @@ class AttentionSpec:
         return *sizes, self.score_divisor, self.gated, bool(self.gate_name)
 
     @property
+    def kv_projections(self) -> int:
+        """How many projections give its keys and values: two, one for both, or none."""
+        return 0 if self.kv_layer is not None else 2 - self.keys_as_values
+
+    @property
     def in_projections(self) -> list[LinearSpec]:
         """The projections of the queries, any gates that have their own, the keys and values."""
         fused_gates = self.gated and not self.gate_name
         heads = self.query_heads * (1 + fused_gates), self.kv_heads, self.kv_heads
         sizes = [count * self.head_dim for count in heads]
         linear = LinearSpec(self.name, 0, self.hidden_size, self.qkv_bias, self.transposed)
-        projections = _side_by_side(linear, self.qkv_names, sizes)
+        projections = _side_by_side(linear, self.qkv_names, sizes)[: 1 + self.kv_projections]
         if self.gate_name:
             gate = LinearSpec(f"{self.name}.{self.gate_name}", sizes[0], self.hidden_size)
             projections.insert(1, gate)
@@ -128,7 +140,7 @@ class AttentionSpec:
 
     def parameters(self, active: bool) -> int:
         """Count the weights of the projections. Every token uses all of them."""
-        heads = (2 + self.gated) * self.query_heads + 2 * self.kv_heads
+        heads = (2 + self.gated) * self.query_heads + self.kv_projections * self.kv_heads
         return self.hidden_size * heads * self.head_dim
 
     def cache_spec(self, layer: int, rank: int, size: int) -> CacheSpec:
@@ -249,6 +261,9 @@ class RouterSpec:
     scale: float = 1.0  # of the chosen experts' weights, after they are renormalized
     float32: bool = False  # whether its weight is held in float32, whatever the model's type
     logit_bias: bool = False  # whether the linear layer has a bias
+    logit_scale: float = 1.0
+    norm: NormSpec | None = None  # of its input, in place of the norm that the experts' input has
+    expert_scales_name: str | None = None  # a tensor with a further factor on each expert's weight
 
 
 @dataclass(frozen=True)
@@ -330,6 +345,18 @@ class Residual(Generic[M]):
     input_norm: NormSpec | None = None
     output_norm: NormSpec | None = None
     post_norm: NormSpec | None = None
+    scale_name: str | None = None  # a tensor of one value that scales the sum; needs `output_norm`
+
+
+@dataclass(frozen=True)
+class BranchesSpec:
+    """Feed-forwards side by side, each between norms of its own. Their outputs are added up."""
+
+    branches: tuple[Residual[MLPSpec | MoESpec], ...]
+
+    def parameters(self, active: bool) -> int:
+        """Count the weights of all branches or, with `active`, those that one token uses."""
+        return sum(branch.module.parameters(active) for branch in self.branches)
 
 
 @dataclass(frozen=True)
@@ -341,8 +368,17 @@ class LayerSpec:
 
     name: str
     mixer: Residual[AttentionSpec | RecurrentSpec] | None = None
-    feed_forward: Residual[MLPSpec | MoESpec] | None = None
+    feed_forward: Residual[MLPSpec | MoESpec | BranchesSpec] | None = None
     cross_attention: Residual[AttentionSpec] | None = None
+
+    @property
+    def feed_forwards(self) -> tuple[Residual[MLPSpec | MoESpec], ...]:
+        """Its feed-forward, or each branch of that, with the norm of its input."""
+        if (whole := self.feed_forward) is None:
+            return ()
+        if isinstance(module := whole.module, BranchesSpec):
+            return module.branches
+        return (Residual(module, whole.input_norm),)
 
     def parameters(self, active: bool) -> int:
         """Count the weights that a decoding step reads or, with `active`, one token uses."""
@@ -360,6 +396,30 @@ class EmbeddingSpec:
     name: str
     scale: float = 1.0
     norm: NormSpec | None = None  # of a token's row, and not of one that a request supplies
+
+
+@dataclass(frozen=True)
+class PerLayerGateSpec:
+    """Turns a layer's own input into out_projection(gelu(gate(hidden)) * input)."""
+
+    gate: LinearSpec
+    out_projection: LinearSpec
+
+
+@dataclass(frozen=True)
+class PerLayerEmbeddingSpec:
+    """An input for each token and layer: a row of a table, plus a projection of the embedding."""
+
+    name: str
+    projection: LinearSpec  # to all layers' inputs, side by side
+    norm: NormSpec  # of one layer's part of the projection
+    gates: tuple[Residual[PerLayerGateSpec], ...]  # one after each layer
+    padding_id: int  # whose row stands in where a request supplies the embedding
+
+    @property
+    def linears(self) -> list[LinearSpec]:
+        pairs = ((one.module.gate, one.module.out_projection) for one in self.gates)
+        return [self.projection, *(linear for pair in pairs for linear in pair)]
 
 
 @dataclass(frozen=True)
@@ -433,6 +493,7 @@ class TiledTowerSpec:
     blocks: tuple[VisionBlockSpec, ...]
     norm: NormSpec
     projection: LinearSpec  # of a square of neighbouring patches
+    pooled_norm: NormSpec | None = None  # if given, the projection takes this norm of their mean
 
 
 @dataclass(frozen=True)
@@ -467,10 +528,18 @@ class NativeTowerSpec:
     deepstack: tuple[tuple[int, MergerSpec], ...] = ()
 
 
+@dataclass(frozen=True)
+class TransformersTowerSpec:
+    """A vision tower that runs transformers' own modules."""
+
+    model_type: str  # names its builder in `layers/transformers_towers.py`
+    config: str  # what that builds the modules from, as JSON
+
+
 def check_head_dim(head_dim: int) -> int:
     """Return the head size, or refuse one that the attention kernels do not take."""
-    if head_dim % 8 or head_dim > 256:
-        raise ConfigError(f"a head size of {head_dim} is not a multiple of 8 up to 256")
+    if head_dim % 8 or head_dim > 512:
+        raise ConfigError(f"a head size of {head_dim} is not a multiple of 8 up to 512")
     return head_dim
 
 

@@ -17,6 +17,7 @@ from tokenloom.engine.models.layers.embedding import (
     VocabParallelEmbedding,
 )
 from tokenloom.engine.models.layers.linear import BuildContext, Linear
+from tokenloom.engine.models.layers.per_layer_embedding import PerLayerEmbedding
 from tokenloom.engine.models.layers.transformer_layer import (
     Backends,
     Cache,
@@ -81,9 +82,9 @@ class Model(Protocol):
     ) -> None:
         """Take `hidden`, [tokens, hidden size], through the layers in place.
 
-        The first stage fills it with embeddings first. `caches` has an entry for each layer with a
-        mixer. If `wanted` lists some rows, only those must come out right, and the others need only
-        update the caches.
+        The first stage fills it with embeddings first. `caches` has an entry for each of
+        `cache_specs`. If `wanted` lists some rows, only those must come out right, and the others
+        need only update the caches.
         """
 
     def store_encoded(self, encoded: Tensor, tokens: Tokens, caches: Sequence[Cache]) -> None:
@@ -120,6 +121,13 @@ class _Stack:
         if spec.relative_bias:
             self._bias = RelativeBias(spec.relative_bias, spec.attentions[0], context)
         self._layers = [TransformerLayer(spec.layers[index], index, context) for index in layers]
+        # By layer: the index of its entry in a pass's `caches`, or None if it has no mixer.
+        owners = spec.cache_owners
+        with_cache = [index for index in layers if owners.get(index) == index]
+        self._cache_indices = [
+            with_cache.index(owners[at]) if at in owners else None for at in layers
+        ]
+        self._per_layer: PerLayerEmbedding | None = None
         self._norm = weights.norm(spec.final_norm) if last and spec.final_norm else None
         # The model's last layer can skip the rows that nobody wants. Warm-up must compile and
         # measure a whole layer, so it never does that as the only layer of its stage.
@@ -149,13 +157,16 @@ class _Stack:
         if self._bias is not None:
             bias = self._bias()
             caches = [replace(kv, bias=bias) for kv in caches if isinstance(kv, LayerCache)]
-        remaining = iter(caches)
+        if per_layer := self._per_layer:
+            inputs = per_layer(tokens.ids, hidden)
         for index, layer in enumerate(self._layers):
-            own = None if layer.mixer is None else next(remaining)
+            own = None if (at := self._cache_indices[index]) is None else caches[at]
             if wanted is not None and layer is self._skipping_layer:
                 layer.forward_rows(hidden, tokens, own, backends, wanted)
             else:
                 layer.forward(hidden, tokens, own, backends, probe)
+            if per_layer:
+                per_layer.gates[index].add_to(hidden, inputs[:, index])
             self._after_layer(index, hidden, tokens)
 
     def _after_layer(self, index: int, hidden: Tensor, tokens: Tokens) -> None:
@@ -193,6 +204,8 @@ class Transformer(_Stack):
         if embedding and spec.embedding.norm:
             embedding.norm = context.weights.norm(spec.embedding.norm)
         super().__init__(spec, context, layers, embedding, spec.embedding.scale)
+        if spec.per_layer_embedding:
+            self._per_layer = PerLayerEmbedding(spec.per_layer_embedding, spec.vocab_size, context)
         self.encoder: Encoder | None = None
         if spec.encoder and embedding:
             self.encoder = Encoder(spec.encoder, context, embedding)
@@ -262,14 +275,24 @@ class VisionLanguageModel(Transformer):
         if self._embedding is not None and vision.deepstack_layers:
             shape = vision.deepstack_layers, context.spare_positions, spec.hidden_size
             self.deepstack = self._embedding.weight.new_zeros(shape)
+        # For each token of a step, how many later ones it sees. Only an image's tokens see any.
+        self.keys_ahead: Tensor | None = None
+        if spec.bidirectional_images:
+            device = context.weights.device
+            self.keys_ahead = torch.zeros(context.spare_positions, dtype=torch.int32, device=device)
+            mixers = (spec.mixers[one.layer] for one in self._cache_specs)
+            self._sees_ahead = [getattr(one, "bidirectional_images", False) for one in mixers]
         self._rotary_tables = [*context.rotary_tables.values()]  # none on a stage without attention
-        axes = vision.rope_axes or [0] * (self._rotary_tables[0].shape[1] // 2)
-        self._axis_by_column = torch.tensor(axes, device=context.weights.device).repeat(2)
+        axes = torch.tensor(vision.rope_axes, dtype=torch.int64, device=context.weights.device)
+        self._axis_by_column = axes.repeat(2) if vision.rope_axes else None
 
     def set_media_positions(self, tokens: Tensor, positions: Tensor) -> None:
         """Fill the spare rotary rows of these tokens of a step. `positions` is [tokens, 3]."""
         for table in self._rotary_tables:
-            rows = table.gather(0, positions.index_select(1, self._axis_by_column))
+            if self._axis_by_column is None:
+                rows = table.index_select(0, positions[:, 0])
+            else:
+                rows = table.gather(0, positions.index_select(1, self._axis_by_column))
             table[self.first_spare :].index_copy_(0, tokens, rows)
 
     def forward(
@@ -285,6 +308,11 @@ class VisionLanguageModel(Transformer):
             # The embedding leaves the row of an id past the vocabulary alone.
             ids = tokens.ids.masked_fill(tokens.positions >= self.first_spare, self._vocab_size)
             tokens = replace(tokens, ids=ids)
+        if tokens.may_have_media and self.keys_ahead is not None:
+            caches = [
+                replace(kv, ahead=self.keys_ahead) if sees and isinstance(kv, LayerCache) else kv
+                for kv, sees in zip(caches, self._sees_ahead, strict=True)
+            ]
         super().forward(hidden, tokens, caches, backends, probe, wanted)
         if tokens.may_have_media and self.deepstack is not None:
             self.deepstack[:, : len(hidden)].zero_()

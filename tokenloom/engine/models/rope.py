@@ -40,6 +40,8 @@ def read_rope(
     rope = HFConfig(usual | parameters)
     if any(isinstance(entry, dict) for entry in rope.entries.values()):
         raise ConfigError("config.json: RoPE settings by layer type are not supported")
+    if rope.entries.get("rope_type") == "proportional":
+        return _proportional(rope, head_dim), max_positions
     if not partial:
         rope.require("partial_rotary_factor", 1.0)
     rotated = int(head_dim * (share := rope.get("partial_rotary_factor", float, 1.0)))
@@ -50,7 +52,7 @@ def read_rope(
         )
     kind = rope.get("rope_type", str, rope.get("type", str, "default"))
     if kind not in _SCALINGS:
-        known = ", ".join(_SCALINGS)
+        known = ", ".join([*_SCALINGS, "proportional"])
         raise ConfigError(f"config.json: the RoPE type {quoted(kind)} is not one of {known}")
 
     if kind in ("yarn", "longrope"):
@@ -64,6 +66,18 @@ def read_rope(
         short = tuple(_divided(rope, base, "short_factor").tolist())
         return RopeSpec(tuple(frequencies.tolist()), magnitude, short, trained), max_positions
     return RopeSpec(tuple(frequencies.tolist()), magnitude), max_positions
+
+
+def _proportional(rope: HFConfig, head_dim: int) -> RopeSpec:
+    """Describe the RoPE of a whole head in which only the fastest pairs rotate."""
+    share = rope.get("partial_rotary_factor", float, 1.0)
+    if not 0 < (pairs := int(share * head_dim // 2)) <= head_dim // 2:
+        raise ConfigError(
+            f"config.json: partial_rotary_factor {share} must leave from 2 to all of a head's "
+            f"{head_dim} dimensions"
+        )
+    base = rope.get("rope_theta", float) ** -(np.arange(0, 2 * pairs, 2) / head_dim)
+    return RopeSpec(tuple((base / rope.get("factor", float, 1.0)).tolist()), across_halves=True)
 
 
 def _interpolated(rope: HFConfig, base: Floats, share: Floats | float) -> Floats:

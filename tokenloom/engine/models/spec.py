@@ -16,12 +16,14 @@ from tokenloom.engine.models.layer_specs import (
     MoESpec,
     NativeTowerSpec,
     NormSpec,
+    PerLayerEmbeddingSpec,
     PositionEmbeddingSpec,
     RecurrentSpec,
     RelativeBiasSpec,
     Residual,
     RopeSpec,
     TiledTowerSpec,
+    TransformersTowerSpec,
 )
 from tokenloom.parallel.shards import stage_layers
 
@@ -77,6 +79,12 @@ class StackSpec:
         return {at: layer.mixer.module for at, layer in enumerate(self.layers) if layer.mixer}
 
     @property
+    def cache_owners(self) -> dict[int, int]:
+        """By the index of each layer with a mixer, the layer whose cache or state it uses."""
+        shared = {at: getattr(one, "kv_layer", None) for at, one in self.mixers.items()}
+        return {at: at if owner is None else owner for at, owner in shared.items()}
+
+    @property
     def attentions(self) -> list[AttentionSpec]:
         """The self-attention of each layer that has it."""
         return [one for one in self.mixers.values() if isinstance(one, AttentionSpec)]
@@ -128,7 +136,7 @@ class EncoderSpec(StackSpec):
 class VisionSpec:
     """How a model takes images and video. A *row* is one embedding that its tower makes."""
 
-    tower: TiledTowerSpec | NativeTowerSpec
+    tower: TiledTowerSpec | NativeTowerSpec | TransformersTowerSpec
     placeholders: dict[str, int]  # the token that stands for a row, by type of media
     patch: int  # the side of a patch, in pixels
     merge: int  # the side of the square that becomes one row, in patches
@@ -139,6 +147,13 @@ class VisionSpec:
     rope_axes: tuple[int, ...] = ()
     # The tokens around each frame of a video, if the prompt gives each frame's time as text.
     frame_delimiters: tuple[int, int] | None = None
+    # The tokens around an image's rows, if the processor adds them and not the chat template.
+    image_delimiters: tuple[int, int] | None = None
+    # Whitespace that goes around those. The template then writes the first, and no placeholder.
+    margin: str = ""
+    max_rows: int = MAX_FRAME_ROWS  # of one image or frame
+    # Of the tower's tensors, if the decoder can do without them, as a draft model does.
+    weight_prefixes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.tile % self.span:
@@ -148,6 +163,12 @@ class VisionSpec:
     def span(self) -> int:
         """The side, in pixels, of the square of an image that becomes one token."""
         return self.patch * self.merge
+
+    @property
+    def marks(self) -> list[int]:
+        """The tokens that stand for an item in a prompt, before it is expanded."""
+        opening = self.image_delimiters[:1] if self.image_delimiters and self.margin else ()
+        return [*self.placeholders.values(), *opening]
 
     @property
     def deepstack_layers(self) -> int:
@@ -165,6 +186,7 @@ class ModelSpec(StackSpec):
     inner_size: int  # the feed-forward width that config.json states, for `info()`
     embedding: EmbeddingSpec
     head: HeadSpec
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
     encoder: EncoderSpec | None = None
     vision: VisionSpec | None = None
     overflows_float16: bool = False  # whether its activations are too large for float16
@@ -172,25 +194,41 @@ class ModelSpec(StackSpec):
     def __post_init__(self) -> None:
         if (vision := self.vision) is None:
             return
-        if (
-            max([*vision.placeholders.values(), *(vision.frame_delimiters or ())])
-            >= self.vocab_size
-        ):
+        delimiters = *(vision.frame_delimiters or ()), *(vision.image_delimiters or ())
+        if max([*vision.placeholders.values(), *delimiters]) >= self.vocab_size:
             raise ConfigError(
                 "config.json: the token of an image or a video is past the vocabulary"
             )
 
+    def with_vision(self, vision: VisionSpec) -> "ModelSpec":
+        """Return this model with a tower, whose tensors it has so far ignored."""
+        ignored = tuple(x for x in self.names.ignored_prefixes if x not in vision.weight_prefixes)
+        return replace(self, vision=vision, names=replace(self.names, ignored_prefixes=ignored))
+
+    def without_vision(self) -> "ModelSpec":
+        """Return this model for text alone, or as it is if it cannot do without its tower."""
+        if not (self.vision and self.vision.weight_prefixes):
+            return self
+        ignored = *self.names.ignored_prefixes, *self.vision.weight_prefixes
+        return replace(self, vision=None, names=replace(self.names, ignored_prefixes=ignored))
+
+    @property
+    def bidirectional_images(self) -> bool:
+        """Whether an image's tokens see its later ones in any layer, so it must run in one step."""
+        return bool(self.vision) and any(one.bidirectional_images for one in self.attentions)
+
     def cache_specs(self, rank: int = 0, size: int = 1) -> list[CacheSpec | StateSpec]:
         """List what the layers keep of a sequence, on one rank of a tensor group of that size.
 
-        Every layer's mixer comes first, then any cross-attention.
+        Every mixer with a cache of its own comes first, then any cross-attention.
         """
-        layouts = [one.head_layout for one in self.attention_kinds]
+        layouts, owners = [one.head_layout for one in self.attention_kinds], self.cache_owners
         own = [
             one.cache_spec(index, rank, size)
             if isinstance(one, RecurrentSpec)
             else replace(one.cache_spec(index, rank, size), kind=layouts.index(one.head_layout))
             for index, one in self.mixers.items()
+            if owners[index] == index
         ]
         cross = [
             replace(layer.cross_attention.module.cache_spec(index, rank, size), cross=True)
@@ -201,6 +239,12 @@ class ModelSpec(StackSpec):
 
     def layers_by_stage(self, stages: int) -> list[range]:
         """Divide the layers among pipeline stages, leaving the last one room for the head."""
+        shares_kv = any(at != owner for at, owner in self.cache_owners.items())
+        if stages > 1 and (self.per_layer_embedding or shares_kv):
+            raise ConfigError(
+                f"pp {stages} cannot go with per-layer embeddings or with layers that share KV, "
+                "which both reach across stages; use tp for more devices"
+            )
         # All experts count: a batch reads nearly all of them, and a stage must hold them all.
         head_cost = self.vocab_size * self.hidden_size / self._mean_parameters(active=False)
         layers = stage_layers(self.num_layers, stages, head_cost)
@@ -224,7 +268,7 @@ class ModelSpec(StackSpec):
     @property
     def moe_modules(self) -> list[MoESpec]:
         """The mixtures of experts in its layers. A dense model has none."""
-        modules = (layer.feed_forward.module for layer in self.layers if layer.feed_forward)
+        modules = (one.module for layer in self.layers for one in layer.feed_forwards)
         return [module for module in modules if isinstance(module, MoESpec)]
 
     @property
@@ -242,11 +286,12 @@ class ModelSpec(StackSpec):
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """Return the outputs and inputs of each linear layer that LoRA can adapt, by its name."""
-        return {
-            linear.name: linear.stored_shape
-            for residual in self._adaptable()
-            for linear in (*residual.module.in_projections, residual.module.out_projection)
-        }
+        modules = [residual.module for residual in self._adaptable()]
+        linears = [
+            linear for one in modules for linear in (*one.in_projections, one.out_projection)
+        ]
+        linears += self.per_layer_embedding.linears if self.per_layer_embedding else []
+        return {linear.name: linear.stored_shape for linear in linears}
 
     def input_norms(self) -> dict[str, NormSpec]:
         """Return the layers' norms that an adapter can replace, by the linear layers they feed."""
@@ -272,8 +317,9 @@ class ModelSpec(StackSpec):
         for layer in self.layers:
             if layer.mixer:
                 yield layer.mixer
-            if layer.feed_forward and isinstance(mlp := layer.feed_forward.module, MLPSpec):
-                yield Residual(mlp, layer.feed_forward.input_norm)
+            for branch in layer.feed_forwards:
+                if isinstance(mlp := branch.module, MLPSpec):
+                    yield Residual(mlp, branch.input_norm)
 
 
 def _differences(name: str, old: Any, new: Any) -> Iterator[str]:

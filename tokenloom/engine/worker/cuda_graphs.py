@@ -118,6 +118,8 @@ class ForwardPass:
     ) -> None:
         self._model, self._inputs, self._caches = model, inputs, caches
         self.graphs = CudaGraphs(self._run_for_graph)
+        # Attention in both directions is another kernel, for which text should not pay.
+        self._graphs_take_media = not spec.bidirectional_images
         self.attention_limits = AttentionLimits(
             heads=model.heads[0],
             block_size=limits.block_size,
@@ -162,7 +164,7 @@ class ForwardPass:
         if profiler.active:
             profiler.begin_step(self._inputs.token_count)
             self.run_eagerly(shape, profiler.record)
-        elif shape in self.graphs and (shape.prefill_items or not self._inputs.has_media):
+        elif shape in self.graphs and (not self._inputs.has_media or self._takes_media(shape)):
             self.graphs(shape)
         elif every_row or self.graphs.variant:  # variants plan by token
             self.run_eagerly(shape)
@@ -181,14 +183,21 @@ class ForwardPass:
         self._model.forward(hidden, tokens, self._caches(), Backends(attend, recur), probe, wanted)
 
     def _run_for_graph(self, shape: Shape) -> None:
-        """Launch what a graph holds. Only those for prompts take media, which spares decoding."""
-        self._inputs.has_media = shape.prefill_items > 0
+        """Launch what a graph holds."""
+        self._inputs.has_media = self._takes_media(shape)
         self.run_eagerly(shape)
+
+    def _takes_media(self, shape: Shape) -> bool:
+        """Return whether a graph takes media. Only those for prompts may, to spare decoding."""
+        return self._graphs_take_media and shape.prefill_items > 0
 
     def compile_kernels(self) -> None:
         """Call every kernel that the CUDA graphs use, so that it is compiled."""
         for shape in self.attention.graph_shapes:
             self._run_for_graph(shape)
+        if not self._graphs_take_media:
+            self._inputs.has_media = True
+            self.run_eagerly(max(self.attention.graph_shapes, key=lambda one: one.prefill_items))
 
     def capture_graphs(self) -> None:
         """Capture a graph of the current variant for each shape that steps are padded to."""

@@ -20,7 +20,11 @@ def fused_moe(
     """Implement `Kernels.fused_moe`. Each expert in use runs once, on all of its tokens."""
     x, router = hidden if norm is None else normalize(hidden, norm), weights.router
     exact = torch.promote_types(hidden.dtype, torch.float32)
+    if router.norm is not None:
+        router_input = normalize(hidden if router_input is None else router_input, router.norm)
     logits = (x if router_input is None else router_input).to(exact) @ router.weight.to(exact).T
+    if router.logit_scale != 1:
+        logits *= router.logit_scale
     if router.logit_bias is not None:
         logits[:, : router.experts] += router.logit_bias
     topk_ids, topk_weights = _route(logits[:, : router.experts], router)
@@ -54,6 +58,8 @@ def _route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     topk_weights = scores.gather(1, topk_ids)
     if router.renormalized:  # All sigmoids may be 0.
         topk_weights /= topk_weights.sum(1, keepdim=True) + 1e-20
+    if router.expert_scales is not None:
+        topk_weights *= router.expert_scales[topk_ids]
     return topk_ids, topk_weights * router.scale
 
 

@@ -65,7 +65,10 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         y = F.rms_norm(x.to(norm.weight.dtype), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
     else:
         y = F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-    return y if residual is None else residual.add_(y)
+    if residual is None:
+        return y
+    residual.add_(y)
+    return residual if norm.sum_scale is None else residual.mul_(norm.sum_scale)
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:

@@ -33,7 +33,7 @@ def gemma3_text(config: HFConfig) -> ModelSpec:
         )
     (global_rope, max_positions), (local_rope, _) = (
         read_rope(parameters, llama.head_dim(config), config.get("max_position_embeddings", int))
-        for parameters in _rope_parameters(config)
+        for parameters in rope_parameters(config)
     )
     layers = (
         _layer(config, name, local_rope, window) if is_local else _layer(config, name, global_rope)
@@ -85,7 +85,7 @@ def _norm(config: HFConfig, name: str, size: int | None = None) -> NormSpec:
     return replace(llama.rms_norm(config, name, size), offset=1.0)
 
 
-def _rope_parameters(config: HFConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+def rope_parameters(config: HFConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     """Gather the RoPE parameters of the global layers, and those of the local ones.
 
     Parameters that name no type of layer belong to the global layers.

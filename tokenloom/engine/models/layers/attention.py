@@ -33,10 +33,15 @@ class SelfAttention:
         self._qkv = ColumnParallelLinear(context, _qkv_shards(spec, context))
         self.out_projection = _out_projection(spec, context)
         norm, norms = context.weights.norm, spec.qk_norms
+        if norms and not spec.kv_projections:  # the checkpoint need not have a norm for keys
+            norms = norms[0], replace(norms[1], weighted=False)
         self._rope = RopeArgs(
             _rotary_table(spec.rope, context) if spec.rope else None,
             (norm(norms[0]), norm(norms[1])) if norms else None,
             _query_scales(spec.query_scale, context) if spec.query_scale else None,
+            across_halves=bool(spec.rope and spec.rope.across_halves),
+            value_norm=spec.value_norm,
+            kv_parts=spec.kv_projections,
         )
         self._sinks = _sinks(spec, context) if spec.sinks else None
 
@@ -101,7 +106,8 @@ def _qkv_shards(spec: AttentionSpec, context: BuildContext) -> list[tuple[Linear
     group, dim = context.group, spec.head_dim
     queries, kv = head_share(spec.query_heads, spec.kv_heads, group.rank, group.size)
     widths = [dim, dim] if spec.gate_name else [dim * (1 + spec.gated)]
-    outputs = *(_columns(queries, width) for width in widths), _columns(kv, dim), _columns(kv, dim)
+    outputs = [_columns(queries, width) for width in widths]
+    outputs += [_columns(kv, dim)] * spec.kv_projections
     return list(zip(spec.in_projections, outputs, strict=True))
 
 

@@ -72,6 +72,11 @@ class MoE:
             )
 
     def __call__(self, hidden: Tensor, norm: Norm | None, tokens: Tokens) -> Tensor:
+        if norm is not None and self._weights.router.norm and not (self._shared or self._latent):
+            output = self._normalize(hidden, norm)  # it must be apart anyway, so this is no copy
+            self._kernel(output, None, self._weights, tokens.count, False, hidden)
+            self._group.all_reduce(output)
+            return output
         output = hidden.clone()
         self._run(output, norm, tokens, add=False)
         return output
@@ -198,6 +203,9 @@ def _router(spec: MoESpec, weights: Weights, gate_name: str | None) -> Router:
         router.top_groups,
         router.scale,
         in_float32(WeightSlice.whole(f"{router.name}.bias", count)) if router.logit_bias else None,
+        router.logit_scale,
+        weights.norm(router.norm) if router.norm else None,
+        in_float32(WeightSlice.whole(name, count)) if (name := router.expert_scales_name) else None,
     )
 
 

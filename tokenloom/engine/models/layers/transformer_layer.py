@@ -1,12 +1,14 @@
 """One layer of a model: a mixer and a feed-forward, each with its norms and residual sum."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from tokenloom.engine.models.layer_specs import (
     AttentionSpec,
+    BranchesSpec,
     LayerSpec,
     MLPSpec,
     MoESpec,
@@ -43,6 +45,28 @@ class Mixer(Protocol):
         """Update its own kind of `Cache`, and return the input of `out_projection`."""
 
 
+class Branches:
+    """A `FeedForward` that adds up several others, each between its own norms."""
+
+    def __init__(self, spec: BranchesSpec, context: BuildContext) -> None:
+        self._normalize = context.kernels.normalize
+        self._branches = [
+            (_FEED_FORWARDS[type(one.module)](one.module, context), Norms(one, context))
+            for one in spec.branches
+        ]
+
+    def __call__(self, hidden: Tensor, norm: Norm | None, tokens: Tokens) -> Tensor:
+        x, total = hidden if norm is None else self._normalize(hidden, norm), None
+        for module, norms in self._branches:
+            assert norms.output is not None
+            total = self._normalize(module(x, norms.input, tokens), norms.output, residual=total)
+        assert total is not None
+        return total
+
+    def add_to(self, hidden: Tensor, norm: Norm | None, tokens: Tokens) -> None:
+        hidden += self(hidden, norm, tokens)
+
+
 # The module that is built for each kind of description.
 _MIXERS: dict[type, Callable[[Any, BuildContext], Mixer]] = {
     AttentionSpec: SelfAttention,
@@ -51,6 +75,7 @@ _MIXERS: dict[type, Callable[[Any, BuildContext], Mixer]] = {
 _FEED_FORWARDS: dict[type, Callable[[Any, BuildContext], FeedForward]] = {
     MLPSpec: MLP,
     MoESpec: MoE,
+    BranchesSpec: Branches,
 }
 
 
@@ -64,14 +89,14 @@ class TransformerLayer:
         self.cross_attention: CrossAttention | None = None
         self._feed_forward: FeedForward | None = None
         if spec.mixer:
-            self._mixer_norms = _Norms(spec.mixer, context)
+            self._mixer_norms = Norms(spec.mixer, context)
             self.mixer = _MIXERS[type(spec.mixer.module)](spec.mixer.module, context)
         if spec.cross_attention:
-            self._cross_norms = _Norms(spec.cross_attention, context)
+            self._cross_norms = Norms(spec.cross_attention, context)
             self.cross_attention = CrossAttention(spec.cross_attention.module, context)
         if spec.feed_forward:
             module = spec.feed_forward.module
-            self._feed_forward_norms = _Norms(spec.feed_forward, context)
+            self._feed_forward_norms = Norms(spec.feed_forward, context)
             self._feed_forward = _FEED_FORWARDS[type(module)](module, context)
 
     def forward(
@@ -123,7 +148,7 @@ class TransformerLayer:
         backend = backends.recur if isinstance(cache, LayerState) else backends.attend
         return mixer(hidden, self._mixer_norms.input, cache, backend)
 
-    def _add(self, hidden: Tensor, mixer: Mixer, mixed: Tensor, norms: "_Norms") -> None:
+    def _add(self, hidden: Tensor, mixer: Mixer, mixed: Tensor, norms: "Norms") -> None:
         """Project what a mixer returned, and add that to `hidden`."""
         if norms.output is None:
             mixer.out_projection.add_to(hidden, mixed)
@@ -133,7 +158,7 @@ class TransformerLayer:
             hidden.copy_(self._normalize(hidden, norms.post))
 
 
-class _Norms:
+class Norms:
     """The norms around one module, each of which may be None."""
 
     def __init__(self, spec: Residual[Any], context: BuildContext) -> None:
@@ -141,3 +166,6 @@ class _Norms:
             context.weights.norm(norm) if norm else None
             for norm in (spec.input_norm, spec.output_norm, spec.post_norm)
         )
+        if spec.scale_name:
+            assert self.output is not None
+            self.output = replace(self.output, sum_scale=context.weights.whole(spec.scale_name, 1))

@@ -18,8 +18,10 @@ from tokenloom.engine.models.layer_specs import (
     NativeTowerSpec,
     NormSpec,
     TiledTowerSpec,
+    TransformersTowerSpec,
     VisionBlockSpec,
 )
+from tokenloom.engine.models.layers.linear import weight_slices
 from tokenloom.engine.models.layers.weights import Weights
 from tokenloom.engine.models.quantization.base import WeightSlice
 from tokenloom.engine.models.spec import VisionSpec
@@ -46,6 +48,10 @@ def build_tower(vision: VisionSpec, weights: Weights) -> Tower:
     """Build a model's vision tower. It is not sharded."""
     if isinstance(vision.tower, TiledTowerSpec):
         return _TiledTower(vision, vision.tower, weights)
+    if isinstance(vision.tower, TransformersTowerSpec):
+        from tokenloom.engine.models.layers import transformers_towers
+
+        return transformers_towers.build(vision, vision.tower, weights)
     return _NativeTower(vision, vision.tower, weights)
 
 
@@ -70,6 +76,7 @@ class _TiledTower:
         self._blocks = [_Block(block, weights) for block in spec.blocks]
         self._norm = _norm(weights, spec.norm)
         self._projection = _linear(weights, spec.projection)
+        self._pooled_norm = weights.norm(spec.pooled_norm) if spec.pooled_norm else None
 
     def __call__(self, pixels: Tensor) -> Tensor:
         patch, merge, tiles = self._vision.patch, self._vision.merge, len(pixels)
@@ -80,7 +87,11 @@ class _TiledTower:
         for block in self._blocks:
             x = block(x, [(1, side * side)])
         squares = self._norm(x).view(tiles, side // merge, merge, side // merge, -1).transpose(2, 3)
-        return self._projection(squares.flatten(3).flatten(0, 2))
+        rows = squares.flatten(3).flatten(0, 2)
+        if norm := self._pooled_norm:
+            means = rows.unflatten(1, (merge**2, -1)).mean(1).to(norm.weight.dtype)
+            rows = F.rms_norm(means, norm.weight.shape, norm.weight, norm.eps).to(rows.dtype)
+        return self._projection(rows)
 
 
 class _NativeTower:
@@ -197,7 +208,7 @@ def _merger(weights: Weights, spec: MergerSpec) -> Function:
 
 def _linear(weights: Weights, *specs: LinearSpec) -> Function:
     """Build one linear layer, or several that read the same input, as a single matmul."""
-    matrices = [WeightSlice.whole(f"{one.name}.weight", one.outputs, one.inputs) for one in specs]
+    matrices = weight_slices([(one, range(one.outputs)) for one in specs])
     biases = [WeightSlice.whole(f"{one.name}.bias", one.outputs) for one in specs if one.bias]
     weight = weights.stacked(*matrices)
     return partial(F.linear, weight=weight, bias=weights.stacked(*biases) if biases else None)

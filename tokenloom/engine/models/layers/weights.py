@@ -65,14 +65,19 @@ class Weights:
 
     def whole(self, name: str, *shape: int) -> Tensor:
         """Allocate an unquantized tensor that every rank holds in full."""
-        return self.stacked(WeightSlice.whole(name, *shape))
+        part = WeightSlice.whole(name, *shape)
+        if shape:
+            return self.stacked(part)
+        scalar = torch.empty((), device=self.device, dtype=self.unquantized.dtype)
+        self._record(self.unquantized, [part], [scalar])
+        return scalar
 
     def norm(self, spec: NormSpec) -> Norm:
         """Allocate a norm's weight and bias."""
         if not spec.weighted:
             ones = torch.ones(spec.size, dtype=self.unquantized.dtype, device=self.device)
             return Norm(ones, None, spec.eps)
-        part = WeightSlice.whole(f"{spec.name}.weight", spec.size, offset=spec.offset)
+        part = WeightSlice.whole(f"{spec.name}.{spec.weight_name}", spec.size, offset=spec.offset)
         # 16 bits would round the sum with an offset.
         weight = self.stacked(part, dtype=torch.float32 if spec.offset else None)
         bias = self.whole(f"{spec.name}.bias", spec.size) if spec.bias else None

@@ -35,9 +35,11 @@ def fused_moe(
 ) -> None:
     """Implement `Kernels.fused_moe`."""
     (tokens, width), router = hidden.shape, weights.router
+    if router.norm is not None and router_input is None:
+        router_input = hidden
     fuses_norm = norm is None or norm.bias is None  # only an RMSNorm
     if tokens == 1 and fuses_norm and vectors.takes(weights.up) and vectors.takes(weights.down):
-        source = (hidden, norm) if router_input is None else (router_input, None)
+        source = (hidden, norm) if router_input is None else (router_input, router.norm)
         routing = route(gpu, _logits(gpu, router, *source), weights, count, None)
         vectors.run_experts(gpu, hidden, norm, weights, routing, add)
         return
@@ -46,7 +48,7 @@ def fused_moe(
     rows, up_tile, down_tile = choose_tiles(gpu, weights, load, hidden.itemsize)
     groups = Tiles.empty(weights, tokens, rows, hidden.device)
     normed, x = grouped.normalize_for(gpu, hidden, norm, weights.up)
-    logits = _logits(gpu, router, normed if router_input is None else router_input, None)
+    logits = _logits(gpu, router, normed if router_input is None else router_input, router.norm)
     routing = route(gpu, logits, weights, count, groups)
     inner = grouped.expert_inputs(gpu, x, weights, hidden.dtype, routing, groups, up_tile)
     outputs = hidden.new_empty(tokens * weights.choices, width)

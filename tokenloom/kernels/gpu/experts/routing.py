@@ -58,12 +58,12 @@ def route(
     assert (weights.stacked + 1) * _COUNTER_STRIDE.value <= len(gpu.counters)
     gpu.chain(
         _route, (len(logits),), logits, router.logit_bias, router.bias, count, *routing,
-        gpu.counters, used, table, lists, router.scale,
+        gpu.counters, used, table, lists, router.scale, router.expert_scales,
         eager=True, LOGITS=logits.shape[1], EXPERTS=router.experts,
         ACTIVE=router.active, RENORMALIZED=router.renormalized, SIGMOID=router.sigmoid,
         GROUPS=groups, ACTIVE_GROUPS=router.active_groups, SHARED=weights.shared,
         FIRST=weights.held.start, HELD=len(weights.held), RANK=weights.rank, RANKS=weights.ranks,
-        TILE_ROWS=rows, num_warps=1,
+        TILE_ROWS=rows, LOGIT_SCALE=router.logit_scale, num_warps=1,
     )  # fmt: skip
     return routing
 
@@ -76,7 +76,8 @@ def _padded(size):
 @triton.jit
 def _route(
     logits, logit_bias, bias, count, topk_ids, topk_weights, counters, tile_count, tile_table,
-    pair_lists, scale, LOGITS: tl.constexpr, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr,
+    pair_lists, scale, expert_scales, LOGIT_SCALE: tl.constexpr,
+    LOGITS: tl.constexpr, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr,
     RENORMALIZED: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr,
     ACTIVE_GROUPS: tl.constexpr, SHARED: tl.constexpr, FIRST: tl.constexpr, HELD: tl.constexpr,
     RANK: tl.constexpr, RANKS: tl.constexpr, TILE_ROWS: tl.constexpr, CHAINED: tl.constexpr,
@@ -94,6 +95,8 @@ def _route(
     logits += token * LOGITS
     await_inputs(CHAINED)
     values = tl.load(logits + expert, exists, -float("inf"))
+    if LOGIT_SCALE != 1:
+        values *= LOGIT_SCALE
     if logit_bias is not None:
         values += shifts
     if not SIGMOID:
@@ -116,6 +119,8 @@ def _route(
         )
 
     own = tl.load(logits + chosen, chosen < LOGITS, float("inf"))  # A missing gate is open.
+    if LOGIT_SCALE != 1:
+        own *= LOGIT_SCALE
     if logit_bias is not None:
         own += tl.load(logit_bias + chosen, chosen < EXPERTS, 0.0)
     scores = tl.sigmoid(own) if SIGMOID else tl.exp(own - largest)
@@ -123,6 +128,8 @@ def _route(
         scores /= tl.sum(tl.where(chosen < EXPERTS, scores, 0.0)) + 1e-20
     elif not SIGMOID:
         scores /= total
+    if expert_scales is not None:
+        scores *= tl.load(expert_scales + chosen, chosen < EXPERTS, 1.0)
     ids = tl.where((chosen >= FIRST) & (chosen < FIRST + HELD), chosen - FIRST + SHARED, -1)
     ids = tl.where((choice < SHARED) & (token % RANKS == RANK), choice, ids)
     pairs = token * CHOICES + choice

@@ -54,10 +54,11 @@ def _launch_normalize(
     norm_weight, bias, eps = (
         (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
     )
+    sum_scale = norm.sum_scale if norm and add else None
     rows, width = x.shape
     tile = triton.next_power_of_2(width)
     gpu.chain(
-        _normalize, (rows,), x, norm_weight, bias, out, scales, eps, ADD=add,
+        _normalize, (rows,), x, norm_weight, bias, out, scales, sum_scale, eps, ADD=add,
         eager=True, WIDTH=width, GAP=x.stride(0) - width if rows > 1 else 0, TILE=tile,
         num_warps=4 if tile <= 2048 else 8,
     )  # fmt: skip
@@ -65,7 +66,7 @@ def _launch_normalize(
 
 @triton.jit
 def _normalize(
-    x, weight, bias, out, scales, eps,
+    x, weight, bias, out, scales, sum_scale, eps,
     ADD: tl.constexpr, WIDTH: tl.constexpr, GAP: tl.constexpr, TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -77,6 +78,8 @@ def _normalize(
         x += tl.program_id(0).to(tl.int64) * GAP
     if weight is not None:
         norm_weight = tl.load(weight + columns, inside)
+    if sum_scale is not None:
+        factor = tl.load(sum_scale).to(tl.float32)
     await_inputs(CHAINED)
     row = tl.load(x + at, inside, 0.0).to(tl.float32)
     if bias is not None:
@@ -87,6 +90,8 @@ def _normalize(
         row += tl.load(bias + columns, inside)
     if ADD:
         row += tl.load(out + at, inside)
+    if sum_scale is not None:
+        row *= factor
     if scales is not None:
         scale = fp8_scale(tl.where(inside, row, 0.0))
         tl.store(scales + tl.program_id(0), scale)
