@@ -53,6 +53,8 @@ class Scene:
             )
             ages = range(min(cache.window or position + 1, position + 1))
             seen = [position - age for age in ages if age not in masked]
+            if cache.ahead is not None:
+                seen += range(position + 1, position + 1 + cache.ahead[row])
             if cache.lengths is not None:
                 seen = list(range(cache.lengths[slot]))
             keys, values = (

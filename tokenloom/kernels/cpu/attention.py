@@ -130,7 +130,8 @@ class GatheredAttention:
         distances = seen_from[:, None, :, None] - key_positions[:, None, None, :]
         # Padding repeats the newest key: what lies behind it may be another request's NaN.
         entries = cache_entries(cache, self._heads.kv, slots, torch.minimum(key_positions, newest))
-        visible = (distances >= 0) & (distances < window)
+        least = 0 if cache.ahead is None else -cache.ahead[rows][:, None, :, None]
+        visible = (distances >= least) & (distances < window)
         if tokens.tree_mask is not None and cache.lengths is None:
             nearest, beyond = tokens.tree_mask[rows][:, None].split(1, dim=3)
             visible &= (distances < nearest) | (distances >= beyond)
@@ -169,24 +170,38 @@ class RopeAndStore:
             self._entries[table] = cache_entries(cache, heads.kv, slots, positions).flatten()
 
         by_head = qkv.view(len(qkv), -1, heads.dim)
-        sizes = [heads.query_width // heads.dim, heads.kv, heads.kv]
+        # Without KV of its own, the keys and values are empty.
+        sizes = [heads.query_width // heads.dim, *(heads.kv * (rope.kv_parts > n) for n in (0, 1))]
         queries, keys, values = by_head.split_with_sizes(sizes, 1)
+        rotating = by_head[:, : sizes[0] + sizes[1]]
+        if rope.kv_parts == 1:
+            values = keys.clone()
         if heads.gated:
             queries, _ = _queries_and_gates(queries.flatten(1), heads)
         if rope.norms is not None:
             queries.copy_(normalize(queries, rope.norms[0]))
             keys.copy_(normalize(keys, rope.norms[1]))
+            if rope.value_norm:
+                values = F.rms_norm(values, [heads.dim], eps=rope.norms[1].eps)
         if rotary is not None:
             (cos, sin), width = self._cos_sin[id(rotary)], rotary.shape[1]
-            for part in (queries, keys) if heads.gated else (by_head[:, : -heads.kv],):
-                rotated = part[:, :, :width]
-                torch.addcmul(rotated * cos, rotated.roll(width // 2, 2), sin, out=rotated)
+            for part in (queries, keys) if heads.gated else (rotating,):
+                if rope.across_halves:
+                    halves = part.unflatten(2, (2, -1))[..., : width // 2]
+                    both = halves.flatten(2)
+                    both = torch.addcmul(both * cos, both.roll(width // 2, 2), sin)
+                    halves.copy_(both.view(halves.shape))
+                else:
+                    rotated = part[:, :, :width]
+                    torch.addcmul(rotated * cos, rotated.roll(width // 2, 2), sin, out=rotated)
         if rope.query_scales is not None:
             queries.mul_(rope.query_scales[tokens.positions, None])
         if span := hadamard_span(heads, cache):
-            pairs = rope.pairs(heads)
+            pairs = heads.dim // 2 if rope.across_halves else rope.pairs(heads)
             queries.copy_(hadamard(queries, span, pairs))
             keys = hadamard(keys, span, pairs)
+        if not rope.kv_parts:
+            return qkv
         for side, (store, new) in enumerate([(cache.keys, keys), (cache.values, values)]):
             if store.dtype == FP8:
                 new = new.float() if cache.scales is None else new.float() / cache.scales[side]

@@ -153,7 +153,8 @@ class PagedAttention(PlannedAttention):
     ) -> Tensor:
         if rope is not None:
             plain = not self._limits.fp8 and cache.lengths is None and cache.bias is None
-            if plain and shape.tokens == 1 and (tile := tiling.single_token(*self._sizes)):
+            fuses = plain and shape.tokens == 1 and rope.kv_parts == 2 and not rope.across_halves
+            if fuses and (tile := tiling.single_token(*self._sizes)):
                 return self._attend_single_token(x, cache, tokens, rope, tile)
             x = rope_and_store(self._gpu, x, self._limits.heads, tokens, cache, rope)
         return self._attend_planned(x, cache, tokens, shape)
@@ -175,6 +176,7 @@ class PagedAttention(PlannedAttention):
             tokens.positions, tokens.count, rope.rotary, rope.query_scales, *rope.norm_arguments,
             self._counters, cache.sinks, *self._merge_arguments, eager=True,
             **self._constants(cache), PAIRS=rope.pairs(heads), PARTS=parts,
+            VALUE_NORM=rope.value_norm,
             TILE_QUERIES=max(tile.queries, group), TILE_KEYS=tile.keys, TILE_GROUP=group,
             num_warps=tile.warps,
         )  # fmt: skip
@@ -215,8 +217,8 @@ class PagedAttention(PlannedAttention):
                     values = TensorDescriptor.from_tensor(values.view(-1, heads.dim), box)
                 self._gpu.chain(
                     prefill_attention, (count * heads.kv,),
-                    query, keys, values, *common, items, members, *scratch, **constants,
-                    TILE_QUERIES=self._tile_queries, TILE_KEYS=tile.keys,
+                    query, keys, values, *common, cache.ahead, items, members, *scratch,
+                    **constants, TILE_QUERIES=self._tile_queries, TILE_KEYS=tile.keys,
                     FP8=cache.keys.dtype == FP8, TMA=tma,
                     num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
                 )  # fmt: skip

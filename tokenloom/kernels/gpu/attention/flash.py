@@ -32,7 +32,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 @triton.jit
 def prefill_attention(
-    query, keys, values, out, table, positions, lengths, bias, items, members,
+    query, keys, values, out, table, positions, lengths, bias, keys_ahead, items, members,
     kv_scales, sinks, partials, partial_lses, scale,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TABLE: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr,
@@ -43,6 +43,7 @@ def prefill_attention(
 
     Without `members`, the queries are consecutive tokens of that sequence. With `members`, they are
     the decode tokens of sequences that share these keys: each sees all of them, and gets a partial.
+    `keys_ahead` is `LayerCache.ahead`.
     """
     kv_head, item = tl.program_id(0) % KV_HEADS, items + tl.program_id(0) // KV_HEADS * ITEM
     count, first, blocks = tl.load(item), tl.load(item + 1), table + tl.load(item + 2) * TABLE
@@ -57,6 +58,8 @@ def prefill_attention(
     else:
         token, position = first + offset, tl.load(positions + first)
         oldest, unmasked, end = 0, (position + 1) // TILE_KEYS * TILE_KEYS, position + count
+        if keys_ahead is not None:
+            end += tl.load(keys_ahead + first + count - 1)
         if lengths is not None:
             end = tl.load(lengths + tl.load(item + 2))
             unmasked = end // TILE_KEYS * TILE_KEYS
@@ -116,7 +119,10 @@ def prefill_attention(
                 visible = (key_positions < end)[None, :]
             else:
                 distances = (position + offset)[:, None] - key_positions[None, :]
-                visible = (distances >= 0) & (distances < WINDOW) if WINDOW > 0 else distances >= 0
+                least = 0 if keys_ahead is None else -tl.load(keys_ahead + first + offset)[:, None]
+                visible = distances >= least
+                if WINDOW > 0:
+                    visible &= distances < WINDOW
             scores = tl.where(visible, scores, -float("inf"))
             # What lies past the sequence's end may be NaN, which a weight of 0 would not remove.
             value_tile = tl.where((key_positions < end)[:, None], upcast_fp8(value_tile), 0.0)

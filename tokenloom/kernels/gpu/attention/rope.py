@@ -1,7 +1,8 @@
 """Kernels that apply the query and key norms and RoPE, and write K and V to the cache.
 
-`qkv` is [tokens, (query heads + 2 * KV heads) * dim], with a gate GATE values after each query
-unless GATE is 0. For a step of one token, `single_token_attention` attends in the same kernel.
+`qkv` is [tokens, (query heads + KV_PARTS * KV heads) * dim], with a gate GATE values after each
+query unless GATE is 0. `RopeArgs` explains the other options. For a step of one token,
+`single_token_attention` attends in the same kernel.
 """
 
 import triton
@@ -29,7 +30,7 @@ def rope_and_store(
     gpu: Gpu, qkv: Tensor, heads: Heads, tokens: Tokens, cache: LayerCache, rope: RopeArgs
 ) -> Tensor:
     """Implement `Kernels.rope_and_store`. The result is a view of `qkv`."""
-    tiles = triton.cdiv(heads.query + 2 * heads.kv, _HEADS_PER_PROGRAM)
+    tiles = triton.cdiv(heads.query + (2 * heads.kv if rope.kv_parts else 0), _HEADS_PER_PROGRAM)
     gpu.chain(
         _rope_and_store, (qkv.shape[0] * tiles,),
         qkv, tokens.slots, tokens.cache_positions, tokens.positions, tokens.count, cache.table,
@@ -39,7 +40,8 @@ def rope_and_store(
         QUERY_HEADS=heads.query, KV_HEADS=heads.kv, DIM=heads.dim, TABLE=cache.table.stride(0),
         PAIRS=rope.pairs(heads), BLOCK=cache.keys.shape[2], TILE_HEADS=_HEADS_PER_PROGRAM,
         TILE_HALF=triton.next_power_of_2(heads.dim // 2), SPAN=hadamard_span(heads, cache),
-        PAGE_HEADS=cache.keys.shape[1], GATE=heads.gate_offset,
+        PAGE_HEADS=cache.keys.shape[1], GATE=heads.gate_offset, KV_PARTS=rope.kv_parts,
+        VALUE_NORM=rope.value_norm, ACROSS_HALVES=rope.across_halves,
     )  # fmt: skip
     return qkv[:, : heads.query_width]
 
@@ -51,9 +53,10 @@ def _rope_and_store(
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
     BLOCK: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
     PAIRS: tl.constexpr, SPAN: tl.constexpr, PAGE_HEADS: tl.constexpr, GATE: tl.constexpr,
+    KV_PARTS: tl.constexpr, VALUE_NORM: tl.constexpr, ACROSS_HALVES: tl.constexpr,
 ):  # fmt: skip
     """Process some heads of one token, leaving the queries in `qkv`. Bound by memory bandwidth."""
-    HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
+    HEADS: tl.constexpr = QUERY_HEADS + (2 * KV_HEADS if KV_PARTS else 0)
     HALF: tl.constexpr = DIM // 2
     tiles = (HEADS + TILE_HEADS - 1) // TILE_HEADS
     token = tl.program_id(0) // tiles
@@ -72,7 +75,7 @@ def _rope_and_store(
     if query_scales is not None:
         query_scale = tl.where(is_query, tl.load(query_scales + tl.load(positions + token)), 1.0)
     gap = HALF  # The distance between the two dimensions that a lane handles.
-    if PAIRS < HALF:  # The dimensions that RoPE leaves alone are paired among themselves.
+    if PAIRS < HALF and not ACROSS_HALVES:  # The unrotated dimensions pair among themselves.
         gap = tl.where(lanes < PAIRS, PAIRS, HALF - PAIRS)
         lanes = tl.where(lanes < PAIRS, lanes, lanes + PAIRS)
     if q_norm is not None:
@@ -83,6 +86,8 @@ def _rope_and_store(
     await_inputs(CHAINED)
 
     source = qkv + (token.to(tl.int64) * HEADS + head) * DIM + lanes
+    if KV_PARTS == 1:  # A value is read where its key is, which is never overwritten.
+        source -= (token.to(tl.int64) + is_value.to(tl.int32)) * (KV_HEADS * DIM)
     if GATE == DIM:  # Skip the gates of earlier tokens and of earlier heads.
         source += (token.to(tl.int64) * QUERY_HEADS + tl.minimum(head, QUERY_HEADS)) * DIM
     elif GATE:
@@ -91,8 +96,8 @@ def _rope_and_store(
     high = tl.load(source + gap, inside, 0.0).to(tl.float32)
     if q_norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
-        low = tl.where(is_value, low, low * scale * low_weight)
-        high = tl.where(is_value, high, high * scale * high_weight)
+        low = tl.where(is_value, low * scale if VALUE_NORM else low, low * scale * low_weight)
+        high = tl.where(is_value, high * scale if VALUE_NORM else high, high * scale * high_weight)
     if rotary is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
     if query_scales is not None:
@@ -116,7 +121,7 @@ def _rope_and_store(
 def _hadamard(low, high, SPAN: tl.constexpr):
     """Apply the transform of `cpu.fp8.hadamard` to the two halves of each head."""
     low, high = (low + high) * (2 * SPAN) ** -0.5, (low - high) * (2 * SPAN) ** -0.5
-    for stage in tl.static_range(7):
+    for stage in tl.static_range(8):
         if 1 << stage < SPAN:
             low, high = _butterflies(low, 1 << stage), _butterflies(high, 1 << stage)
     return low, high
@@ -137,7 +142,8 @@ def single_token_attention(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TABLE: tl.constexpr,
     BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE_DIM: tl.constexpr, PAIRS: tl.constexpr,
     PARTS: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
-    TILE_GROUP: tl.constexpr, PAGE_HEADS: tl.constexpr, GATE: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_GROUP: tl.constexpr, PAGE_HEADS: tl.constexpr, GATE: tl.constexpr,
+    VALUE_NORM: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Apply norms and RoPE to one token, cache its KV and attend. Bound by latency.
 
@@ -184,6 +190,10 @@ def single_token_attention(
     HEAD_STRIDE: tl.constexpr = 2 * DIM if GATE == DIM else DIM
     own = qkv + (HEADS * (2 * DIM if GATE else DIM) + kv_head * DIM) + lanes * 0
     value = tl.load(own + KV_HEADS * DIM + dims, inside, 0.0)
+    if VALUE_NORM:
+        exact = value.to(tl.float32)
+        exact *= tl.rsqrt(tl.sum(exact * exact, 1, keep_dims=True) / DIM + eps)
+        value = exact.to(value.dtype)
     key = _rotated(own, dims, others, inside, key_factors, eps, DIM)
     heads = qkv + (kv_head * GROUP + lanes) * HEAD_STRIDE
     queries = _rotated(heads, dims, others, inside, query_factors, eps, DIM)
