@@ -536,6 +536,21 @@ class TransformersTowerSpec:
     config: str  # what that builds the modules from, as JSON
 
 
+@dataclass(frozen=True)
+class PixtralTowerSpec:
+    """A vision tower for images of any size, whose two axes take turns with RoPE's frequencies."""
+
+    patch_embedding: str
+    embedding_norm: NormSpec
+    blocks: tuple[VisionBlockSpec, ...]
+    rope_theta: float
+    image_size: int  # the longest edge that it was trained on, in pixels
+    norm: NormSpec
+    merging: LinearSpec  # of a square of neighbouring patches, channel by channel
+    projector: tuple[LinearSpec, LinearSpec]
+    activation: str  # of the projector
+
+
 def check_head_dim(head_dim: int) -> int:
     """Return the head size, or refuse one that the attention kernels do not take."""
     if head_dim % 8 or head_dim > 512:

@@ -17,6 +17,7 @@ from tokenloom.engine.models.layer_specs import (
     NativeTowerSpec,
     NormSpec,
     PerLayerEmbeddingSpec,
+    PixtralTowerSpec,
     PositionEmbeddingSpec,
     RecurrentSpec,
     RelativeBiasSpec,
@@ -136,7 +137,7 @@ class EncoderSpec(StackSpec):
 class VisionSpec:
     """How a model takes images and video. A *row* is one embedding that its tower makes."""
 
-    tower: TiledTowerSpec | NativeTowerSpec | TransformersTowerSpec
+    tower: TiledTowerSpec | NativeTowerSpec | PixtralTowerSpec | TransformersTowerSpec
     placeholders: dict[str, int]  # the token that stands for a row, by type of media
     patch: int  # the side of a patch, in pixels
     merge: int  # the side of the square that becomes one row, in patches

@@ -18,6 +18,7 @@ from PIL import Image
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.messages import Ints
 from tokenloom.engine.models.hf_config import HFConfig
+from tokenloom.engine.models.layer_specs import PixtralTowerSpec
 from tokenloom.engine.models.spec import MAX_FRAME_ROWS, VisionSpec
 from tokenloom.engine.multimodal.images import LazyImage, Size
 from tokenloom.engine.multimodal.inputs import (
@@ -65,6 +66,8 @@ class ImageProcessor(Protocol):
 def load_image_processor(folder: Path, vision: VisionSpec, tokenizer: Tokenizer) -> ImageProcessor:
     """Create the image processor for a checkpoint's vision encoder."""
     image_config, video_config = read_configs(folder, vision)
+    if isinstance(vision.tower, PixtralTowerSpec):
+        return PixtralImageProcessor(vision, image_config, tokenizer)
     if vision.tile:
         return Idefics3ImageProcessor(vision, image_config, tokenizer)
     if vision.frame_delimiters:
@@ -79,7 +82,7 @@ class ImageProcessorConfig:
     mean: tuple[float, ...]  # per channel, on a scale of 0 to 255
     std: tuple[float, ...]
     resample: int  # one of Pillow's filters
-    longest_edge: int  # Idefics3 only
+    longest_edge: int  # Idefics3 and Pixtral only
     do_image_splitting: bool  # Idefics3 only
     min_pixels: int  # Qwen only
     max_pixels: int  # Qwen only
@@ -93,6 +96,8 @@ def read_configs(
     """Read a checkpoint's preprocessing settings for images and for video."""
     images = read_processor_config(folder, "image_processor", "preprocessor_config.json")
     videos = read_processor_config(folder, "video_processor", "video_preprocessor_config.json")
+    if isinstance(vision.tower, PixtralTowerSpec):  # as in transformers, `patch_size` is not used
+        images = {"size": {"longest_edge": vision.tower.image_size}} | images | {"patch_size": None}
     try:
         if vision.frame_delimiters:
             return (
@@ -225,6 +230,43 @@ def _short_edge(size: Size, long: int) -> int:
     return int(long / aspect if aspect >= 1 else long * aspect)
 
 
+class PixtralImageProcessor:
+    """Shrinks an image to the longest edge, and ends each line of its tokens with a marker."""
+
+    def __init__(
+        self, vision: VisionSpec, config: ImageProcessorConfig, tokenizer: Tokenizer
+    ) -> None:
+        self._span, self._placeholder = vision.span, vision.placeholders["image"]
+        self._config, self._markers = config, tokenizer.encode(["[IMG_BREAK][IMG_END]"], False)
+
+    def process(
+        self, media: MediaInput, source: Any, check_room: CheckRoom, video_tokens: int
+    ) -> ProcessedMedia:
+        if len(self._markers) != 2:
+            raise media_error(media.field, "needs a tokenizer with [IMG_BREAK] and [IMG_END]")
+        lazy, span = LazyImage(media.field, source), self._span
+        check_room(math.prod(self._size(media, lazy.size)) // span**2)
+        frames = _resized([lazy.decode()], partial(self._size, media), self._config.resample)
+        shape = frames.shape[1] // span, frames.shape[2] // span + 1
+        ids = np.full(shape, self._placeholder, np.int32)
+        ids[:, -1], ids[-1, -1] = self._markers
+        return _processed("image", frames, self._config, ids.ravel(), None)
+
+    def _size(self, media: MediaInput, size: Size) -> Size:
+        """Return the size to resize an image to. Each side is a multiple of what a token covers."""
+        options, span = media.preprocess, self._span
+        ratio = max(max(size) / self._config.longest_edge, 1)
+        grid = [math.ceil(max(math.floor(edge / ratio), 1) / span) for edge in size]
+        area = math.prod(grid) * span**2
+        if options.width:
+            grid = [round(options.width / span), round(options.height / span)]
+        elif 0 < options.max_pixels < area:
+            grid = [math.floor(side * math.sqrt(options.max_pixels / area)) for side in grid]
+        elif area < options.min_pixels:
+            grid = [math.ceil(side * math.sqrt(options.min_pixels / area)) for side in grid]
+        return _size_of_grid(media, grid[0], grid[1], span)
+
+
 class Qwen2VLImageProcessor:
     """Resizes whole frames to a grid of tokens near their own size, with M-RoPE positions."""
 
@@ -299,10 +341,7 @@ class Qwen2VLImageProcessor:
         elif frames * width * height * span**2 < min_pixels:
             factor = math.sqrt(min_pixels / (frames * math.prod(size)))
             width, height = (math.ceil(edge * factor / span) for edge in size)
-        if width * height > MAX_FRAME_ROWS:
-            field = f"{media.field}.preprocess"
-            raise media_error(field, f"may ask for at most {MAX_FRAME_ROWS * span**2} pixels")
-        return max(width, 1) * span, max(height, 1) * span
+        return _size_of_grid(media, width, height, span)
 
 
 class Qwen3VLImageProcessor(Qwen2VLImageProcessor):
@@ -362,6 +401,14 @@ class Qwen3VLImageProcessor(Qwen2VLImageProcessor):
         if (scale := span / min(size)) > 1:
             size = int(size[0] * scale), int(size[1] * scale)
         return self._size(media, size, max_pixels, frames)
+
+
+def _size_of_grid(media: MediaInput, width: int, height: int, span: int) -> Size:
+    """Return the size in pixels of a grid of tokens, or refuse one too large for the tower."""
+    if width * height > MAX_FRAME_ROWS:
+        field = f"{media.field}.preprocess"
+        raise media_error(field, f"may ask for at most {MAX_FRAME_ROWS * span**2} pixels")
+    return max(width, 1) * span, max(height, 1) * span
 
 
 def _resized(

@@ -17,6 +17,7 @@ from tokenloom.engine.models.layer_specs import (
     MergerSpec,
     NativeTowerSpec,
     NormSpec,
+    PixtralTowerSpec,
     TiledTowerSpec,
     TransformersTowerSpec,
     VisionBlockSpec,
@@ -52,6 +53,8 @@ def build_tower(vision: VisionSpec, weights: Weights) -> Tower:
         from tokenloom.engine.models.layers import transformers_towers
 
         return transformers_towers.build(vision, vision.tower, weights)
+    if isinstance(vision.tower, PixtralTowerSpec):
+        return _PixtralTower(vision, vision.tower, weights)
     return _NativeTower(vision, vision.tower, weights)
 
 
@@ -139,14 +142,39 @@ class _NativeTower:
         return x.add_(squares.permute(1, 3, 2, 4, 0).reshape(x.shape[1:]))
 
     def _rotary(self, order: np.ndarray, columns: int, device: torch.device) -> Tensor:
-        """Return cosines and sines as [2, patches, 1, head size / 2], half for each axis."""
-        spec, merge = self._spec, self._vision.merge
-        half = self._width // spec.blocks[0].heads // 2
-        corners = np.stack(np.divmod(order, columns), 1) * merge
-        positions = corners[:, None] + np.stack(np.divmod(np.arange(merge**2), merge), 1)
+        """Return `_axial_rotary`, with the same frequencies on both axes."""
+        half = self._width // self._spec.blocks[0].heads // 2
         exponents = torch.arange(0, half, 2, dtype=torch.float32, device=device) / half
-        angles = upload(positions, device).view(-1, 2, 1) * (1 / spec.rope_theta**exponents)
-        return torch.stack([angles.cos(), angles.sin()]).view(2, -1, 1, half)
+        return _axial_rotary(order, columns, self._vision, 1 / self._spec.rope_theta**exponents)
+
+
+class _PixtralTower:
+    """Encodes frames of any size, then merges and projects each square of patches to one row.
+
+    transformers' module masks its attention even for one image. At the largest size that takes 300
+    MB, and rules FlashAttention out.
+    """
+
+    def __init__(self, vision: VisionSpec, spec: PixtralTowerSpec, weights: Weights) -> None:
+        self._vision, width, patch = vision, spec.norm.size, vision.patch
+        self._kernel = weights.whole(f"{spec.patch_embedding}.weight", width, 3, patch, patch)
+        self._embedding_norm = _norm(weights, spec.embedding_norm)
+        self._blocks = [_Block(block, weights) for block in spec.blocks]
+        self._norm, self._merging = _norm(weights, spec.norm), _linear(weights, spec.merging)
+        self._mlp_in, self._mlp_out = (_linear(weights, one) for one in spec.projector)
+        self._activation, half = _ACTIVATIONS[spec.activation], width // spec.blocks[0].heads // 2
+        exponents = torch.arange(half, dtype=torch.float32, device=weights.device) / half
+        self._frequencies = (1 / spec.rope_theta**exponents).view(-1, 2).T.contiguous()
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        vision, patches = self._vision, patchify(pixels, self._vision)
+        order, columns = np.arange(patches.shape[1]), pixels.shape[2] // vision.span
+        rotary = _axial_rotary(order, columns, vision, self._frequencies)
+        x = self._embedding_norm(F.linear(patches.flatten(1, 2), self._kernel.flatten(1)))
+        for block in self._blocks:
+            x = block(x, [(1, x.shape[1])], rotary)
+        squares = self._norm(x).view(-1, vision.merge**2, x.shape[2]).transpose(1, 2).flatten(1)
+        return self._mlp_out(self._activation(self._mlp_in(self._merging(squares))))
 
 
 class _Block:
@@ -183,6 +211,20 @@ class _Block:
             out = F.scaled_dot_product_attention(*batch.chunk(3, 1))
             attended.append(out.transpose(1, 2).reshape(len(x), -1, x.shape[2]))
         return torch.cat(attended, 1) if len(attended) > 1 else attended[0]
+
+
+def _axial_rotary(
+    order: np.ndarray, columns: int, vision: VisionSpec, frequencies: Tensor
+) -> Tensor:
+    """Return cosines and sines as [2, patches, 1, head size / 2], half for each axis.
+
+    `order` lists a frame's rows, of which `columns` lie side by side.
+    """
+    merge = vision.merge
+    corners = np.stack(np.divmod(order, columns), 1) * merge
+    positions = corners[:, None] + np.stack(np.divmod(np.arange(merge**2), merge), 1)
+    angles = upload(positions, frequencies.device).view(-1, 2, 1) * frequencies
+    return torch.stack([angles.cos(), angles.sin()]).view(2, len(angles), 1, -1)
 
 
 def _order_by_window(height: int, width: int, side: int) -> tuple[np.ndarray, Windows]:
