@@ -1,9 +1,11 @@
 """Records how each format's own library packs and dequantizes one matrix, in layouts.safetensors.
 
     pip install --no-deps --target LIBS compressed-tensors loguru auto-gptq autoawq nvidia-modelopt
-    PYTHONPATH=LIBS python -m tests.support.record_layouts
+    PYTHONPATH=LIBS python -m tests.support.record_layouts NAME...
 
-The file is from compressed-tensors 0.21.0, AutoGPTQ 0.7.1, AutoAWQ 0.2.9 and ModelOpt 0.49.0.
+It replaces the named formats. The file is from compressed-tensors 0.21.0, AutoGPTQ 0.7.1, AutoAWQ
+0.2.9 and ModelOpt 0.49.0. "w4a16-act-order" is from compressed-tensors 0.12.2, since later versions
+no longer write `weight_g_idx`. GPTQModel has no wheel, so GPTQ v2's offset follows its source.
 """
 
 import importlib
@@ -13,7 +15,7 @@ from types import ModuleType
 from unittest import mock
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.quantized import FORMATS, RECORDED, sample_inputs, sample_weight
 
@@ -59,11 +61,27 @@ def awq(config, ours):
     ).T
 
 
+def compressed_in_act_order(config, ours):
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationArgs, dequantize, quantize
+
+    weights = QuantizationArgs(**config["config_groups"]["group_0"]["weights"])
+    scales, groups = ours.tensors["weight_scale"], ours.tensors["weight_g_idx"]
+    given = scales.float(), (ours.zeros - 8).char()
+    compressor = PackedQuantizationCompressor()
+    tensors = compressor.compress_weight(ours.meant, given[0], weights, given[1], groups)
+    codes = quantize(ours.meant, *given, weights, torch.int8, groups)
+    meant = dequantize(codes, *given, weights, g_idx=groups)
+    return tensors | {"weight_scale": scales, "weight_g_idx": groups}, meant
+
+
 def compressed_tensors(config, ours):
+    if "weight_g_idx" in ours.tensors:
+        return compressed_in_act_order(config, ours)
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
 
-    weights = config["config_groups"]["group_0"]["weights"] | {"actorder": None}
+    weights = config["config_groups"]["group_0"]["weights"]
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
     compressor = BaseCompressor.get_value_from_registry(config["format"])
     scales = ours.tensors["weight_scale"]
@@ -106,16 +124,14 @@ class _Holder:
 LIBRARIES = {
     "gptq": gptq, "awq": awq, "compressed-tensors": compressed_tensors, "modelopt": modelopt
 }  # fmt: skip
-# transformers itself reads the first, and compressed-tensors no longer writes the second.
-NOT_RECORDED = "block-fp8", "w4a16-act-order"
+NOT_RECORDED = ("block-fp8",)  # transformers itself reads it
 
 if __name__ == "__main__":
-    recorded = {}
-    for name, (config, pack) in FORMATS.items():
-        if name not in NOT_RECORDED:
-            tensors, meant = LIBRARIES[config["quant_method"]](config, pack(sample_weight(), 0))
-            tensors = dict(tensors) | {"outputs": meant.float() @ sample_inputs()}
-            recorded |= {
-                f"{name}.{kind}": one.contiguous().clone() for kind, one in tensors.items()
-            }
+    recorded = {key: one.clone() for key, one in load_file(RECORDED).items()}
+    for name in sys.argv[1:]:
+        config, pack = FORMATS[name]
+        tensors, meant = LIBRARIES[config["quant_method"]](config, pack(sample_weight(), 0))
+        tensors = dict(tensors) | {"outputs": meant.float() @ sample_inputs()}
+        recorded = {key: one for key, one in recorded.items() if not key.startswith(f"{name}.")}
+        recorded |= {f"{name}.{kind}": one.contiguous().clone() for kind, one in tensors.items()}
     save_file(recorded, RECORDED)

@@ -8,9 +8,11 @@ import sys
 
 import pytest
 
+from tests.support import quantized
 from tests.support.handles import HandleAsLLM, actors, application
+from tests.support.oracle import assert_greedy_matches
 from tests.support.ranks import crowd
-from tests.support.servers import eventually
+from tests.support.servers import SLOW, eventually
 from tokenloom import LLM, Config, ConfigError
 
 pytestmark = pytest.mark.ray
@@ -36,6 +38,31 @@ def test_two_by_two_outlives_an_idle_worker_gives_one_ranks_tokens_and_ends_whol
     (actors("ServeReplica:ranks") - others).pop().kill()
     assert len(own) == 5
     eventually(lambda: not own & actors("WorkerActor", "SchedulerActor"))
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_a_stream_of_a_quantized_mixture_outlives_a_killed_worker(
+    deploy, tiny, tmp_path, load_format
+):
+    folder, twin = quantized.write(tiny("qwen3-moe-sparse"), tmp_path, quantized.FORMATS["w4a16"])
+    if load_format == "dummy":
+        (folder / "model.safetensors").unlink()
+    settings = {"dtype": "float32", "device": "cpu", "kv_cache_tokens": 256, "tp": 2}
+    settings |= {"model": str(folder), "load_format": load_format, "logits_processors": SLOW}
+    others = actors("WorkerActor")
+    handle = deploy(settings)
+    request = {"prompt": [5, 6, 7], "max_tokens": 40, "temperature": 0, "logprobs": 2}
+    request |= {"ignore_eos": True, "logits_processor": "slow"}
+    stream = handle.options(stream=True).stream.remote(request)
+    deltas = [next(stream)]
+    (actors("WorkerActor") - others).pop().kill()
+    deltas += stream
+    later = handle.generate.remote(request).result()
+    assert deltas[-1].aux.pauses == 1
+    tokens = [token for delta in deltas for token in delta.outputs[0].token_ids]
+    assert tokens == later.outputs[0].token_ids
+    if load_format == "auto":
+        assert_greedy_matches(twin, later)
 
 
 def test_a_load_that_fails_on_one_stage_leaves_nothing(deploy, tiny_settings):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ from tokenloom.engine.models.quantization import fp8
 from tokenloom.engine.models.quantization.base import (
     PackedFormat,
     QuantMethod,
-    Source,
+    Weight,
     WeightSlice,
 )
 from tokenloom.engine.models.quantization.config import (
@@ -34,11 +35,16 @@ from tokenloom.engine.models.quantization.config import (
     Scheme,
 )
 from tokenloom.engine.models.quantization.packed import PackedMethod
-from tokenloom.engine.models.quantization.stored import StoredLayer, take_layers
+from tokenloom.engine.models.quantization.stored import (
+    StoredLayer,
+    StoredSlice,
+    is_finite,
+    take_layers,
+)
 from tokenloom.engine.models.spec import HEAD_WEIGHT, ModelSpec
 from tokenloom.engine.models.stacked_experts import unstack
 from tokenloom.engine.models.weight_files import FileRecord, WeightFile, fingerprint, open_files
-from tokenloom.kernels.data import Encoding
+from tokenloom.kernels.data import FP8, Encoding, PackedMatrix, ScaledMatrix
 from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import set_thread_device
 from tokenloom.parallel.collectives import Group
@@ -96,8 +102,11 @@ class ModelLoader:
         self._stored.check(self.weights, used)
 
     def load(self) -> None:
-        """Copy the weights to the device."""
+        """Copy the weights to the device, and refuse any that are not finite there."""
         self._stored.load(self.weights)
+        # A row of an embedding fails only the requests that have its token, unless the head has it.
+        spared = None if self.spec.head.tied else f"{self.spec.embedding.name}.weight"
+        _check_loaded([one for one in self.weights.parameters if one.source.name != spared])
 
     def kv_scales(self, layers: range) -> Tensor | None:
         """Return the stored scales of an FP8 KV cache, or None if all are 1.
@@ -305,12 +314,15 @@ class StoredWeights:
 
     def load(self, weights: Weights) -> None:
         """Copy each parameter's slice to the device, converting it to the parameter's format."""
-        device = weights.device
+        device, own = weights.device, threading.local()
 
         def copy(parameter: Parameter) -> None:
             source = self._read(parameter.source)
-            # Each copy gets a stream, or they would queue behind one another.
-            with torch.cuda.stream(torch.cuda.Stream(device) if device.type == "cuda" else None):
+            # Each thread gets a stream, or the copies would queue behind one another. More streams
+            # would only take memory, since torch keeps what each has freed apart.
+            if not hasattr(own, "stream"):
+                own.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+            with torch.cuda.stream(own.stream):
                 parameter.method.load(parameter.target, source)
 
         _for_each_parameter(weights, copy)
@@ -318,14 +330,13 @@ class StoredWeights:
     def _check_finite(self, parameter: Parameter) -> None:
         source, dtype = self._read(parameter.source), parameter.method.dtype
         if isinstance(source, Tensor):
-            finite = bool(torch.stack(torch.aminmax(source)).to(dtype).isfinite().all())
+            finite = is_finite(torch.stack(torch.aminmax(source)).to(dtype))
         else:
-            finite = self._stored[parameter.source.name].is_finite()
+            finite = source.is_finite()
         if not finite:
-            name, kind = parameter.source.name, str(dtype).removeprefix("torch.")
-            raise ConfigError(f"{name} has values that are NaN or infinite in {kind}")
+            raise _not_finite(parameter)
 
-    def _read(self, part: WeightSlice) -> Source:
+    def _read(self, part: WeightSlice) -> Tensor | StoredSlice:
         if self._is_zero(part):
             return torch.zeros([len(side) for side in part.ranges])
         if isinstance(stored := self._stored[part.name], StoredLayer):
@@ -398,6 +409,42 @@ def _schemes(quantization: Quantization | None) -> set[Scheme]:
     """Return the schemes whose tensors a model with this config can read."""
     schemes = (PLAIN_FP8, *(quantization.schemes if quantization else ()))
     return {replace(scheme, fp8_inputs=False) for scheme in schemes}
+
+
+def _check_loaded(parameters: Sequence[Parameter]) -> None:
+    """Refuse weights that are NaN or infinite on the device, where a scan takes milliseconds.
+
+    It scans each allocation whole, since a mixture has tens of thousands of parameters.
+    """
+    finite: dict[int, bool] = {}  # by the allocation's address
+    for parameter in parameters:
+        for values in filter(Tensor.numel, _floats_of(parameter.target)):
+            if not finite and values.is_cuda:
+                torch.cuda.synchronize(values.device)
+            storage = values.untyped_storage()
+            if storage.data_ptr() not in finite:
+                finite[storage.data_ptr()] = is_finite(values.new_empty(0).set_(storage))
+            if not (finite[storage.data_ptr()] or is_finite(values)):
+                raise _not_finite(parameter)
+
+
+def _floats_of(weight: Weight) -> list[Tensor]:
+    """Return the tensors of a weight that can hold a NaN."""
+    if isinstance(weight, ScaledMatrix):
+        return [weight.values, weight.scales]
+    if isinstance(weight, PackedMatrix):
+        codes = weight.words.view(FP8) if weight.encoding is Encoding.E4M3 else None
+        return [one for one in (codes, weight.scales, weight.row_scales) if one is not None]
+    return [weight]
+
+
+def _not_finite(parameter: Parameter) -> ConfigError:
+    name, dtype = parameter.source.name, parameter.method.dtype
+    way_out = "use dtype 'bfloat16', or " if dtype == torch.float16 else ""
+    return ConfigError(
+        f"{name} has values that are NaN or infinite in {str(dtype).removeprefix('torch.')}: "
+        f"{way_out}give a sound copy of the checkpoint"
+    )
 
 
 def _for_each_parameter(weights: Weights, work: Callable[[Parameter], None]) -> None:

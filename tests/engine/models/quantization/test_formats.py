@@ -2,12 +2,16 @@
 
 import logging
 import shutil
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support import checkpoints, fp8, quantized
 from tests.support.adapters import merged
@@ -18,7 +22,12 @@ from tests.support.record_layouts import NOT_RECORDED
 from tests.support.thread_world import parallel_llm
 from tokenloom import LLM, Config, ConfigError, RequestError
 from tokenloom.engine.models.checkpoint import Checkpoint
+from tokenloom.engine.models.layer_specs import ExpertsSpec
 from tokenloom.engine.models.quantization import base
+from tokenloom.engine.models.quantization.config import read_quantization
+from tokenloom.engine.models.quantization.packed import PackedMethod
+from tokenloom.engine.models.quantization.stored import take_layers
+from tokenloom.engine.models.stacked_experts import unstack
 
 SMALL = {"kv_cache_tokens": 256, "max_batch_size": 8}
 ON_CPU = SMALL | {"device": "cpu"}
@@ -322,3 +331,111 @@ def test_an_update_that_cannot_be_held_exactly_is_refused_and_changes_nothing(mo
             with pytest.raises(RequestError, match=says):
                 llm.update_weights(path)
         assert_runs_as(llm, twin)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "value"),
+    [
+        ("block-fp8", "weight", -torch.nan),
+        ("block-fp8", "weight_scale_inv", torch.inf),
+        ("weight-only-fp8", "weight", torch.nan),
+        ("awq", "scales", torch.nan),
+        ("mxfp4", "weight_scale", 255),
+        ("nvfp4", "weight_global_scale", 0),
+        ("modelopt-nvfp4", "weight_scale", torch.nan),
+    ],
+)
+def test_a_nan_in_one_expert_stops_start_up_or_an_update_by_its_name(
+    models, tmp_path, name, kind, value
+):
+    sound, _ = write(models["mixture"], tmp_path, FORMATS[name])
+    broken, layer = shutil.copytree(sound, tmp_path / "broken"), "layers.1.mlp.experts.1.up_proj"
+    tensor = load_file(broken / "model.safetensors")[f"model.{layer}.{kind}"].clone()
+    tensor.view(-1)[-1] = value
+    edit_tensors(broken, {f"model.{layer}.{kind}": tensor})
+    with pytest.raises(ConfigError, match=f"{layer}.weight has values that are NaN"):
+        LLM(broken, **ON_CPU)
+    with LLM(sound, **ON_CPU) as llm, pytest.raises(RequestError, match=f"{layer}.weight has"):
+        llm.update_weights(broken)
+
+
+@pytest.mark.parametrize(
+    ("value", "settings", "says"),
+    [
+        (torch.nan, {}, "float32: give a sound copy"),
+        (torch.nan, {"quantization": "fp8"}, "float32: give a sound copy"),
+        (1e5, {"dtype": "float16"}, "float16: use dtype 'bfloat16'"),
+    ],
+)
+def test_a_float_that_is_not_finite_once_loaded_stops_start_up(
+    models, tmp_path, value, settings, says
+):
+    folder = shutil.copytree(models["dense"], tmp_path / "model")
+    edit_tensors(folder, {f"{LAYER}.weight": torch.ones(256, 384).fill_diagonal_(value)})
+    with pytest.raises(ConfigError, match=f"layers.0.mlp.down_proj.weight has values.*{says}"):
+        LLM(folder, **settings, **ON_CPU)
+
+
+def test_symmetric_gptq_loads_whichever_version_its_config_names(models, tmp_path):
+    mislabelled = Format(quantized.gptq().config, quantized.gptq(version=2).pack)
+    folder, twin = write(models["dense"], tmp_path, mislabelled)
+    with LLM(folder, **ON_CPU) as llm:
+        assert_runs_as(llm, twin)
+
+
+def test_stacked_mxfp4_experts_are_read_as_transformers_dequantizes_them(tmp_path):
+    """gpt-oss publishes them so, with the rows of gate and up alternating."""
+    spec, tensors = ExpertsSpec("experts", 3, 96, 64, interleaved=True), {}
+    for stack, shape in ("gate_up_proj", (3, 128, 3)), ("down_proj", (3, 96, 2)):
+        tensors[f"experts.{stack}_blocks"] = torch.randint(256, (*shape, 16)).byte()
+        tensors[f"experts.{stack}_scales"] = torch.randint(115, 130, shape).byte()
+    save_file(tensors, tmp_path / "experts.safetensors")
+    file = safe_open(tmp_path / "experts.safetensors", "pt")
+    stored = {name: file.get_slice(name) for name in tensors}
+    unstack(stored, spec)
+    layers = take_layers(stored, read_quantization({"quant_method": "mxfp4"}))
+    gate_up, down = (
+        convert_moe_packed_tensors(tensors[f"{stack}_blocks"], tensors[f"{stack}_scales"]).mT
+        for stack in ("experts.gate_up_proj", "experts.down_proj")
+    )
+    assert not stored and len(layers) == 9
+    for kind, meant in ("gate", gate_up[:, ::2]), ("up", gate_up[:, 1::2]), ("down", down):
+        name, (rows, inputs) = f"experts.2.{kind}_proj.weight", meant.shape[1:]
+        part = base.WeightSlice(name, (rows, inputs), (range(5, rows), range(32, inputs)))
+        codes = layers[name].open(part).read(slice(None), torch.device("cpu"))
+        assert torch.equal(codes.dequantize(), meant[2, 5:, 32:].float())
+
+
+class PeakMemory(TorchDispatchMode):
+    """Measures the most bytes that the results of this thread's operations take at once."""
+
+    held = peak = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        is_new = not any(one.alias_info for one in operation._schema.returns)
+        if is_new and isinstance(result, torch.Tensor):
+            self.add(size := result.untyped_storage().nbytes())
+            weakref.finalize(result.untyped_storage(), self.add, -size)
+        return result
+
+    def add(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "awq", "block-fp8", "nvfp4"])
+def test_loading_a_layer_takes_the_memory_of_a_chunk_and_not_of_the_layer(tmp_path, name):
+    rows, inputs, format = 8192, 256, FORMATS[name]
+    stored = format.pack(torch.randn(rows, inputs), 0).tensors
+    tensors = {f"up.{kind}": one.contiguous() for kind, one in stored.items()}
+    save_file(tensors, tmp_path / "layer.safetensors")
+    file = safe_open(tmp_path / "layer.safetensors", "pt")
+    slices = {key: file.get_slice(key) for key in tensors}
+    part = base.WeightSlice.whole("up.weight", rows, inputs)
+    source = take_layers(slices, read_quantization(format.config))[part.name].open(part)
+    method = PackedMethod(torch.device("cpu"), source.format)
+    _, (target,) = method.create([part])
+    with mock.patch.object(base, "_CONVERTED_AT_ONCE", 128 * inputs), PeakMemory() as memory:
+        method.load(target, source)
+    assert 128 * inputs <= memory.peak <= 6 * 128 * inputs < target.words.nbytes / 5

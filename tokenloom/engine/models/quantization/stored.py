@@ -61,6 +61,15 @@ def packed_format(scheme: Scheme, scale_dtype: torch.dtype, act_order: bool) -> 
     return PackedFormat(encoding, scheme.group, scale_dtype, not scheme.symmetric, act_order)
 
 
+def is_finite(values: Tensor) -> bool:
+    """Return whether weights or scales are free of NaN and infinity. uint8 stands for E8M0."""
+    if values.dtype == FP8:  # its NaN has all bits set but the sign
+        return bool(values.view(torch.int8).max() < 0x7F and values.view(torch.uint8).max() < 0xFF)
+    if values.dtype == torch.uint8:
+        return bool(values.max() < 0xFF)
+    return bool(torch.stack(torch.aminmax(values)).isfinite().all())
+
+
 def take_layers(
     stored: dict[str, Any], quantization: Quantization | None
 ) -> "dict[str, StoredLayer]":
@@ -103,21 +112,6 @@ class StoredLayer:
             self._checked = scheme, packed_format(scheme, dtype, groups is not None), groups
         return StoredSlice(*self._checked, part, self._tensors)
 
-    def is_finite(self) -> bool:
-        """Return whether the codes and scales are free of NaN and infinity."""
-        for kind, stored in self._tensors.items():
-            if (dtype := stored.get_dtype()) == "F8_E4M3":  # its NaN has all bits set but the sign
-                finite = (stored[...].view(torch.uint8) & 0x7F).max() < 0x7F
-            elif dtype == "U8" and kind == "weight_scale":  # E8M0
-                finite = stored[...].max() < 0xFF
-            elif kind == "weight_global_scale":
-                finite = (1 / stored[...]).isfinite().all()
-            else:
-                finite = dtype not in _FLOATS or stored[...].isfinite().all()
-            if not finite:
-                return False
-        return True
-
     def _find_scheme(self, part: WeightSlice) -> Scheme:
         if len(part.shape) != 2:
             raise ConfigError(f"{part.name} is quantized, but only matrices may be")
@@ -156,11 +150,13 @@ class StoredLayer:
         return None
 
     def _check_symmetric(self, scheme: Scheme) -> None:
-        zeros = _gptq_zeros(self._tensors["qzeros"][...], scheme)
-        if (zeros != 1 << scheme.bits - 1).any():
+        """Require the middle code as every zero point. Some files mislabel their version."""
+        zeros = _split(self._tensors["qzeros"][...], scheme.bits)
+        middle = 1 << scheme.bits - 1
+        if not ((zeros == middle).all() or (zeros == middle - 1).all()):
             raise ConfigError(
                 f"{self._name}.qzeros does not hold the zero points of symmetric "
-                f"{scheme.layout.value}: correct sym or checkpoint_format in quantization_config"
+                f"{scheme.layout.value}: correct sym in quantization_config"
             )
 
     def _act_order_groups(self, scheme: Scheme, inputs: int) -> Tensor | None:
@@ -224,10 +220,8 @@ class StoredSlice:
             codes, scales = unpacked(kind, 1, inputs, outputs), tensors["weight_scale"][own]
             if self.format.zeros:
                 zeros = unpacked("weight_zero_point", 0, outputs, None).T
-            if layout is Layout.NVFP4:
-                row_scales = 1 / tensors["weight_global_scale"][...].float().to(device)
-            elif layout is Layout.MODELOPT_NVFP4:
-                row_scales = tensors["weight_scale_2"][...].float().to(device)
+            if (row_scale := self._row_scale()) is not None:
+                row_scales = row_scale.to(device)
         if self.groups is None:
             size = self.scheme.group or self.part.shape[1]
             groups = torch.arange(inputs.start, inputs.stop, device=device) // size
@@ -236,6 +230,31 @@ class StoredSlice:
         scales = scales.to(device)
         scales = scales if layout is Layout.MXFP4 else scales.float()
         return Codes(self.format.encoding, codes, groups, scales, zeros, row_scales)
+
+    def is_finite(self) -> bool:
+        """Return whether its own codes and scales are free of NaN and infinity."""
+        outputs, inputs = (slice(side.start, side.stop) for side in self.part.ranges)
+        tensors = self.tensors
+        if self.scheme.layout is Layout.FP8:
+            codes = tensors["weight"][
+                (inputs, outputs) if self.part.transposed else (outputs, inputs)
+            ]
+            return is_finite(codes) and is_finite(self._fp8_scales(self.part.ranges[0]))
+        if "scales" in tensors:
+            return is_finite(tensors["scales"][:, outputs])
+        row_scale = self._row_scale()
+        return is_finite(tensors["weight_scale"][outputs]) and (
+            row_scale is None or is_finite(row_scale)
+        )
+
+    def _row_scale(self) -> Tensor | None:
+        """Return NVFP4's factor for the whole layer. Other layouts have none."""
+        scale: Tensor | None = None
+        if self.scheme.layout is Layout.NVFP4:
+            scale = 1 / self.tensors["weight_global_scale"][...].float()
+        elif self.scheme.layout is Layout.MODELOPT_NVFP4:
+            scale = self.tensors["weight_scale_2"][...].float()
+        return scale
 
     def _fp8_scales(self, outputs: range) -> Tensor:
         """Return [outputs, groups], repeating a scale that several outputs share."""
