@@ -318,6 +318,20 @@ def decode(
     return AttentionTile(16, min(block_size, 64), stages, warps, prefetch=2)
 
 
+def wide_heads(hardware: Hardware, itemsize: int, block_size: int) -> tuple[AttentionTile, ...]:
+    """Return the tiles for prefill and for decode with heads of more than 256.
+
+    They were chosen by registers and shared memory, and have not been timed. A program fills a
+    multiprocessor. In prefill, two groups of warps each take half of the keys and of the outputs.
+    """
+    if itemsize > 2:
+        return AttentionTile(16, 16, 1, 8), AttentionTile(16, 16, 1, 8)
+    if not hardware.hopper:
+        return AttentionTile(32, 16, 2, 8), AttentionTile(16, 16, 3, 4)
+    keys = min(block_size, 32)
+    return AttentionTile(64, keys, 2, 8), AttentionTile(16, keys, 3, 4)
+
+
 def single_token(head_bytes: int, block_size: int) -> AttentionTile | None:
     """Return the tile for a one-token step, or None if two KV tiles do not fit in registers."""
     if head_bytes > 512:

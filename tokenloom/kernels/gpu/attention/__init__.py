@@ -130,10 +130,15 @@ class PagedAttention(PlannedAttention):
         if limits.fp8:  # Attention over FP8 computes in 16 bits.
             self._sizes = self._tile_dim * 2, limits.block_size
         self._prefill = tiling.prefill(hardware, *self._sizes, limits.fp8)
+        self._decode: tiling.AttentionTile | None = None  # Otherwise it depends on the grid.
+        programs = tiling.attention_programs(hardware)
+        if heads.dim > 256:
+            itemsize, programs = self._sizes[0] // self._tile_dim, hardware.multiprocessors
+            self._prefill, self._decode = tiling.wide_heads(hardware, itemsize, limits.block_size)
         all_ranks = (heads, *limits.peer_heads)
         widest_group = max(rank.group for rank in all_ranks)
         self._tile_queries = max(self._prefill.queries, next_power_of_2(widest_group))
-        items = max(1, tiling.attention_programs(hardware) // max(rank.kv for rank in all_ranks))
+        items = max(1, programs // max(rank.kv for rank in all_ranks))
         super().__init__(gpu, limits, self._tile_queries // widest_group, items)
         partials = self._max_partials
         self._merge_arguments = (  # The partial outputs, their log-sum-exps, and the scale.
@@ -224,7 +229,7 @@ class PagedAttention(PlannedAttention):
                 )  # fmt: skip
         if shape.decode_items:
             programs, group = shape.decode_items * heads.kv, next_power_of_2(heads.group)
-            tile = tiling.decode(
+            tile = self._decode or tiling.decode(
                 self._gpu.hardware, programs, *self._sizes, self._limits.fp8, group
             )
             self._gpu.chain(
