@@ -37,17 +37,22 @@ def ministral3(config: HFConfig) -> ModelSpec:
 
 
 def mistral3(config: HFConfig) -> ModelSpec:
-    """Describe a Mistral 3 model, whose language model is Mistral or Ministral 3."""
-    text, vision = config.text_config(), HFConfig(config.get("vision_config", dict))
-    kind = HFConfig(config.get("text_config", dict))
+    """Describe a Mistral 3 model, whose language model is Mistral or Ministral 3.
+
+    With `language_model_only`, the tower's weights are ignored and the model takes only text.
+    """
+    text, kind = config.text_config(), HFConfig(config.get("text_config", dict))
     kind.require("model_type", "mistral", "ministral3")
     spec = (ministral3 if kind.entries.get("model_type") == "ministral3" else mistral.mistral)(text)
     tied = config.get("tie_word_embeddings", bool, True) or spec.head.tied
+    names = replace(spec.names, renames=(("language_model.", ""),))
+    spec = replace(spec, names=names, head=replace(spec.head, tied=tied))
+    if config.get("language_model_only", bool, False):
+        return replace(spec, names=replace(names, ignored_prefixes=("vision_tower.", _PROJECTOR)))
+    vision = HFConfig(config.get("vision_config", dict))
     merge = config.get("spatial_merge_size", int, 2)
     return replace(
         spec,
-        names=replace(spec.names, renames=(("language_model.", ""),)),
-        head=replace(spec.head, tied=tied),
         vision=VisionSpec(
             _pixtral(config, vision, merge, spec),
             placeholders={"image": config.get("image_token_index", int, 10)},
