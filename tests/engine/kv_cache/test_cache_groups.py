@@ -25,6 +25,17 @@ def test_gemma_s_layers_are_divided_into_groups_that_waste_little_of_a_page(laye
     assert [groups.windows[group] for group in groups.of_layers] == [one.window for one in specs]
 
 
+@pytest.mark.parametrize(("layers", "kv_heads", "per_page"), [(30, 8, 3), (60, 16, 5)])
+def test_gemma_4_s_narrow_global_layers_fill_their_pages(layers, kv_heads, per_page):
+    """Each takes half the room of a local layer, and there is one for every five of those."""
+    specs = [
+        CacheSpec(at, kv_heads, 256, 1024) if (at + 1) % 6 else CacheSpec(at, kv_heads // 4, 512)
+        for at in range(layers)
+    ]
+    sizes = Counter(group_layers(specs).of_layers)
+    assert sizes.pop(0) == layers // 6 and max(sizes.values()) == per_page
+
+
 def test_a_draft_model_gets_groups_of_its_own_only_where_that_saves_memory():
     draft = [CacheSpec(at, 1, 256, 512) for at in range(26)]
     beside_llama = group_layers([CacheSpec(at, 8, 128) for at in range(32)], draft)

@@ -12,6 +12,8 @@ from typing import TypeVar
 
 # Each group has its own block table, which the scheduler must keep up.
 _MAX_GROUPS = 8
+# Where layers differ in width, a page must be small enough for the narrow ones to fill it.
+_MAX_UNEVEN_GROUPS = 12
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,18 @@ def group_layers(specs: Sequence[CacheSpec], draft: Sequence[CacheSpec] = ()) ->
         window: [at for at, spec in enumerate(specs) if not spec.cross and spec.window == window]
         for window in sorted({spec.window for spec in specs if not spec.cross})
     }
-    size = _group_size([len(layers) for layers in by_window.values()])
+    # Sizes count the widest layer as one. Several narrower ones may take the room of one.
+    widths = [max(specs[at].width for at in layers) for layers in by_window.values()]
+    sizes = {
+        window: math.ceil(len(layers) / (max(widths) // width))
+        for (window, layers), width in zip(by_window.items(), widths, strict=True)
+    }
+    size = _group_size(sizes, _MAX_GROUPS if len(set(widths)) == 1 else _MAX_UNEVEN_GROUPS)
     windows: list[int] = []
     groups: dict[int, int] = {}
     for window, layers in by_window.items():
         # Dealing them in turn gives each pipeline stage an even share of every group.
-        count = math.ceil(len(layers) / size)
+        count = math.ceil(sizes[window] / size)
         groups |= {layer: len(windows) + at % count for at, layer in enumerate(layers)}
         windows += [window] * count
 
@@ -96,15 +104,16 @@ def group_layers(specs: Sequence[CacheSpec], draft: Sequence[CacheSpec] = ()) ->
     )
 
 
-def _group_size(counts: list[int]) -> int:
+def _group_size(counts: dict[int, int], max_groups: int) -> int:
     """Choose the number of layers in a page that wastes the least memory.
 
-    `counts` has the number of layers of each kind.
+    `counts` has the number of layers by window. Of equally good sizes, it takes the one that wastes
+    least in full attention, whose pages grow with the context.
     """
 
     def groups(size: int) -> int:
-        return sum(math.ceil(count / size) for count in counts)
+        return sum(math.ceil(count / size) for count in counts.values())
 
-    sizes = range(max(counts), 0, -1)
-    allowed = [size for size in sizes if groups(size) <= max(_MAX_GROUPS, len(counts))]
-    return min(allowed, key=lambda size: size * groups(size))
+    sizes = range(max(counts.values()), 0, -1)
+    allowed = [size for size in sizes if groups(size) <= max(max_groups, len(counts))]
+    return min(allowed, key=lambda size: (size * groups(size), -counts.get(0, 0) % size))

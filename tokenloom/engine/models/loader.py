@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenloom.engine.errors import ConfigError, RequestError, quoted
+from tokenloom.engine.kv_cache.specs import CacheSpec, only
 from tokenloom.engine.models.checkpoint import Checkpoint, safetensors_in
 from tokenloom.engine.models.dummy import DummyWeights
-from tokenloom.engine.models.layer_specs import AttentionSpec
 from tokenloom.engine.models.layers.linear import BuildContext
 from tokenloom.engine.models.layers.weights import Parameter, Weights
 from tokenloom.engine.models.model import Model, Transformer, VisionLanguageModel
@@ -111,11 +111,11 @@ class ModelLoader:
     def kv_scales(self, layers: range) -> Tensor | None:
         """Return the stored scales of an FP8 KV cache, or None if all are 1.
 
-        They are [layers, 2], with a row for each of these layers that has attention.
+        They are [layers, 2], with a row for each of these layers that has a KV cache.
         """
-        mixers = self.spec.mixers
-        attending = [at for at in layers if isinstance(mixers.get(at), AttentionSpec)]
-        return self._stored.kv_scales(attending)
+        caches = only(CacheSpec, self.spec.cache_specs())
+        own = [one.layer for one in caches if one.layer in layers and not one.cross]
+        return self._stored.kv_scales(own)
 
 
 class WeightUpdater:
