@@ -59,6 +59,10 @@ def many_prompts() -> tuple[str, bytes]:
     return JSON, json.dumps({"prompt": ids(16, 4), "n": N, "max_tokens": 2}).encode()
 
 
+def posted(name: str, route: str, fields: Callable[[], dict]) -> Row:
+    return Row(name, lambda: (JSON, json.dumps({"max_tokens": 3} | fields()).encode()), route)
+
+
 def wide_schema(properties: int) -> dict:
     texts = {f"k{at}": {"type": "string", "maxLength": 1 + at % 50} for at in range(properties)}
     return {"type": "object", "properties": texts, "additionalProperties": False}
@@ -114,6 +118,30 @@ def guided(kind: str, content: object, **more: object) -> dict:
     return {"structured_outputs": {kind: content}, **more}
 
 
+def called(count: int) -> list[dict]:
+    """Return a chat in which one turn has many calls."""
+    function = {"name": "f", "arguments": "{}"}
+    calls = [{"id": str(at), "function": function} for at in range(count)]
+    return [*HI, {"role": "assistant", "tool_calls": calls}]
+
+
+def namespace(name: str, count: int) -> dict:
+    functions = [{"type": "function", "name": f"f{at}"} for at in range(count)]
+    return {"input": "Hi", "tools": [{"type": "namespace", "name": name, "tools": functions}]}
+
+
+def repeated_settings() -> dict:
+    """Return a stream that fails at once, and repeats each of its settings three times."""
+    large = {"a": [[1]] * 200_000}
+    settings = dict.fromkeys(("metadata", "reasoning", "text"), large)
+    fails = {"stream": True, "timeout": 0.001, "truncate_prompt_tokens": 64}
+    return {"input": "Hi", "instructions": "é " * 2_000_000} | settings | fails
+
+
+def blocks(block: dict, count: int) -> dict:
+    return {"messages": [{"role": "user", "content": [block] * count}]}
+
+
 BEAMS = {"beam_width": N}
 # Their work does not grow with their value. Each is sent with what it needs.
 SMALL = {
@@ -160,6 +188,7 @@ SMALL = {
 LARGE: dict[str, Callable[[], dict]] = {
     "prompt": lambda: {"prompt": ids(LONG)},
     "messages": lambda: {"messages": HI * 16384, "truncate_prompt_tokens": 64},
+    "messages: calls": lambda: {"messages": called(40_000), "truncate_prompt_tokens": 64},
     "chat_template_kwargs": lambda: {"messages": HI, "chat_template_kwargs": {"mood": ids(10**6)}},
     "truncate_prompt_tokens": lambda: {"prompt": "a" * BODY_BYTES, "truncate_prompt_tokens": 64},
     "position_ids": lambda: {"prompt": ids(LONG), "position_ids": list(range(LONG))[::-1]},
@@ -217,6 +246,8 @@ LARGE: dict[str, Callable[[], dict]] = {
     "echo": lambda: {"prompt": ids(LONG), "echo": True, "logprobs": 5},
 }  # fmt: skip
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_RESPONSES, _MESSAGES = "/v1/responses", "/v1/messages"
+_RESULT = {"type": "tool_result", "tool_use_id": "a"}
 _USER = '{"messages":[{"role":"user","content":"'
 ROWS = [
     *(request(name, fields.copy) for name, fields in SMALL.items()),
@@ -229,6 +260,16 @@ ROWS = [
         "chat_template_kwargs: 60 MB", _CHAT,
         _USER + 'Hi"}],"chat_template_kwargs":{"mood":[', "[1],", "[1]]}}",
     ),
+    posted("responses: items", _RESPONSES, lambda: {"input": HI * 100_000}),
+    posted("responses: namespace", _RESPONSES, lambda: namespace("a" * 500_000, 10_000)),
+    posted("responses: repeated settings", _RESPONSES, repeated_settings),
+    oversized("responses: 60 MB key", _RESPONSES, '{"input":"Hi","metadata":{"', "a", '":1}}'),
+    posted("anthropic: results", _MESSAGES, lambda: blocks(_RESULT, 100_000)),
+    posted(
+        "anthropic: count_tokens", f"{_MESSAGES}/count_tokens",
+        lambda: blocks({"type": "text", "text": "a word " * 4}, 30_000),
+    ),
+    oversized("anthropic: 60 MB of special tokens", _MESSAGES, _USER, "</s>", '"}]}'),
 ]  # fmt: skip
 
 

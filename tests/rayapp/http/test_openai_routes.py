@@ -254,11 +254,13 @@ async def test_a_stream_of_text_alone_has_the_chunks_of_any_other(route, given, 
     [
         ("completions", {"prompt": "Hi"}),
         ("completions", {"prompt": ["Hi", "Ho"]}),
+        ("completions", {"prompt": ["Hi", "Ho"], "n": 2, "echo": True}),
         ("chat/completions", {"messages": HI}),
+        ("chat/completions", {"messages": HI, "n": 3}),
     ],
 )
 @in_a_loop
-async def test_continuous_usage_stats_put_the_count_so_far_on_every_chunk(route, given):
+async def test_continuous_usage_stats_put_the_choices_count_so_far_on_every_chunk(route, given):
     options = {"include_usage": True, "continuous_usage_stats": True}
     async with serving(model(), model().says("abcd")) as server:
         body = given | {"stream": True, "stream_options": options, "stop": ""}
@@ -266,7 +268,7 @@ async def test_continuous_usage_stats_put_the_count_so_far_on_every_chunk(route,
     *chunks, last = [json.loads(line[6:]) for line in reply.text.split("\n\n")[:-2]]
     first = [chunk["usage"] for chunk in chunks if chunk["choices"][0]["index"] == 0]
     assert [usage["completion_tokens"] for usage in first] == [1, 2, 3, 4, 5]
-    assert last["usage"]["completion_tokens"] == 5 * len(server.jobs)
+    assert last["usage"]["completion_tokens"] == 5 * len(server.jobs) * given.get("n", 1)
 
 
 @in_a_loop

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 
 import openai
 import pydantic
@@ -19,6 +20,7 @@ from tests.support.agents import (
 )
 from tests.support.scripted import CLOCK, END, HI, TIMER, in_a_loop, model, serving
 from tokenloom.engine.frontend.output_processor import RequestState
+from tokenloom.rayapp.http.openai.responses.writer import ResponsesWriter
 
 URL = "/v1/responses"
 TOOLS = [{"type": "function", **tool["function"]} for tool in (TIMER, CLOCK)]
@@ -174,6 +176,19 @@ async def test_a_late_failure_is_an_error_event_and_a_failed_response(tokens):
     assert (failed["type"], failed["response"]["status"]) == ("response.failed", "failed")
 
 
+@in_a_loop
+async def test_a_failure_that_repeats_large_settings_is_written_off_the_event_loop(monkeypatch):
+    threads, events = [], ResponsesWriter.failure_events
+    monkeypatch.setattr(
+        ResponsesWriter,
+        "failure_events",
+        lambda *given: threads.append(threading.current_thread()) or events(*given),
+    )
+    async with serving(model(), lambda job: [-1]) as server:
+        last = (await events_of(server, input="Hi", metadata={"a": "b" * 500_000}))[-1]
+    assert last["type"] == "response.failed" and threads[0] is not threading.current_thread()
+
+
 def user(*parts):
     return {"input": [{"role": "user", "content": list(parts)}]}
 
@@ -187,7 +202,19 @@ def user(*parts):
         ({"input": [{"id": "rs_1"}]}, "input[0].type", "store false"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "function_call_output"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "a function that your client runs"),
-        ({"tools": [TIMER]}, "tools[0].name", "must be text"),
+        ({"tools": [{"type": "custom", "name": "a"}]}, "tools[0].type", "a string argument"),
+        ({"tools": [TIMER]}, "tools[0]", "'function' in tools[0]"),
+        ({"tools": [TOOLS[1] | {"input_schema": {}}]}, "tools[0]", "parameters"),
+        ({"tools": [TOOLS[1] | {"paramters": {}}]}, "tools[0]", "mean 'parameters'"),
+        (
+            {"tools": [{"type": "namespace", "name": "a" * 129, "tools": TOOLS}]},
+            "tools[0].name",
+            "1 to 128",
+        ),
+        ({"input": [{"role": "user", "contnet": "Hi"}]}, "input[0]", "mean 'content'"),
+        ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input[0]", "'tool_calls'"),
+        ({"text": {"format": {"type": "json_schema", "json_schema": {}}}}, "text.format", "beside"),
+        ({"metadata": {"a" * (1 << 20): 1}}, "metadata", "limit is 1048576"),
         ({"tools": [TOOLS[0], TOOLS[0]]}, "tools[1].name", "two tools"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice.type", "runs no tools"),
         (user({"type": "input_file"}), "input[0].content[0].type", "input_text"),

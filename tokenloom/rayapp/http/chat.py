@@ -18,7 +18,7 @@ from msgspec import Meta, defstruct
 from tokenloom.engine.errors import RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.request import Trait, fields_with, unknown_field
 from tokenloom.engine.results import Output, Result, State, ToolCall
-from tokenloom.engine.validation import checked_text
+from tokenloom.engine.validation import checked_text, known_entries
 from tokenloom.rayapp.http.directory import FrontEnd
 from tokenloom.rayapp.http.generation import ApiRequest, ResponseWriter
 from tokenloom.rayapp.http.routing import Body, ModelChoice
@@ -29,6 +29,7 @@ _NOT_PASSED_ON = (
     "prompt", "messages", "tools", "tool_choice", "n", "logprobs", "logprobs_mode",
     "prompt_logprobs", "returns", "pooling", "echo", "pad_id", "keep_cache",
 )  # fmt: skip
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "function")
 _PACKED = "tokenloom:"
 
 
@@ -81,6 +82,17 @@ def objects_in(field: str, value: Any) -> Iterator[tuple[str, Json]]:
         raise invalid(field, value, "a list")
     for at, entry in enumerate(value):
         yield (name := f"{field}[{at}]"), as_object(name, entry)
+
+
+def check_message_keys(field: str, message: Json) -> None:
+    """Refuse a key whose loss would change the prompt: a misspelt one, or a chat completion's."""
+    known_entries(field, message, ("role", "content"), ("tool_calls", "function_call"))
+
+
+def check_tool_keys(field: str, tool: Json, schema_key: str) -> None:
+    """Refuse a misspelt key, or a schema that is under another protocol's key."""
+    elsewhere = () if schema_key in tool else _SCHEMA_KEYS
+    known_entries(field, tool, ("name", "description", schema_key, "strict"), elsewhere)
 
 
 def text_at(field: str, entries: Mapping[str, Any], key: str, default: str | None = None) -> str:
@@ -217,7 +229,7 @@ class Block:
 class BlockWriter(ResponseWriter):
     """Writes a reply as a sequence of blocks. A subclass gives the events of each transition.
 
-    A whole response is what its stream would add up to, so the two cannot differ.
+    A whole response is built from the same events, as a stream with a single result.
     """
 
     names_events = True

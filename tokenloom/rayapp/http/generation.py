@@ -22,7 +22,7 @@ from tokenloom.engine.request import Request
 from tokenloom.engine.results import Aux, Result, State
 from tokenloom.rayapp.http.bodies import json_fields, run_parser
 from tokenloom.rayapp.http.directory import FrontEnd
-from tokenloom.rayapp.http.errors import OPENAI_ERRORS
+from tokenloom.rayapp.http.errors import OPENAI_ERRORS, status_of
 from tokenloom.rayapp.http.serialization import (
     JSON,
     Json,
@@ -108,9 +108,9 @@ class ResponseWriter(ABC):
         """Whether `text_event` can stand in for `events` when only text or reasoning is new."""
         return True
 
-    def failure_events(self, error: RequestError) -> bytes:
-        """Encode the end of a stream that has failed."""
-        return self.errors.event(self.translate_error(error))
+    def failure_events(self, error: RequestError) -> list[Json]:
+        """Return the events that end a stream that has failed."""
+        return [self.errors.body(error, status_of(error))]
 
     def encoded(self, events: list[Json]) -> bytes:
         return b"".join([event(body, self.names_events) for body in events])
@@ -169,19 +169,23 @@ class GenerationResponse(Response):
         await open_stream(send)
         writer = self._writer
         async for delta in deltas:
-            if failure := failure_of(delta):
-                return await write(send, writer.failure_events(failure), more=False)
             if writer.is_long(delta):
                 body = await asyncio.to_thread(self._events_in_slices, delta)
             else:
-                body = writer.encoded(writer.events(delta))
+                body = writer.encoded(self._events(delta))
             if delta.state is State.RUNNING:
                 await write(send, body)
             else:
-                await write(send, body + writer.ending, more=False)
+                await write(send, body if failure_of(delta) else body + writer.ending, more=False)
+
+    def _events(self, delta: Result) -> list[Json]:
+        writer = self._writer
+        if failure := failure_of(delta):
+            return writer.failure_events(writer.translate_error(failure))
+        return writer.events(delta)
 
     def _events_in_slices(self, delta: Result) -> bytes:
-        return events_in_slices(self._writer.events(delta), self._writer.names_events)
+        return events_in_slices(self._events(delta), self._writer.names_events)
 
 
 async def prepared(prepare: Prepare[Writer], engine: AsyncLLM, http: HttpRequest) -> Writer:

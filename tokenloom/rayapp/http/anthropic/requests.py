@@ -19,6 +19,8 @@ from tokenloom.rayapp.http.chat import (
     ChatBuilder,
     as_object,
     check_fields,
+    check_message_keys,
+    check_tool_keys,
     image_part,
     named_tool,
     objects_in,
@@ -94,6 +96,7 @@ class _Chat(ChatBuilder):
         for at, (field, message) in enumerate(named):
             if (role := message.get("role")) not in _ROLES:
                 raise invalid(f"{field}.role", role, " or ".join(_ROLES))
+            check_message_keys(field, message)
             if message.get("clear_at") == "next_user_message" and users and at < users[-1]:
                 continue
             blocks = list(_blocks(f"{field}.content", message.get("content", [])))
@@ -109,10 +112,9 @@ class _Chat(ChatBuilder):
         for field, tool in objects_in("tools", tools):
             if (kind := tool.get("type", "custom")) != "custom":
                 raise unsupported(f"{field}.type", kind, USE_CLIENT_TOOLS)
-            name, description = (
-                text_at(field, tool, "name"),
-                text_at(field, tool, "description", ""),
-            )
+            check_tool_keys(field, tool, "input_schema")
+            name = text_at(field, tool, "name")
+            description = text_at(field, tool, "description", "")
             if tool.get("defer_loading") and name not in self.in_use:
                 continue
             if examples := tool.get("input_examples"):

@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -33,6 +34,7 @@ class ChoiceWriter(ResponseWriter):
         super().__init__(call, engine)
         self._tokenizer = engine.tokenizer
         self._bytes_by_token: dict[int, bytes] = {}
+        self._streamed_tokens = Counter[int]()  # by choice
         self.head = {
             "id": new_id(self.id_prefix),
             "object": self.chunk_object if call.stream else self.whole_object,
@@ -61,9 +63,10 @@ class ChoiceWriter(ResponseWriter):
 
     def events(self, delta: Result) -> list[Json]:
         """Return a chunk for each choice that has news, since clients expect one choice a chunk."""
-        chunks = [self._body(delta, [output]) for output in delta.outputs]
-        if self.call.continuous_usage:
-            chunks = [chunk | {"usage": _usage(delta.aux)} for chunk in chunks]
+        chunks = [
+            self._body(delta, [output]) | self.running_usage(output, delta)
+            for output in delta.outputs
+        ]
         if self.call.include_usage and delta.state is not State.RUNNING:
             chunks.append(self.usage_chunk(delta.aux))
         return chunks
@@ -85,6 +88,16 @@ class ChoiceWriter(ResponseWriter):
     def _around(self, output: Output) -> list[bytes]:
         """Return the bytes of an output's chunk before and after its one value that is "text"."""
         return event({**self.head, "choices": [self._bare_choice(output)]}).rsplit(b'"text"', 1)
+
+    def running_usage(self, output: Output, delta: Result) -> Json:
+        """Return what `continuous_usage_stats` adds to a chunk. As in vLLM, it is by choice."""
+        if not self.call.continuous_usage:
+            return {}
+        aux, counts, index = delta.aux, self._streamed_tokens, output.index
+        if self.call.request.echo and index not in counts:
+            counts[index] -= aux.input_tokens  # Its first tokens are the prompt's.
+        counts[index] += len(output.token_ids)
+        return {"usage": _usage(replace(aux, output_tokens=counts[index], reasoning_tokens=0))}
 
     def usage_chunk(self, aux: Aux) -> Json:
         return {**self.head, "choices": [], "usage": _usage(aux)}
@@ -246,7 +259,11 @@ class PromptListWriter:
         return [Request(**fields | {"prompt": prompt}) for prompt in self.call.prompts or ()]
 
     def response_body(self, results: Sequence[Result]) -> Json:
-        choices = [c for at, result in enumerate(results) for c in self._choices(at, result)]
+        choices = [
+            self._choice(output, result)
+            for at, result in enumerate(results)
+            for output in self._outputs(at, result)
+        ]
         return self.usage_chunk(result.aux for result in results) | {"choices": choices}
 
     def translate_error(self, error: RequestError) -> RequestError:
@@ -255,9 +272,12 @@ class PromptListWriter:
         return self.call.translate_error(error)
 
     def chunks(self, position: int, delta: Result) -> list[Json]:
-        usage = {"usage": _usage(delta.aux)} if self.call.continuous_usage else {}
-        head = self._writer.head
-        return [{**head, "choices": [choice], **usage} for choice in self._choices(position, delta)]
+        writer = self._writer
+        return [
+            {**writer.head, "choices": [self._choice(one, delta)]}
+            | writer.running_usage(one, delta)
+            for one in self._outputs(position, delta)
+        ]
 
     def usage_chunk(self, counts: Iterable[Aux]) -> Json:
         rows = [(prompt_tokens(aux), aux.cached_tokens, aux.output_tokens) for aux in counts]
@@ -265,14 +285,16 @@ class PromptListWriter:
         total = Aux(input_tokens=given, cached_tokens=cached, output_tokens=generated)
         return self._writer.usage_chunk(total)
 
-    def _choices(self, position: int, result: Result) -> list[Json]:
+    def _outputs(self, position: int, result: Result) -> list[Output]:
+        """Return a prompt's outputs, each with the index of its choice."""
         first = position * self.call.request.n
-        choices = [
-            self._writer.choice(replace(o, index=first + o.index), result) for o in result.outputs
-        ]
+        return [replace(output, index=first + output.index) for output in result.outputs]
+
+    def _choice(self, output: Output, result: Result) -> Json:
+        choice = self._writer.choice(output, result)
         if self.call.return_token_ids and result.prompt_token_ids:
-            return [{**choice, "prompt_token_ids": result.prompt_token_ids} for choice in choices]
-        return choices
+            choice["prompt_token_ids"] = result.prompt_token_ids
+        return choice
 
 
 class ChatWriter(ChoiceWriter):

@@ -5,12 +5,22 @@ from typing import Any
 
 from tokenloom.engine.errors import invalid
 from tokenloom.engine.request import as_request
-from tokenloom.engine.validation import INT64_MAX, boolean, checked_list, checked_text, integer
+from tokenloom.engine.text.parsing.tool_calls import checked_function_name
+from tokenloom.engine.validation import (
+    INT64_MAX,
+    boolean,
+    checked_json,
+    checked_list,
+    checked_text,
+    integer,
+)
 from tokenloom.rayapp.http.bodies import required
 from tokenloom.rayapp.http.chat import (
     ChatBuilder,
     as_object,
     check_fields,
+    check_message_keys,
+    check_tool_keys,
     image_part,
     named_tool,
     objects_in,
@@ -28,6 +38,7 @@ from tokenloom.rayapp.http.serialization import Json
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_PARTS = ("input_text", "output_text", "text")
 _USE_FUNCTIONS = "this server runs no tools, so define a function that your client runs"
+_USE_TEXT_ARGUMENT = "define a function that takes the tool's input as a string argument"
 # The request's fields that a response repeats, each with what it says if the field is left out.
 _REPEATED: Json = {
     "instructions": None, "max_output_tokens": None, "metadata": {}, "parallel_tool_calls": True,
@@ -49,6 +60,9 @@ def parse_request(body: Json, client_id: str | None = None) -> ResponsesCall:
     """Parse a body without its `model`."""
     check_fields(body, ResponsesRequest, NO_EFFECT, REFUSED)
     settings = {name: body.get(name, default) for name, default in _REPEATED.items()}
+    for name, value in settings.items():
+        if isinstance(value, dict | list):  # A stream repeats it three times, so it is bounded.
+            checked_json(name, value)
     as_object("metadata", body.pop("metadata", {}))
     chat = ChatBuilder("input")
     if instructions := checked_text("instructions", body.pop("instructions", "")):
@@ -88,6 +102,8 @@ def _adapt_settings(body: Json, names: dict[str, str]) -> None:
     text = as_object("text", body.pop("text", {}))
     set_field(body, "verbosity", text.get("verbosity"), "text.verbosity", names)
     form = as_object("text.format", text.get("format", {"type": "text"}))
+    if form.get("type") == "json_schema" and "schema" not in form:
+        raise invalid("text.format", form, "an object with its schema beside its type")
     outputs = structured_outputs_for("text.format", form.get("type"), form)
     set_field(body, "structured_outputs", outputs, "text.format", names)
 
@@ -99,6 +115,7 @@ def _add_item(chat: ChatBuilder, field: str, item: Json) -> None:
         case "message":
             if (role := item.get("role")) not in _ROLES:
                 raise invalid(f"{field}.role", role, " or ".join(_ROLES))
+            check_message_keys(field, item)
             parts = _parts(f"{field}.content", item.get("content", ""))
             chat.add(field, "system" if role == "developer" else role, parts)
         case "reasoning":
@@ -155,7 +172,8 @@ def _add_tools(chat: ChatBuilder, tools: Any) -> dict[str, Json]:
         if tool.get("type") != "namespace":
             _add_function(chat, field, tool)
             continue
-        namespace, about = text_at(field, tool, "name"), text_at(field, tool, "description", "")
+        namespace = checked_function_name(f"{field}.name", tool.get("name"))  # Each name copies it.
+        about = text_at(field, tool, "description", "")
         for inner, function in objects_in(f"{field}.tools", tool.get("tools")):
             name = _add_function(chat, inner, function | {"namespace": namespace}, about)
             namespaced[name] = {"namespace": namespace, "name": function["name"]}
@@ -166,7 +184,9 @@ def _add_tools(chat: ChatBuilder, tools: Any) -> dict[str, Json]:
 def _add_function(chat: ChatBuilder, field: str, tool: Json, preface: str = "") -> str:
     """Add a function tool, and return its name for the model."""
     if (kind := tool.get("type")) != "function":
-        raise unsupported(f"{field}.type", kind, _USE_FUNCTIONS)
+        way_out = _USE_TEXT_ARGUMENT if kind == "custom" else _USE_FUNCTIONS
+        raise unsupported(f"{field}.type", kind, way_out)
+    check_tool_keys(field, tool, "parameters")
     description = "\n\n".join(filter(None, (preface, text_at(field, tool, "description", ""))))
     name, schema, strict = _name(field, tool), tool.get("parameters"), tool.get("strict")
     chat.add_tool(

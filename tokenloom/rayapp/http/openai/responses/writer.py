@@ -108,14 +108,13 @@ class ResponsesWriter(BlockWriter):
         response = self.response(delta)
         return [self._event(f"response.{response['status']}", response=response)]
 
-    def failure_events(self, error: RequestError) -> bytes:
-        """Send both of the API's forms of a failure, since each client waits for one of them."""
-        error = self.translate_error(error)
+    def failure_events(self, error: RequestError) -> list[Json]:
+        """Return both of the API's forms of a failure, since each client waits for one of them."""
         events = [] if self.started else self.on_start(None)
         events.append(self._event("error", **self.errors.fields(error)))
         code = "invalid_prompt" if status_of(error) == 400 else "server_error"
         failed = self._response("failed", error={"code": code, "message": error.message})
-        return self.encoded([*events, self._event("response.failed", response=failed)])
+        return [*events, self._event("response.failed", response=failed)]
 
     def _response(self, status: str, **fields: Any) -> Json:
         unset = dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id"))
