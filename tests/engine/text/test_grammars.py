@@ -7,6 +7,7 @@ import sys
 import jsonschema
 import pytest
 
+from tests.support.chat_formats import replied
 from tests.support.scripted import CLOCK, END, MINUTES, TIMER, model, outputs
 from tokenloom import RequestError
 
@@ -112,12 +113,36 @@ def test_a_grammar_that_cannot_be_enforced_is_refused(structured, code, says):
         ({}, {"ignore_eos": True}, "leave ignore_eos out"),
         ({}, {"end_ids": []}, r"end tokens \[1\]"),
         ({"ends": -1}, {}, "needs an end token"),
-        ({"template": "llama"}, {"tools": [TIMER]}, "bare JSON"),
     ],
 )
 def test_a_grammar_in_a_senseless_combination_is_refused(settings, fields, says):
     with pytest.raises(RequestError, match=says):
         model(**settings).request(structured_outputs={"json_object": True}, **fields)
+
+
+@MARKER_KINDS
+def test_bare_calls_go_with_an_answer_in_json(markers):
+    tiny, numbers = model("llama", markers), {"$defs": {"n": {"type": "integer"}}}
+    parameters = MINUTES | numbers | {"properties": {"minutes": {"$ref": "#/$defs/n"}}}
+    timer = STRICT | {"function": STRICT["function"] | {"parameters": parameters}}
+    named = {
+        "type": "object",
+        "properties": {"name": {"$ref": "#/$defs/n"}},
+        "additionalProperties": False,
+        "$defs": {"n": {"type": "string"}},
+    }
+    fields = {"tools": [timer, CLOCK], "structured_outputs": {"json": named}}
+    call = '{"name": "set_timer", "parameters": {"minutes": 7}}'
+    calls = [call, f"<|python_tag|>{call}", '{"type": "function", ' + call[1:]]
+    answers = ['{"name": "Ada"}', '{"name":"now"}', "{}"]
+    wrong = ["Yes", '{"name": 1}', call.replace("7", '"7"'), call.replace("set_timer", "other")]
+    check(tiny, calls + answers, wrong, **fields)
+    for text in calls:
+        assert replied(tiny, text, **fields)[::2] == ("", [("set_timer", '{"minutes": 7}')])
+    for text in answers:
+        assert replied(tiny, text, **fields) == (text, "", [], "stop")
+    with pytest.raises(RequestError, match="must be json or json_object"):
+        tiny.request(tools=[CLOCK], structured_outputs={"regex": "a+"})
 
 
 @MARKER_KINDS

@@ -21,6 +21,7 @@ Tool = dict[str, Any]
 Render = Callable[[Sequence[Turn], Sequence[Tool] | None], str]  # may raise a RequestError
 _NINE_CHARACTERS = re.compile(r"[A-Za-z0-9]{9}")
 _TRACER = re.compile(r"tracer\d+x")
+_RESULT_START, _RESULT_END = "<tool_response>", "</tool_response>"
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
 
@@ -314,11 +315,23 @@ def _id(kind: CallIds, call: Turn, number: int) -> str:
 
 
 def _as_user_turn(results: list[Turn]) -> Turn:
-    contents = [
-        _joined(_joined("<tool_response>", result["content"], "\n"), "</tool_response>", "\n")
+    """Write tools' results as one turn of the user's, with each between tags."""
+    pieces = [
+        piece
         for result in results
+        for piece in (_RESULT_START, _without_end_tags(result["content"]), _RESULT_END)
     ]
-    return {"role": "user", "content": _all_joined(contents, "\n")}
+    return {"role": "user", "content": _all_joined(pieces, "\n")}
+
+
+def _without_end_tags(content: Any) -> Any:
+    """Escape the end tag in a result, or the text after it would pass for the user's."""
+    if isinstance(content, str):
+        return content.replace(_RESULT_END, _RESULT_END.replace("/", "\\/"))
+    return [
+        part | {"text": _without_end_tags(part["text"])} if "text" in part else part
+        for part in content
+    ]
 
 
 def _adapt_system_turns(chat: list[Turn], support: TemplateSupport) -> list[Turn]:

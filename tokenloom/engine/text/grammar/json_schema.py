@@ -20,6 +20,7 @@ _MAX_SECONDS = 2.0  # of CPU time, to rewrite one schema
 # What may stand between two JSON tokens: one space, or a line break and an indent. Without a
 # bound, a model that would rather stop writes whitespace until it reaches max_tokens.
 _WHITESPACE = r" |\n[ \t]{0,32}"
+_OPTIONS = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
 # The keywords whose value is one schema, a list of schemas, or a map from names to schemas.
 _SCHEMA_KEYWORDS = ("items", "additionalItems", "additionalProperties")
 _SCHEMA_LIST_KEYWORDS = ("anyOf", "allOf", "oneOf", "prefixItems")
@@ -118,8 +119,24 @@ def with_definitions(schema: Any, root: Schema) -> Schema:
             if name not in used:
                 used[name] = root["$defs"][name]
                 unseen.append(used[name])
-    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
-    return whole | options | ({"$defs": used} if used else {})
+    return whole | _OPTIONS | ({"$defs": used} if used else {})
+
+
+def answer_or_call(answer: Schema, functions: Mapping[str, Schema]) -> Schema:
+    """Return the schema of either an answer or a call in Llama 3's format.
+
+    The answer and each function's arguments are prepared. An `$id` keeps their references apart.
+    """
+    options = [answer | {"$id": "urn:answer"}]
+    for at, (name, arguments) in enumerate(functions.items()):
+        properties = {
+            "type": {"const": "function"},
+            "name": {"const": name},
+            "parameters": arguments | {"$id": f"urn:arguments:{at}"},
+        }
+        call = {"type": "object", "properties": properties, "required": ["name", "parameters"]}
+        options.append(call | {"additionalProperties": False})
+    return {"anyOf": options} | _OPTIONS
 
 
 def time_limit(field: str) -> Callable[[], None]:

@@ -52,8 +52,8 @@ def _calls_or_answer(lark: LarkWriter, tools: ToolUse, has_answer: bool) -> str:
         whole = f"{lark.literal(trigger)}? {calls}" if lark.is_special(trigger) else calls
     if tools.forced:
         return whole
-    if has_answer:
-        return f"{whole} | @answer"
+    if has_answer:  # Calls that nothing opens are part of `@answer`.
+        return f"{lark.literal(trigger)} {calls} | @answer"
     # Free text may hold nothing that the parser would take for the start of a call.
     text = text_without(form.triggers)
     text += f" & ~{regex(_BARE_CALL_START + ANY_TEXT)}" if tools.bare else ""

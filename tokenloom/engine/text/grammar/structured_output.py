@@ -19,7 +19,11 @@ from tokenloom.engine.text.grammar.compiler import (
     serialize_grammar,
     to_subgrammar,
 )
-from tokenloom.engine.text.grammar.json_schema import MAX_REFERENCE_DEPTH, prepare_schema
+from tokenloom.engine.text.grammar.json_schema import (
+    MAX_REFERENCE_DEPTH,
+    answer_or_call,
+    prepare_schema,
+)
 from tokenloom.engine.text.grammar.lark import LarkWriter
 from tokenloom.engine.text.grammar.reply import reply_grammar
 from tokenloom.engine.text.parsing.formats import Syntax
@@ -94,7 +98,7 @@ class GrammarBuilder:
         # A forced call leaves no answer to shape.
         answer = None if tools and tools.forced else request.structured_outputs
         field = "structured_outputs" if answer else "tools"
-        self._check_conflicts(field, request, tools)
+        self._check_conflicts(field, request)
         vocabulary = self._load(field)
         named = {"answer": self._answer(answer)} if answer else {}
         if output_format is None:
@@ -111,6 +115,8 @@ class GrammarBuilder:
             for number, name in enumerate(tools.functions):
                 origin = f"tools[{places[name]}].function.parameters"
                 named[f"arguments_{number}"] = self._arguments(origin, tools, name, special)
+            if answer and tools.bare:
+                named["answer"] = _with_bare_calls(named, tools)
         outer = reply_grammar(LarkWriter(special), output_format, bool(answer))
         grammar = serialize_grammar({"lark_grammar": outer}, named)
         _raise_if_error(field, self._error_of(grammar))
@@ -175,7 +181,7 @@ class GrammarBuilder:
             self._errors[key] = error
         return error
 
-    def _check_conflicts(self, field: str, request: Request, tools: ToolUse | None) -> None:
+    def _check_conflicts(self, field: str, request: Request) -> None:
         what = field if field == "structured_outputs" else "a forced or strict tool"
         if not self._end_ids:
             message = f"{what} needs an end token, and the model has none: give its eos_token_id"
@@ -186,17 +192,6 @@ class GrammarBuilder:
         if request.end_ids is not None and set(request.end_ids) != set(self._end_ids):
             message = f"{what} ends on the model's end tokens {self._end_ids}; leave end_ids out"
             raise RequestError("conflict", "end_ids", message)
-        if (
-            tools
-            and field == "structured_outputs"
-            and tools.format.bare
-            and not tools.format.opening
-        ):
-            message = (
-                "this model's tool calls are bare JSON, which cannot be told from an answer for "
-                f"{field} to shape; leave it out, or set tool_choice to 'none' or 'required'"
-            )
-            raise RequestError("conflict", field, message)
 
     def _load(self, field: str) -> "LLTokenizer":
         """Return llguidance's vocabulary, which is built once."""
@@ -213,6 +208,24 @@ class GrammarBuilder:
 
 def _as_json(schema: Schema) -> Subgrammar:
     return {"json_schema": schema}
+
+
+def _with_bare_calls(named: Mapping[str, Subgrammar], tools: ToolUse) -> Subgrammar:
+    """Return one subgrammar for both the answer and the calls that have no marker.
+
+    Both may begin with a brace, and the lexer cannot go back from one subgrammar to another.
+    """
+    if "json_schema" not in named["answer"]:
+        message = (
+            "this model's tool calls are bare JSON, so beside them structured_outputs must be json "
+            "or json_object; leave it out, or set tool_choice to 'none' or 'required'"
+        )
+        raise RequestError("conflict", "structured_outputs", message)
+    functions = {
+        name: named[f"arguments_{number}"]["json_schema"]
+        for number, name in enumerate(tools.functions)
+    }
+    return _as_json(answer_or_call(named["answer"]["json_schema"], functions))
 
 
 def _arguments_schema(field: str, parameters: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -296,7 +296,7 @@ class OutputParser:
 
     def _parse_json_call(self, tools: ToolUse, start: int) -> Parsing[bool]:
         """Parse a call that is a JSON object, and return whether there was one."""
-        cursor, name, arguments = self._cursor, None, "{}"
+        cursor, name, arguments = self._cursor, None, None
         separator = yield from cursor.accept("{")
         while separator in ("{", ","):
             key = yield from cursor.accept(*_CALL_KEYS)
@@ -315,10 +315,11 @@ class OutputParser:
             elif key == '"name"' and not (name := tools.resolve(value)):
                 return False
             separator = yield from cursor.accept(",", "}")
-        if not (separator and name):
+        # A grammar gives every call its arguments, so there a name alone is part of an answer.
+        if not (separator and name) or (arguments is None and tools.enforced):
             return False
         self._begin_call(tools, name, start)
-        self._emit_arguments(arguments)
+        self._emit_arguments("{}" if arguments is None else arguments)
         self._call_complete |= self._call_kept
         return True
 

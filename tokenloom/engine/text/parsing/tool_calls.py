@@ -77,7 +77,7 @@ def resolve_tool_use(request: Request, model_format: ToolFormat) -> ToolUse | No
         forced,
         parallel=request.parallel_tool_calls and mode != "named",
         enforced=forced or has_answer or any(one.get("strict") for one in functions.values()),
-        bare=model_format.bare and (forced or not has_answer),
+        bare=model_format.bare and (forced or not has_answer or not model_format.opening),
     )
 
 
