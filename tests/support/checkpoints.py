@@ -82,6 +82,21 @@ _WIDE_EXPERTS = {
     "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256,
     "shared_expert_intermediate_size": 256,
 }  # fmt: skip
+_DEEPSEEK_EXPERTS = {
+    "num_hidden_layers": 3, "n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4,
+    "topk_group": 2, "moe_intermediate_size": 32, "routed_scaling_factor": 1.8,
+}  # fmt: skip
+LATENT = _SMALL | _DEEPSEEK_EXPERTS | {
+    "num_key_value_heads": 6, "q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16, "v_head_dim": 32,
+}  # fmt: skip
+_DEEPSEEK_YARN = ROPES["yarn"] | {"mscale": 1.3, "mscale_all_dim": 0.8}
+# With their real attention, in two layers of few and narrow experts.
+_REAL_WIDTH = {
+    "vocab_size": 9000, "num_hidden_layers": 2, "intermediate_size": 1024, "num_experts_per_tok": 4,
+    "max_position_embeddings": 4096,
+}  # fmt: skip
+_FEW_EXPERTS = {"n_routed_experts": 8, "moe_intermediate_size": 256}
 FAMILIES = {
     "llama": lambda: hf.LlamaConfig(**_SMALL),
     "llama-tied": lambda: hf.LlamaConfig(
@@ -123,6 +138,24 @@ FAMILIES = {
     "nemotron-h-moe": lambda: hf.NemotronHConfig(
         **_MAMBA, **_NEMOTRON_EXPERTS, hybrid_override_pattern="MEME*E"
     ),
+    "deepseek-v3": lambda: hf.DeepseekV3Config(
+        **LATENT, first_k_dense_replace=1, rope_parameters=dict(_DEEPSEEK_YARN)
+    ),
+    "deepseek-v3-plain": lambda: hf.DeepseekV3Config(
+        **LATENT | {"q_lora_rank": None}, first_k_dense_replace=0, rope_interleave=False,
+        n_shared_experts=2, norm_topk_prob=False,
+    ),
+    "glm4-moe-lite": lambda: hf.Glm4MoeLiteConfig(
+        **LATENT | {"n_group": 1, "topk_group": 1}, attention_bias=True,
+        mlp_layer_types=["sparse", "dense", "sparse"],
+    ),
+    "glm4-moe": lambda: hf.Glm4MoeConfig(
+        **_SMALL | _DEEPSEEK_EXPERTS, head_dim=32, attention_bias=True, use_qk_norm=True
+    ),
+    "minimax-m2": lambda: hf.MiniMaxM2Config(
+        **_SMALL, head_dim=32, num_local_experts=6, num_experts_per_tok=2, bos_token_id=0,
+        eos_token_id=1, rope_parameters={"rope_theta": 5000.0, "partial_rotary_factor": 0.5},
+    ),
     "gpt2": lambda: hf.GPT2Config(vocab_size=VOCAB, n_embd=96, n_layer=2, n_head=4),
     # For pipelines: stages with different layer groups, and a head that only the embedding stores.
     "deep": lambda: hf.Qwen2Config(
@@ -150,6 +183,19 @@ FAMILIES = {
         **_WIDE | {"num_hidden_layers": 6}, hybrid_override_pattern="MEM*M-", mamba_num_heads=16,
         n_groups=2, n_routed_experts=32, num_experts_per_tok=4, moe_intermediate_size=192,
         moe_shared_expert_intermediate_size=384, time_step_min=1e-9, chunk_size=64,
+    ),
+    "wide-glm4-moe-lite": lambda: hf.Glm4MoeLiteConfig(**_REAL_WIDTH, **_FEW_EXPERTS),
+    "wide-deepseek-v3": lambda: hf.DeepseekV3Config(  # the heads of one rank at tp 8
+        **_REAL_WIDTH, **_FEW_EXPERTS, num_attention_heads=16, num_key_value_heads=16, n_group=4,
+        topk_group=3, first_k_dense_replace=1,
+    ),
+    "wide-glm4-moe": lambda: hf.Glm4MoeConfig(  # at tp 4
+        **_REAL_WIDTH, **_FEW_EXPERTS, num_attention_heads=24, num_key_value_heads=2, head_dim=128,
+        attention_bias=True,
+    ),
+    "wide-minimax-m2": lambda: hf.MiniMaxM2Config(
+        **_REAL_WIDTH | {"intermediate_size": 256}, num_local_experts=8, bos_token_id=0,
+        eos_token_id=1, rope_parameters={"rope_theta": 5e6, "partial_rotary_factor": 0.5},
     ),
     "t5": lambda: hf.T5Config(**_T5),
     "flan-t5": lambda: hf.T5Config(

@@ -39,8 +39,10 @@ from tokenloom.kernels.data import (
     SampleRows,
     ScaledMatrix,
     Shape,
+    ShardedNorm,
     Tokens,
 )
+from tokenloom.kernels.latent import LatentArgs, LatentHeads
 from tokenloom.kernels.recurrent import (
     RecurrentHeads,
     RecurrentLimits,
@@ -102,6 +104,21 @@ def attention(kernels, dtype, heads, phases, fp8=False, window=0, cross=False, b
             attend(qkv, cache, tokens, shape, RopeArgs(empty(64, heads.dim), (norm, norm)))
         else:
             attend(qkv[:, : heads.query_width], cache, tokens, shape)
+
+
+def latent_attention(kernels, dtype, heads):
+    attend = kernels.attention(AttentionLimits(heads, 64, 1024, 8192, 512, False), dtype)
+    values, width = partial(empty, dtype=dtype), heads.latent_dim + heads.rope_dim
+    cache = LayerCache(*values(2, 8, 1, 64, width // 2), table=ints(1024, 128), window=0)
+    norm = Norm(values(heads.latent_dim), None, 1e-6)
+    up = values(heads.query, heads.content_dim + heads.value_dim, heads.latent_dim)
+    for shape in Shape(1, 1), Shape(64, 64, shared_items=1), Shape(8192, prefill_items=1):
+        compressed, x = values(shape.tokens, width), values(shape.tokens, heads.query_width)
+        args = LatentArgs(
+            empty(64, heads.rope_dim), compressed=compressed, norm=norm, up=up, interleaved=True
+        )
+        with kernels.compiling():  # which includes the passes of long prompts
+            attend(x, cache, Tokens(*ints(5, 64)), shape, args)
 
 
 def recurrence(kernels, dtype, heads):
@@ -197,6 +214,8 @@ def tokens_and_sampling(kernels):
     rows, settings, half = ints(16), empty(64, 4), partial(empty, dtype=torch.bfloat16)
     kernels.gather_tokens(ints(16, 5), ints(64), history, Tokens(*ints(5, 64)), sample_rows)
     kernels.embed(rows, half(VOCAB, 4096), 0, VOCAB, half(16, 4096))
+    norms = ShardedNorm(half(1536), 1e-6, 1 / 6144), ShardedNorm(half(256), 1e-6, 1 / 1024)
+    kernels.normalize_projections(half(16, 2048), norms, lambda means: None)
     kernels.apply_penalties(logits, sample_rows, history, settings)
     kernels.apply_token_bitmask(logits, longs(16), ints(16, VOCAB // 32))
     for cutoffs in None, kernels.cutoffs(logits, sample_rows, settings):
@@ -226,6 +245,9 @@ def _cases():
             attend = partial(attention, dtype=dtype, fp8=bool(fp8), **options)
             cases[f"prefill-{kind}-{name}{fp8}"] = partial(attend, phases=["prefill", "shared"])
             cases[f"decode-{kind}-{name}{fp8}"] = partial(attend, phases=["decode", "single_token"])
+        for count, dim, value_dim in (20, 256, 256), (16, 192, 128):  # GLM; DeepSeek at tp 8
+            heads = LatentHeads(count, 1, dim, latent_dim=512, rope_dim=64, value_dim=value_dim)
+            cases[f"latent-{count}-{name}"] = partial(latent_attention, dtype=dtype, heads=heads)
         for kind, heads in {
             "deltanet": RecurrentHeads(16, 32, 128, 128, 4, delta_rule=True),
             "mamba": RecurrentHeads(8, 64, 128, 64, 4, delta_rule=False),

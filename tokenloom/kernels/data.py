@@ -58,6 +58,14 @@ class Norm:
     sum_scale: Tensor | None = None  # [1]: a factor on the sum, if the output joins a residual.
 
 
+class ShardedNorm(NamedTuple):
+    """One rank's part of an RMSNorm over values that several ranks hold."""
+
+    weight: Tensor
+    eps: float
+    share: float  # Times the sum of this rank's squares, it gives the rank's term of the mean.
+
+
 @dataclass(frozen=True)
 class RopeArgs:
     """What is applied to queries and keys before attention: first their norms, then RoPE."""

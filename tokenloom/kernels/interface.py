@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -27,6 +28,7 @@ from tokenloom.kernels.data import (
     RopeArgs,
     SampleRows,
     Shape,
+    ShardedNorm,
     Tokens,
 )
 from tokenloom.kernels.recurrent import (
@@ -77,6 +79,17 @@ class Kernels(Protocol):
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """Return norm(x). With `residual`, add it into that tensor and return the sum."""
+
+    def normalize_projections(
+        self,
+        qkv: Tensor,
+        norms: tuple[ShardedNorm, ShardedNorm],
+        all_reduce: Callable[[Tensor], None],
+    ) -> None:
+        """Normalize all of each token's queries as one vector, and all of its keys, in place.
+
+        `all_reduce` sums a tensor over the ranks, which hold the other heads.
+        """
 
     def linear(
         self,
@@ -220,7 +233,8 @@ class Attention(Protocol):
         """Attend the queries in `x` to the cached keys, and return [tokens, heads * dim].
 
         With `rope`, `x` also holds the step's keys and values, and `Kernels.rope_and_store` is
-        applied to it first.
+        applied to it first. A back end for `LatentHeads` takes `LatentArgs` instead, and returns
+        each head's `value_dim` values.
         """
 
 

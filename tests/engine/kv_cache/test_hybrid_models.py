@@ -161,6 +161,10 @@ def assert_tokens_match(model, prompt, tokens):
 
 @pytest.mark.parametrize(("there", "here"), [((2, 1), (1, 2)), ((1, 2), (2, 1))], ids=str)
 def test_a_prompts_state_moves_to_a_replica_with_other_ranks(model, there, here):
+    assert_a_prompt_moves(model, there, here)
+
+
+def assert_a_prompt_moves(model, there, here):
     prompt = random_ids(40, 0)
     with ExitStack() as stack:
         source, target = (
@@ -177,10 +181,11 @@ def test_a_prompts_state_moves_to_a_replica_with_other_ranks(model, there, here)
         while not (exported.done() and reserved.done()):
             source.step()
             target.step()
-        (version, (table,), theirs), (blocks, ours) = exported.result(), reserved.result()
+        (version, (table,), theirs), (blocks, *states) = exported.result(), reserved.result()
+        ours = [page for state in states for _, page in state]
         pairs = [[(table[index], page) for index, page in blocks]]
         for connector in (worker.kv_connector for worker in target.worker.workers):
-            state = connector.state_pieces(*there, theirs, [page for _, page in ours])
+            state = connector.state_pieces(*there, theirs, ours)
             for rank, read, written in *connector.pieces(*there, pairs), *state:
                 connector.write(written, source.worker.workers[rank].kv_connector.read(read))
         target.core.end_import(0, [version, 1, 1], None)

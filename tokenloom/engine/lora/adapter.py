@@ -199,10 +199,11 @@ def _pairs(weights: NDArray[Any], config: NDArray[Any], base: BaseModelSpec) -> 
 def _modules(layer: LayerSpec) -> dict[int, list[LinearSpec]]:
     """Return a layer's linears by the module numbers of a request's `config` (see docs/lora.md).
 
-    Experts and recurrent mixers have no numbers. In an MLP without a gate, 5 and 7 are the same.
+    Experts, recurrent mixers and latent attention have no numbers. In an MLP without a gate, 5 and
+    7 are the same.
     """
     modules: dict[int, list[LinearSpec]] = {}
-    if layer.mixer and isinstance(attention := layer.mixer.module, AttentionSpec):
+    if layer.mixer and type(attention := layer.mixer.module) is AttentionSpec:
         singles = [*attention.in_projections, attention.out_projection]
         modules |= enumerate([attention.in_projections, *([linear] for linear in singles)])
     if layer.feed_forward and isinstance(mlp := layer.feed_forward.module, MLPSpec):

@@ -41,6 +41,10 @@ _REASONS = {
     r"\b(score|classifier)\.": "that is a classification head, and this model generates tokens",
     r"\.lora_magnitude_vector": f"DoRA is not supported{_MERGE}",
     r"\.bias$": f"an adapter cannot change the biases of linear layers or norms alone{_MERGE}",
+    r"\.kv_b_proj\.": (
+        "kv_b_proj takes no adapter, since latent attention absorbs it into the queries and the "
+        f"outputs{_MERGE}"
+    ),
     r"\bwpe\.": f"position embeddings take no adapter{_MERGE}",
 }
 _EXPERT_KEY = re.compile(r"\.(experts|gate|shared_expert\w*|\w+_latent_proj)\.")

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from tokenloom.engine.config import Config, expects_loras, speculation_of
 from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.engine.models.hf_config import HFConfig, OverriddenEntries
+from tokenloom.engine.models.layer_specs import LatentAttentionSpec
 from tokenloom.engine.models.quantization.config import Quantization, read_quantization
 from tokenloom.engine.models.registry import read_spec
 from tokenloom.engine.models.spec import ModelSpec
@@ -203,6 +204,10 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         raise ConfigError(f"pp {config.pp} is above the model's {spec.num_layers} layers")
     if config.dtype == "float16" and spec.overflows_float16:
         raise ConfigError("this model's activations overflow float16: set dtype to bfloat16")
+    if config.kv_cache_dtype == "fp8" and isinstance(spec.attentions[0], LatentAttentionSpec):
+        raise ConfigError(
+            "kv_cache_dtype 'fp8' cannot go with latent attention: leave it at 'auto'"
+        )
     odd_sizes = [one.head_dim for one in spec.attentions if one.head_dim % 16]
     if config.kv_cache_dtype == "fp8" and odd_sizes:
         raise ConfigError(

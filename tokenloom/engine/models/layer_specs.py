@@ -85,6 +85,7 @@ class AttentionSpec:
     rope: RopeSpec | None = None
     window: int = 0  # the tokens that a query sees, itself included; 0 for all
     qk_norms: tuple[NormSpec, NormSpec] | None = None  # applied to each head, before RoPE
+    projection_norms: tuple[NormSpec, NormSpec] | None = None  # the same, over all heads at once
     value_norm: bool = False  # whether values get the keys' RMS norm too, without its weight
     keys_as_values: bool = False  # whether the keys' projection gives the values as well
     kv_layer: int | None = None  # an earlier layer whose KV it reads, and so has none of its own
@@ -147,6 +148,72 @@ class AttentionSpec:
         """Describe what it keeps in the KV cache on one rank of a tensor group of that size."""
         _, kv_heads = head_share(self.query_heads, self.kv_heads, rank, size)
         return CacheSpec(layer, len(kv_heads), self.head_dim, self.window)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec(AttentionSpec):
+    """Multi-head latent attention (MLA), as `kernels/latent.py` defines it.
+
+    Its one KV head is the latent with its RoPE key. `head_dim` is the size of a query, whose last
+    dimensions RoPE rotates. Only `in_projections` have `qkv_bias`.
+    """
+
+    value_dim: int
+    latent_norm: NormSpec
+    query_norm: NormSpec | None  # of the compressed query; None if queries are not compressed
+    interleaved: bool  # whether RoPE pairs neighbouring dimensions
+
+    def __post_init__(self) -> None:
+        sizes = {
+            "kv_lora_rank": (self.latent_norm.size, 512),
+            "qk_rope_head_dim": (self.rope_dim, 64),
+            "qk_nope_head_dim": (self.head_dim - self.rope_dim, 192),
+            "v_head_dim": (self.value_dim, 256),
+        }
+        for name, (size, most) in sizes.items():
+            if size % 8 or size > most:
+                raise ConfigError(f"config.json: {name} {size} is not a multiple of 8 up to {most}")
+
+    @property
+    def rope_dim(self) -> int:
+        return 2 * len(self.rope.frequencies) if self.rope else 0
+
+    @property
+    def head_layout(self) -> tuple[float, ...]:
+        return *super().head_layout, self.latent_norm.size, self.rope_dim, self.value_dim
+
+    @property
+    def in_projections(self) -> list[LinearSpec]:
+        """The projections to the queries, compressed or not, and to the latent and RoPE key."""
+        linear = LinearSpec(self.name, 0, self.hidden_size, self.qkv_bias)
+        width = self.query_norm.size if self.query_norm else self.query_heads * self.head_dim
+        names = "q_a_proj" if self.query_norm else "q_proj", "kv_a_proj_with_mqa"
+        return _side_by_side(linear, names, [width, self.latent_norm.size + self.rope_dim])
+
+    @property
+    def query_up_projection(self) -> LinearSpec | None:
+        """The projection from compressed queries to their heads."""
+        name, outputs = f"{self.name}.q_b_proj", self.query_heads * self.head_dim
+        return LinearSpec(name, outputs, self.query_norm.size) if self.query_norm else None
+
+    @property
+    def kv_up_projection(self) -> LinearSpec:
+        """The projection from the latent to each head's key, without its RoPE part, and value."""
+        outputs = self.query_heads * (self.head_dim - self.rope_dim + self.value_dim)
+        return LinearSpec(f"{self.name}.kv_b_proj", outputs, self.latent_norm.size)
+
+    @property
+    def out_projection(self) -> LinearSpec:
+        return replace(super().out_projection, inputs=self.query_heads * self.value_dim)
+
+    def parameters(self, active: bool) -> int:
+        ups = self.query_up_projection, self.kv_up_projection
+        linears = *self.in_projections, *ups, self.out_projection
+        return sum(one.outputs * one.inputs for one in linears if one)
+
+    def cache_spec(self, layer: int, rank: int, size: int) -> CacheSpec:
+        """Every rank keeps the whole latent, with half of it as the key and half as the value."""
+        return CacheSpec(layer, 1, (self.latent_norm.size + self.rope_dim) // 2)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from tokenloom.engine.models.layer_specs import (
     ConvolutionsSpec,
     EmbeddingSpec,
     HeadSpec,
+    LatentAttentionSpec,
     LayerSpec,
     MLPSpec,
     MoESpec,
@@ -291,6 +292,8 @@ class ModelSpec(StackSpec):
         linears = [
             linear for one in modules for linear in (*one.in_projections, one.out_projection)
         ]
+        latent = (one for one in modules if isinstance(one, LatentAttentionSpec))
+        linears += [one.query_up_projection for one in latent if one.query_up_projection]
         linears += self.per_layer_embedding.linears if self.per_layer_embedding else []
         return {linear.name: linear.stored_shape for linear in linears}
 

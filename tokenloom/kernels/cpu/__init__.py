@@ -4,9 +4,19 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from tokenloom.kernels.cpu import attention, experts, linear, lora, recurrence, sampling, tokens
+from tokenloom.kernels.cpu import (
+    attention,
+    experts,
+    latent,
+    linear,
+    lora,
+    recurrence,
+    sampling,
+    tokens,
+)
 from tokenloom.kernels.data import AdapterLimits, AttentionLimits
 from tokenloom.kernels.interface import AdapterKernels, Attention, Recurrence
+from tokenloom.kernels.latent import LatentHeads
 from tokenloom.kernels.recurrent import RecurrentLimits
 
 
@@ -16,6 +26,7 @@ class TorchKernels:
     gather_tokens = staticmethod(tokens.gather_tokens)
     embed = staticmethod(tokens.embed)
     normalize = staticmethod(linear.normalize)
+    normalize_projections = staticmethod(linear.normalize_projections)
     apply_token_bitmask = staticmethod(sampling.apply_token_bitmask)
     select_beams = staticmethod(sampling.select_beams)
     fork_sequences = staticmethod(tokens.fork_sequences)
@@ -34,6 +45,8 @@ class TorchKernels:
         return nullcontext()
 
     def attention(self, limits: AttentionLimits, dtype: torch.dtype) -> Attention:
+        if isinstance(limits.heads, LatentHeads):
+            return latent.GatheredLatentAttention(limits.heads)
         return attention.GatheredAttention(limits.heads)
 
     def recurrence(self, limits: RecurrentLimits, dtype: torch.dtype) -> Recurrence:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokenloom.kernels.cpu import packed
 from tokenloom.kernels.cpu.fp8 import dequantize, quantize
-from tokenloom.kernels.data import Activation, Matrix, Norm, PackedMatrix, ScaledMatrix
+from tokenloom.kernels.data import Activation, Matrix, Norm, PackedMatrix, ScaledMatrix, ShardedNorm
 
 _FEW_ROWS = 64
 _ONEDNN_ROWS, _ONEDNN_WEIGHTS = 5, 1 << 17  # The smallest sizes that pay for oneDNN's setup.
@@ -69,6 +69,18 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return y
     residual.add_(y)
     return residual if norm.sum_scale is None else residual.mul_(norm.sum_scale)
+
+
+def normalize_projections(
+    qkv: Tensor, norms: tuple[ShardedNorm, ShardedNorm], all_reduce: Callable[[Tensor], None]
+) -> None:
+    """Implement `Kernels.normalize_projections`."""
+    widths = [len(norm.weight) for norm in norms]
+    parts = [*zip(qkv[:, : sum(widths)].split(widths, 1), norms, strict=True)]
+    means = torch.stack([x.float().square().sum(1, keepdim=True) * norm.share for x, norm in parts])
+    all_reduce(means)
+    for (x, norm), mean in zip(parts, means, strict=True):
+        x.copy_(x * (mean + norm.eps).rsqrt() * norm.weight)
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:

@@ -5,11 +5,22 @@ from functools import partial
 import torch
 
 from tokenloom.kernels.data import AttentionLimits
-from tokenloom.kernels.gpu import attention, experts, linear, lora, recurrence, sampling, tokens
+from tokenloom.kernels.gpu import (
+    attention,
+    experts,
+    latent,
+    linear,
+    lora,
+    recurrence,
+    sampling,
+    tokens,
+)
+from tokenloom.kernels.gpu.attention.projection_norm import normalize_projections
 from tokenloom.kernels.gpu.attention.rope import rope_and_store
 from tokenloom.kernels.gpu.device import Gpu, Hardware
 from tokenloom.kernels.gpu.linear.elementwise import normalize
 from tokenloom.kernels.interface import Attention
+from tokenloom.kernels.latent import LatentHeads
 
 
 class TritonKernels:
@@ -29,6 +40,7 @@ class TritonKernels:
         self.gather_tokens = partial(tokens.gather_tokens, gpu)
         self.embed = partial(tokens.embed, gpu)
         self.normalize = partial(normalize, gpu)
+        self.normalize_projections = partial(normalize_projections, gpu)
         self.apply_token_bitmask = partial(sampling.apply_token_bitmask, gpu)
         self.select_beams = partial(sampling.select_beams, gpu)
         self.fork_sequences = partial(tokens.fork_sequences, gpu)
@@ -44,4 +56,6 @@ class TritonKernels:
         self.sample = partial(sampling.sample, gpu)
 
     def attention(self, limits: AttentionLimits, dtype: torch.dtype) -> Attention:
+        if isinstance(limits.heads, LatentHeads):
+            return latent.LatentAttention(self.gpu, limits, dtype)
         return attention.PagedAttention(self.gpu, limits, dtype)

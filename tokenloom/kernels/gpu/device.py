@@ -60,6 +60,11 @@ class Gpu:
         self._compiler: ThreadPoolExecutor | None = None
         self._compiled: dict[tuple[Any, ...], Future[None]] = {}
 
+    @property
+    def only_compiles(self) -> bool:
+        """Whether this is inside `compiling`, where no kernel runs."""
+        return self._compiler is not None
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         """Launch a kernel or, inside `compiling`, queue its compilation instead."""
         if self._compiler is None:

@@ -7,6 +7,9 @@ from tokenloom.engine.models.hf_config import HFConfig
 from tokenloom.engine.models.layer_specs import ExpertsSpec, MoESpec, RouterSpec
 from tokenloom.engine.models.spec import ModelSpec
 
+# transformers 5 calls the block of experts `mlp`, and may save it so.
+BLOCK_RENAMES = ((".mlp.", ".block_sparse_moe."),)
+
 
 def mistral(config: HFConfig) -> ModelSpec:
     """Describe a Mistral model."""
@@ -26,16 +29,16 @@ def mixtral(config: HFConfig) -> ModelSpec:
     rope, max_positions = llama.rotary(config)
     layers = (
         llama.pre_norm_layer(
-            config, name, llama.attention(config, name, rope, window), _moe(config, name)
+            config, name, llama.attention(config, name, rope, window), moe(config, name)
         )
         for name, window in llama.layer_windows(config, max_positions).items()
     )
     spec = llama.causal_lm(config, layers, max_positions)
-    # transformers 5 calls the block `mlp`, and may save it so.
-    return replace(spec, names=replace(spec.names, renames=((".mlp.", ".block_sparse_moe."),)))
+    return replace(spec, names=replace(spec.names, renames=BLOCK_RENAMES))
 
 
-def _moe(config: HFConfig, layer: str) -> MoESpec:
+def moe(config: HFConfig, layer: str) -> MoESpec:
+    """Describe the experts of the layer with that name."""
     llama.require_silu(config)
     block = f"{layer}.block_sparse_moe"
     router = RouterSpec(

@@ -30,7 +30,7 @@ def qwen3(config: HFConfig) -> ModelSpec:
     config = config.with_defaults(head_dim=128)
     (rope, max_positions), layers = llama.rotary(config), []
     for name, window in _windows(config, max_positions).items():
-        attention = _normed_attention(config, name, rope, window)
+        attention = normed_attention(config, name, rope, window)
         layers.append(llama.pre_norm_layer(config, name, attention, llama.mlp(config, name)))
     return llama.causal_lm(config, layers, max_positions)
 
@@ -42,13 +42,14 @@ def qwen3_moe(config: HFConfig) -> ModelSpec:
     if config.get("use_sliding_window", bool, False):  # in every layer, unlike dense Qwen3's
         windows = llama.layer_windows(config, max_positions)
     for name, window in windows.items():
-        attention = _normed_attention(config, name, rope, window)
+        attention = normed_attention(config, name, rope, window)
         feed_forward = moe(config, name) if name in sparse else llama.mlp(config, name)
         layers.append(llama.pre_norm_layer(config, name, attention, feed_forward))
     return llama.causal_lm(config, layers, max_positions)
 
 
-def _normed_attention(config: HFConfig, layer: str, rope: RopeSpec, window: int) -> AttentionSpec:
+def normed_attention(config: HFConfig, layer: str, rope: RopeSpec, window: int) -> AttentionSpec:
+    """Describe self-attention with a norm on each head of its queries and keys."""
     attention = llama.attention(config, layer, rope, window)
     query, key = (
         llama.rms_norm(config, f"{attention.name}.{name}", attention.head_dim)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenloom.engine.models.layer_specs import (
     AttentionSpec,
+    LatentAttentionSpec,
     LinearSpec,
     QueryScaleSpec,
     RelativeBiasSpec,
@@ -20,7 +21,8 @@ from tokenloom.engine.models.layers.linear import (
     RowParallelLinear,
 )
 from tokenloom.engine.models.quantization.base import WeightSlice
-from tokenloom.kernels.data import Heads, LayerCache, Norm, RopeArgs, Tokens
+from tokenloom.kernels.data import Heads, LayerCache, Norm, RopeArgs, ShardedNorm, Tokens
+from tokenloom.kernels.latent import LatentHeads
 from tokenloom.parallel.shards import head_share
 
 Attend = Callable[..., Tensor]  # the attention back end, bound to a step's tokens and shape
@@ -36,7 +38,7 @@ class SelfAttention:
         if norms and not spec.kv_projections:  # the checkpoint need not have a norm for keys
             norms = norms[0], replace(norms[1], weighted=False)
         self._rope = RopeArgs(
-            _rotary_table(spec.rope, context) if spec.rope else None,
+            rotary_table(spec.rope, context) if spec.rope else None,
             (norm(norms[0]), norm(norms[1])) if norms else None,
             _query_scales(spec.query_scale, context) if spec.query_scale else None,
             across_halves=bool(spec.rope and spec.rope.across_halves),
@@ -44,6 +46,7 @@ class SelfAttention:
             kv_parts=spec.kv_projections,
         )
         self._sinks = _sinks(spec, context) if spec.sinks else None
+        self._normalize = _projection_norms(spec, context) if spec.projection_norms else None
 
     def __call__(
         self, hidden: Tensor, norm: Norm | None, cache: LayerCache, attend: Attend
@@ -51,7 +54,10 @@ class SelfAttention:
         """Cache the tokens' keys and values, and return the outputs of this rank's heads."""
         if self._sinks is not None:
             cache = replace(cache, sinks=self._sinks)
-        return attend(self._qkv(hidden, norm), cache, rope=self._rope)
+        qkv = self._qkv(hidden, norm)
+        if self._normalize is not None:
+            self._normalize(qkv)
+        return attend(qkv, cache, rope=self._rope)
 
 
 class CrossAttention:
@@ -97,6 +103,11 @@ class RelativeBias:
 def local_heads(spec: AttentionSpec, rank: int, size: int) -> Heads:
     """Return the heads of one rank in a tensor group of that size, as the kernels take them."""
     queries, kv = head_share(spec.query_heads, spec.kv_heads, rank, size)
+    if isinstance(spec, LatentAttentionSpec):
+        return LatentHeads(
+            len(queries), len(kv), spec.head_dim, divisor=spec.score_divisor,
+            latent_dim=spec.latent_norm.size, rope_dim=spec.rope_dim, value_dim=spec.value_dim,
+        )  # fmt: skip
     gates = {"gated": spec.gated, "gates_apart": bool(spec.gate_name)}
     return Heads(len(queries), len(kv), spec.head_dim, divisor=spec.score_divisor, **gates)
 
@@ -106,14 +117,32 @@ def _qkv_shards(spec: AttentionSpec, context: BuildContext) -> list[tuple[Linear
     group, dim = context.group, spec.head_dim
     queries, kv = head_share(spec.query_heads, spec.kv_heads, group.rank, group.size)
     widths = [dim, dim] if spec.gate_name else [dim * (1 + spec.gated)]
-    outputs = [_columns(queries, width) for width in widths]
-    outputs += [_columns(kv, dim)] * spec.kv_projections
+    outputs = [head_columns(queries, width) for width in widths]
+    outputs += [head_columns(kv, dim)] * spec.kv_projections
     return list(zip(spec.in_projections, outputs, strict=True))
 
 
 def _out_projection(spec: AttentionSpec, context: BuildContext) -> RowParallelLinear:
     heads, _ = head_share(spec.query_heads, spec.kv_heads, context.group.rank, context.group.size)
-    return RowParallelLinear(context, spec.out_projection, _columns(heads, spec.head_dim))
+    return RowParallelLinear(context, spec.out_projection, head_columns(heads, spec.head_dim))
+
+
+def _projection_norms(spec: AttentionSpec, context: BuildContext) -> Callable[[Tensor], None]:
+    """Return what normalizes this rank's part of a token's queries and keys, in place."""
+    assert spec.projection_norms is not None
+    group, norms = context.group, []
+    ranks = [
+        head_share(spec.query_heads, spec.kv_heads, at, group.size) for at in range(group.size)
+    ]
+    for norm, by_rank in zip(spec.projection_norms, zip(*ranks, strict=True), strict=True):
+        heads = by_rank[group.rank]
+        part = WeightSlice(
+            f"{norm.name}.weight", (norm.size,), (head_columns(heads, spec.head_dim),)
+        )
+        share = 1 / (norm.size * by_rank.count(heads))  # several ranks may hold one KV head
+        norms.append(ShardedNorm(context.weights.stacked(part), norm.eps, share))
+    normalize, (query, key) = context.kernels.normalize_projections, norms
+    return lambda qkv: normalize(qkv, (query, key), group.all_reduce)
 
 
 def _sinks(spec: AttentionSpec, context: BuildContext) -> Tensor:
@@ -122,11 +151,12 @@ def _sinks(spec: AttentionSpec, context: BuildContext) -> Tensor:
     return context.weights.stacked(part, dtype=torch.float32)
 
 
-def _columns(heads: range, width: int) -> range:
+def head_columns(heads: range, width: int) -> range:
+    """Return the columns of some heads, each of which has `width`."""
     return range(heads.start * width, heads.stop * width)
 
 
-def _rotary_table(rope: RopeSpec, context: BuildContext) -> Tensor:
+def rotary_table(rope: RopeSpec, context: BuildContext) -> Tensor:
     """Return each position's cosines and sines. Layers with the same RoPE share one table."""
     if rope not in context.rotary_tables:
         short, device = context.max_model_len <= rope.short_context, context.weights.device

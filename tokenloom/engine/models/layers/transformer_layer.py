@@ -9,6 +9,7 @@ from torch import Tensor
 from tokenloom.engine.models.layer_specs import (
     AttentionSpec,
     BranchesSpec,
+    LatentAttentionSpec,
     LayerSpec,
     MLPSpec,
     MoESpec,
@@ -17,6 +18,7 @@ from tokenloom.engine.models.layer_specs import (
 )
 from tokenloom.engine.models.layers.attention import Attend, CrossAttention, SelfAttention
 from tokenloom.engine.models.layers.feed_forward import MLP, FeedForward, MoE
+from tokenloom.engine.models.layers.latent_attention import LatentAttention
 from tokenloom.engine.models.layers.linear import BuildContext, RowParallelLinear
 from tokenloom.engine.models.layers.recurrent import Recur, RecurrentMixer
 from tokenloom.kernels.data import LayerCache, Norm, Tokens
@@ -70,6 +72,7 @@ class Branches:
 # The module that is built for each kind of description.
 _MIXERS: dict[type, Callable[[Any, BuildContext], Mixer]] = {
     AttentionSpec: SelfAttention,
+    LatentAttentionSpec: LatentAttention,
     RecurrentSpec: RecurrentMixer,
 }
 _FEED_FORWARDS: dict[type, Callable[[Any, BuildContext], FeedForward]] = {
