@@ -49,6 +49,7 @@ LIMITED = {
     "system only before a user": template(
         among="messages if m.role != 'system' or messages[-1].role == 'user'"
     ),
+    "needs a user": template(refuse="'user' not in messages | map(attribute='role')"),
     "needs a list of tools": template(before="{{ tools | length }}"),
 }
 
@@ -84,6 +85,8 @@ CHATS = [
     [turn(S, "T1"), turn(U, "T2"), calling("T3"), result("T3", "T4")],
     [turn(U, "T1"), calling("T2", "T3"), result("T3", "T4"), result("T2", "T5"), turn(U, "T6")],
     [turn(U, "T1"), calling("T2"), turn(U, "T3"), turn(A, "T4"), result("gone", "T5")],
+    [turn(S, "T1")],
+    [turn(S, "T1"), turn(U, "T2"), turn(A, "T3")],
 ]
 
 

@@ -108,6 +108,16 @@ class TemplateSupport:
         return self._takes("sucr")
 
     @cached_property
+    def system_after_replies(self) -> bool:
+        """Whether it still shows the system turn when the chat ends on the assistant's turn."""
+        return self._takes("sua")
+
+    @cached_property
+    def lone_system(self) -> bool:
+        """Whether it shows the system turn of a chat in which no user speaks."""
+        return self._takes("s")
+
+    @cached_property
     def several_systems(self) -> bool:
         return self._takes("ssu")
 
@@ -343,15 +353,13 @@ def _adapt_system_turns(chat: list[Turn], support: TemplateSupport) -> list[Turn
         rest = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in rest]
     if leading > 1 and not support.several_systems:
         systems = [systems[0] | {"content": _all_joined([turn["content"] for turn in systems])}]
-    users = [at for at, turn in enumerate(rest) if turn["role"] == "user"] if systems else []
-    if users and not support.system:
+    if not systems:
+        return rest
+    if not (users := [at for at, turn in enumerate(rest) if turn["role"] == "user"]):
+        return (systems if support.lone_system else [t | {"role": "user"} for t in systems]) + rest
+    if not support.system:
         at = users[0]
-    elif (
-        users
-        and rest[-1]["role"] == "tool"
-        and support.results
-        and not support.system_after_results
-    ):
+    elif _loses_system(rest[-1], support):
         at = users[-1]  # This is where Mistral's templates put it otherwise.
     else:
         return systems + rest
@@ -359,6 +367,13 @@ def _adapt_system_turns(chat: list[Turn], support: TemplateSupport) -> list[Turn
         "content": _all_joined([turn["content"] for turn in (*systems, rest[at])])
     }
     return rest
+
+
+def _loses_system(last: Turn, support: TemplateSupport) -> bool:
+    """Return whether the template drops the system turn of a chat that ends on this turn."""
+    if last["role"] == "tool":
+        return support.results and not support.system_after_results
+    return last["role"] == "assistant" and not support.system_after_replies
 
 
 def _adapt_order(chat: list[Turn], support: TemplateSupport) -> list[Turn]:
