@@ -78,7 +78,10 @@ class Kernels(Protocol):
         """
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        """Return norm(x). With `residual`, add it into that tensor and return the sum."""
+        """Return norm(x). With `residual`, add it into that tensor and return the sum.
+
+        The sum is multiplied by the norm's `sum_scale`, if it has one.
+        """
 
     def normalize_projections(
         self,

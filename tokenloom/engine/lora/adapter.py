@@ -62,6 +62,7 @@ class Adapter:
     digest: bytes
     pairs: list[Pair]  # in the model's dtype. numpy has no bfloat16, so that is stored as uint16.
     saved: dict[str, Saved] = field(default_factory=dict)  # by parameter name, in the same dtype
+    text_only: bool = False  # whether it would also change the vision tower, which is left out
 
     @property
     def nbytes(self) -> int:
@@ -88,13 +89,15 @@ class BaseModelSpec:
         own = self._cast(name, values)
         return Saved(sha256(own.data).digest(), own)
 
-    def adapter(self, pairs: Iterable[Pair], saved: dict[str, Saved] | None = None) -> Adapter:
+    def adapter(
+        self, pairs: Iterable[Pair], saved: dict[str, Saved] | None = None, text_only: bool = False
+    ) -> Adapter:
         """Build an adapter from copies of the pairs in the model's dtype, and hash it."""
         own = [
             Pair(p.layer, p.first, self._cast(p.layer, p.a), self._cast(p.layer, p.b))
             for p in pairs
         ]
-        digest = sha256()
+        digest = sha256(b"text only" * text_only)
         for pair in sorted(own, key=lambda pair: (pair.layer, pair.first)):
             digest.update(f"{pair.layer} {pair.first} {pair.a.shape} {pair.b.shape}".encode())
             digest.update(pair.a.data)
@@ -103,7 +106,7 @@ class BaseModelSpec:
         for name, one in saved.items():
             digest.update(name.encode() + one.digest)
             saved[name] = distinct.setdefault(one.digest, one)  # Tied tables are stored once.
-        return Adapter(digest.digest(), own, saved)
+        return Adapter(digest.digest(), own, saved, text_only)
 
     def _cast(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
         limit = float(np.finfo(np.float16).max) if self.dtype == "float16" else _BFLOAT16_LIMIT
@@ -204,9 +207,10 @@ def _modules(layer: LayerSpec) -> dict[int, list[LinearSpec]]:
     """
     modules: dict[int, list[LinearSpec]] = {}
     if layer.mixer and type(attention := layer.mixer.module) is AttentionSpec:
-        singles = [*attention.in_projections, attention.out_projection]
-        modules |= enumerate([attention.in_projections, *([linear] for linear in singles)])
-    if layer.feed_forward and isinstance(mlp := layer.feed_forward.module, MLPSpec):
+        qkv = [one for one in attention.in_projections if one.name.endswith(attention.qkv_names)]
+        modules |= {0: qkv, 4: [attention.out_projection]}
+        modules |= enumerate(([linear] for linear in qkv), 1)
+    for mlp in (one.module for one in layer.feed_forwards if isinstance(one.module, MLPSpec)):
         singles = [mlp.in_projections[0], mlp.out_projection, mlp.in_projections[-1]]
         modules |= enumerate(([linear] for linear in singles), _FIRST_MLP_MODULE)
     return modules

@@ -28,6 +28,15 @@ class Lease:
         """Allow the adapter to be evicted. Dropping the lease has the same effect."""
         self.payload = None
 
+    def check_takes_images(self) -> None:
+        """Refuse an image for an adapter whose part for the vision tower has been left out."""
+        if self.payload and (adapter := self.payload.get(Adapter)) and adapter.text_only:
+            message = (
+                "lora also adapts the vision tower, which is not supported, so it takes only "
+                "text; to give it images, merge it into the model's weights"
+            )
+            raise RequestError("unsupported", "lora", message)
+
 
 @dataclass
 class _Entry:

@@ -181,6 +181,7 @@ class _AdapterReader:
         self._matrices: dict[str, dict[str, str]] = {}  # tensor keys by module, then by A or B
         self._saved: dict[str, str] = {}  # keys of modules_to_save, by parameter
         self._base_tables: dict[str, str] = {}  # keys that overwrite the base tables, by parameter
+        self._text_only = False
         if not tensors.header:
             raise AdapterError(f"{WEIGHTS} holds no tensors")
         if unmatched := [key for key in sorted(tensors.header) if not self._classify(key)]:
@@ -191,7 +192,8 @@ class _AdapterReader:
             raise AdapterError(f"it has {some}{more}; {reason}")
 
     def adapter(self) -> Adapter:
-        return self._base.adapter(map(self._pair, self._matrices), self._whole_tensors())
+        pairs = map(self._pair, self._matrices)
+        return self._base.adapter(pairs, self._whole_tensors(), self._text_only)
 
     def _layer(self, module: str) -> str:
         """Convert a PEFT module's name to the layer's name in an `Adapter`."""
@@ -203,6 +205,14 @@ class _AdapterReader:
         name = key.removeprefix("base_model.model.")
         if self._spec.names.canonical(name).startswith(self._spec.names.ignored_prefixes):
             return True  # That part of the model is not served.
+        if (vision := self._spec.vision) and self._layer(name).startswith(vision.weight_prefixes):
+            # Training on text leaves B at zero, and so the tower as it is.
+            if (match := _LORA_MATRIX.fullmatch(name)) is None:
+                self._text_only = True
+            elif (match[2] or match[3]) == "B":
+                shape = self._tensors.header[key]["shape"]
+                self._text_only |= bool(self._tensors.read(key, *shape).any())
+            return True
         if match := _LORA_MATRIX.fullmatch(name):
             layer, matrix = self._layer(match[1]), match[2] or match[3]
             if fits := layer in self._shapes and (layer == EMBEDDING) == bool(match[3]):

@@ -202,6 +202,7 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         )
     if config.pp > spec.num_layers:
         raise ConfigError(f"pp {config.pp} is above the model's {spec.num_layers} layers")
+    spec.layers_by_stage(config.pp)  # it refuses a model that cannot be divided so
     if config.dtype == "float16" and spec.overflows_float16:
         raise ConfigError("this model's activations overflow float16: set dtype to bfloat16")
     if config.kv_cache_dtype == "fp8" and isinstance(spec.attentions[0], LatentAttentionSpec):
