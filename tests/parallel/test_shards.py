@@ -25,6 +25,7 @@ SMALL = {"kv_cache_tokens": 192, "max_num_tokens": 48, "max_batch_size": 8, "max
         ("llama-tied", 1, 2), ("llama", 2, 2), ("mistral", 2, 2), ("qwen2", 2, 2), ("qwen3", 3, 2),
         ("gpt2", 3, 2), ("deep", 1, 5), ("mixtral", 2, 1), ("qwen3-moe", 3, 2), ("gemma3", 2, 2),
         ("phi3", 3, 1),
+        ("gpt-oss", 2, 2), ("ministral3", 2, 2), ("muse-glimmer", 2, 2), ("muse-glimmer", 5, 1),
     ],
 )  # fmt: skip
 def test_every_family_in_uneven_shards_and_stages(tiny, family, tp, pp):

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
 
+from tests.support.checkpoints import load
 from tests.support.oracle import reference_logprobs
 
 KINDS = {
@@ -33,7 +33,7 @@ def write(model, folder, kind, tables="auto", **options):
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(len(kind))
-        base = AutoModelForCausalLM.from_pretrained(model)
+        base = load(model)
         options["fan_in_fan_out"] = base.config.model_type == "gpt2"
         adapted = get_peft_model(base, LoraConfig(**KINDS[kind] | options))
         for name, parameter in adapted.named_parameters():
@@ -52,7 +52,7 @@ def write(model, folder, kind, tables="auto", **options):
 def adapted(model, folder):
     from peft import PeftModel
 
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    base = load(model, dtype=torch.float32)
     return (PeftModel.from_pretrained(base, folder, torch_device="cpu") if folder else base).eval()
 
 
@@ -89,7 +89,7 @@ def merged(model, folder, rank, beyond=()):
 
     `beyond` names further modules: as `lora:NAME` for LoRA, or as `NAME` for modules_to_save.
     """
-    model, tensors = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), {}
+    model, tensors = load(model, dtype=torch.float32), {}
     noise = torch.Generator().manual_seed(rank)
     for name, layer in model.named_modules():
         short = name.rpartition(".")[2]

@@ -97,6 +97,9 @@ _REAL_WIDTH = {
     "max_position_embeddings": 4096,
 }  # fmt: skip
 _FEW_EXPERTS = {"n_routed_experts": 8, "moe_intermediate_size": 256}
+_YARN = ROPES["yarn"] | {"original_max_position_embeddings": 16, "factor": 32.0}
+MINISTRAL_ROPE = _YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
+_FEW_TOKENS = {"vocab_size": 9000, "num_hidden_layers": 2}
 FAMILIES = {
     "llama": lambda: hf.LlamaConfig(**_SMALL),
     "llama-tied": lambda: hf.LlamaConfig(
@@ -124,6 +127,18 @@ FAMILIES = {
     "gemma3-34-layers": lambda: hf.Gemma3TextConfig(
         **_SMALL | {"num_hidden_layers": 34, "max_position_embeddings": 8200}, head_dim=32,
         sliding_window=1024,
+    ),
+    "gpt-oss": lambda: hf.GptOssConfig(
+        **_SMALL | {"num_hidden_layers": 3, "intermediate_size": 192}, head_dim=32,
+        sliding_window=20, num_local_experts=5, num_experts_per_tok=2,
+        rope_parameters=_YARN | {"truncate": False},
+    ),
+    "ministral3": lambda: hf.Ministral3Config(
+        **_SMALL, head_dim=32, rope_parameters=dict(MINISTRAL_ROPE), pad_token_id=None
+    ),
+    "muse-glimmer": lambda: hf.MuseGlimmerConfig(
+        text_config=_SMALL | {"num_hidden_layers": 3, "head_dim": 32, "sliding_window": 20},
+        vision_config=_TOWER, out_hidden_size=64, projector_hidden_size=16,
     ),
     "phi3": lambda: hf.Phi3Config(**_PHI, sliding_window=24),
     "phi3-long": lambda: hf.Phi3Config(
@@ -176,6 +191,15 @@ FAMILIES = {
         **_WIDE | _PHI_TOKENS | {"hidden_size": 768, "num_attention_heads": 8},
         partial_rotary_factor=0.75, sliding_window=2047,
     ),
+    "wide-gpt-oss": lambda: hf.GptOssConfig(**_FEW_TOKENS, num_local_experts=5),
+    "wide-ministral3": lambda: hf.Ministral3Config(
+        **_FEW_TOKENS, hidden_size=3072, intermediate_size=9216, max_position_embeddings=8192,
+        rope_parameters=MINISTRAL_ROPE | {"original_max_position_embeddings": 256},
+    ),
+    "wide-muse-glimmer": lambda: hf.MuseGlimmerConfig(
+        text_config=_FEW_TOKENS | {"intermediate_size": 2048}, vision_config=_TOWER,
+        out_hidden_size=64, projector_hidden_size=16,
+    ),
     "wide-qwen3.5": lambda: hf.Qwen3_5TextConfig(**_WIDE_DELTA_NET),
     "wide-qwen3.5-moe": lambda: hf.Qwen3_5MoeTextConfig(**_WIDE_DELTA_NET, **_WIDE_EXPERTS),
     "wide-qwen3-next": lambda: hf.Qwen3NextConfig(**_WIDE_DELTA_NET, **_WIDE_EXPERTS),
@@ -227,6 +251,8 @@ def write(name, folder, seed=0):
                 parameter.normal_(0, 1.5 / width**0.5)
             else:
                 parameter.normal_(0 if key.endswith("bias") else 1, 0.2)
+            if key.endswith(("sinks", "_proj_bias")):  # some reach gpt-oss's clamp
+                parameter.normal_(0, 3 if key.endswith(("sinks", "up_proj_bias")) else 0.2)
         if config.is_encoder_decoder:
             _sharpen(model)
         lengthen_memory(model)
@@ -238,7 +264,15 @@ def write(name, folder, seed=0):
 def auto_class(config):
     if config.model_type == "whisper":
         return hf.AutoModelForSpeechSeq2Seq
-    return hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        return hf.AutoModelForSeq2SeqLM
+    is_causal_lm = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+    return hf.AutoModelForCausalLM if is_causal_lm else hf.AutoModelForImageTextToText
+
+
+def load(folder, **options):
+    """The model of a folder, in the class that has its output head."""
+    return auto_class(hf.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
 
 
 def _sharpen(model):

@@ -27,6 +27,7 @@ from tokenloom.kernels.data import (
     AdapterLimits,
     AttentionLimits,
     BeamSearches,
+    Clamp,
     Encoding,
     ExpertWeights,
     Heads,
@@ -121,6 +122,19 @@ def latent_attention(kernels, dtype, heads):
             attend(x, cache, Tokens(*ints(5, 64)), shape, args)
 
 
+def attention_options(kernels, dtype, heads, fp8=False, window=0):
+    """Gates that lie apart if the heads have them, and otherwise sinks and scaled queries."""
+    limits = AttentionLimits(heads, 64, 1024, 8192, 512, bool(window), fp8=fp8)
+    store = empty(2, 8, heads.kv, 64, heads.dim, dtype=FP8 if fp8 else dtype)
+    sinks, scales = (None, None) if heads.gated else (empty(heads.query), empty(64, 1))
+    cache = LayerCache(*store, ints(1024, 128), window, sinks=sinks)
+    attend = kernels.attention(limits, dtype)
+    rope = RopeArgs(empty(64, heads.dim), query_scales=scales)
+    for shape in Shape(1, 1), Shape(64, 8, prefill_items=1), Shape(64, 1024):
+        qkv = empty(shape.tokens, heads.query_width + 2 * heads.kv * heads.dim, dtype=dtype)
+        attend(qkv, cache, Tokens(*ints(5, 64)), shape, rope)
+
+
 def recurrence(kernels, dtype, heads):
     recur = kernels.recurrence(RecurrentLimits(heads, 24, 256, 8192, 256), dtype)
     memory = empty(256, 24 * heads.state_bytes(dtype), dtype=torch.uint8)
@@ -166,10 +180,12 @@ def packed_linears(kernels, dtype, scheme, width=4096, inner=14336):
         kernels.linear(empty(rows, inner, dtype=dtype), down, residual=x)
 
 
-def experts(kernels, dtype, count, active, width, inner, scheme=None, ranks=1, sigmoid=False):
+def experts(
+    kernels, dtype, count, active, width, inner, scheme=None, ranks=1, sigmoid=False, clamp=None
+):
     """`scheme` is one of `PACKED_SCHEMES`, "act-order", or "fp8" for a scale in each row.
 
-    With `sigmoid`, it has groups, a shared expert and no gates.
+    With `sigmoid`, it has groups, a shared expert and no gates. With `clamp`, it has biases.
     """
     held, shared = range(count // ranks), int(sigmoid)
 
@@ -191,6 +207,10 @@ def experts(kernels, dtype, count, active, width, inner, scheme=None, ranks=1, s
     activation = Activation.RELU_SQUARED if sigmoid else Activation.SWIGLU
     up, down = stack((1 + activation.gated) * inner, width), stack(width, inner)
     weights = ExpertWeights(router, up, down, held, activation, shared, 0, ranks)
+    if clamp:
+        up_bias, down_bias = (empty(stack.shape[0], dtype=dtype) for stack in (up, down))
+        router = replace(router, logit_bias=empty(count))
+        weights = replace(weights, router=router, up_bias=up_bias, down_bias=down_bias, clamp=clamp)
     norm = Norm(empty(width, dtype=dtype), None, 1e-6)
     for tokens in 1, *(load * count // active for load in (4, 16, 32, 256)):
         kernels.fused_moe(empty(tokens, width, dtype=dtype), norm, weights, ints(1), True)
@@ -248,6 +268,11 @@ def _cases():
         for count, dim, value_dim in (20, 256, 256), (16, 192, 128):  # GLM; DeepSeek at tp 8
             heads = LatentHeads(count, 1, dim, latent_dim=512, rope_dim=64, value_dim=value_dim)
             cases[f"latent-{count}-{name}"] = partial(latent_attention, dtype=dtype, heads=heads)
+        sinks = partial(attention_options, dtype=dtype, heads=Heads(64, 8, 64))
+        cases[f"sinks-{name}"], cases[f"sinks-{name}-fp8"] = sinks, partial(sinks, fp8=True)
+        cases[f"sinks-window-{name}"] = partial(sinks, window=128)
+        apart = Heads(32, 2, 128, gated=True, gates_apart=True)
+        cases[f"gates-apart-{name}"] = partial(sinks, heads=apart, window=2048)
         for kind, heads in {
             "deltanet": RecurrentHeads(16, 32, 128, 128, 4, delta_rule=True),
             "mamba": RecurrentHeads(8, 64, 128, 64, 4, delta_rule=False),
@@ -263,6 +288,9 @@ def _cases():
                 experts, dtype=dtype, count=count, active=active, width=width, inner=inner
             )
         qwen3 = partial(experts, dtype=dtype, count=128, active=8, width=2048, inner=768)
+        gpt_oss = partial(qwen3, count=32, active=4, width=2880, inner=2880, clamp=Clamp(7.0, 1.7))
+        cases[f"experts-clamped-{name}"] = gpt_oss
+        cases[f"experts-clamped-mxfp4-{name}"] = partial(gpt_oss, scheme="mxfp4")
         cases[f"experts-parallel-{name}"] = partial(qwen3, ranks=4)
         cases[f"experts-sigmoid-{name}"] = partial(
             qwen3, count=512, width=2688, inner=1856, scheme="nvfp4", sigmoid=True

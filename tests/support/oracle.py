@@ -5,12 +5,13 @@ from functools import cache
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+
+from tests.support.checkpoints import load
 
 
 @cache
 def reference(model, dtype=torch.float32, device="cpu"):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+    return load(model, dtype=dtype).to(device).eval()
 
 
 @torch.no_grad()

@@ -10,12 +10,13 @@ import torch
 import transformers as hf
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
-from tests.support.checkpoints import byte_tokenizer, lengthen_memory
+from tests.support.checkpoints import MINISTRAL_ROPE, byte_tokenizer, lengthen_memory
 from tokenloom import Request
 
 IMAGE, VIDEO = 259, 260
@@ -80,6 +81,16 @@ FAMILIES = QWEN3 | {
         hf.Qwen2_5_VLConfig, hidden_size=32, intermediate_size=44, out_hidden_size=96,
         window_size=56, fullatt_block_indexes=[1], tokens_per_second=2,
     ),
+    "mistral3": lambda: hf.Mistral3Config(
+        text_config=_TEXT | {
+            "model_type": "ministral3", "head_dim": 16, "rope_parameters": dict(MINISTRAL_ROPE),
+        },
+        vision_config={
+            "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+            "num_attention_heads": 2, "image_size": 140, "patch_size": 14, "hidden_act": "silu",
+        },
+        image_token_index=IMAGE,
+    ),
     "idefics3": lambda: hf.Idefics3Config(
         text_config=_TEXT | {"model_type": "llama"}, image_token_id=IMAGE, pad_token_id=1,
         vision_config={
@@ -106,6 +117,9 @@ def write(name, folder, seed=0, config=None):
         added, parts = ["<image>", "<fake_token_around_image>", "<global-img>"], "<image>"
         sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
         Idefics3ImageProcessorPil(**sizes).save_pretrained(folder)
+    elif name == "mistral3":
+        added, parts = ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], "[IMG]"
+        PixtralImageProcessorPil(size={"longest_edge": 140}).save_pretrained(folder)
     else:
         added = [*MARKS.values(), "<|vision_start|>", "<|vision_end|>"]
         parts = "<|vision_start|><|{{ p.type }}_pad|><|vision_end|>"
@@ -180,6 +194,19 @@ def idefics_inputs(folder, *parts, **options):
     images = [[part for part in parts if not isinstance(part, str)]]
     options |= {"add_special_tokens": False, "return_tensors": "pt"}
     return dict(processor(text=text, images=images, **options))
+
+
+def pixtral_inputs(folder, *parts, **options):
+    """Of one user's turn of texts and Pillow's images. `PixtralProcessor` needs torchvision."""
+    images = [part for part in parts if not isinstance(part, str)]
+    processor = PixtralImageProcessorPil.from_pretrained(folder, patch_size=28)
+    inputs = dict(processor(images, return_tensors="pt", **options))
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    bare = [p if isinstance(p, str) else {"type": "image"} for p in parts]
+    text, *rest = _chat(folder, tokenizer, bare).split("[IMG]")
+    for (height, width), after in zip((inputs["image_sizes"] // 28).tolist(), rest, strict=True):
+        text += "[IMG_BREAK]".join(["[IMG]" * width] * height) + "[IMG_END]" + after
+    return inputs | dict(tokenizer(text, add_special_tokens=False, return_tensors="pt"))
 
 
 def video_patches(processor, frames, **options):
@@ -270,7 +297,9 @@ def qwen3_inputs(folder, *parts, rate=2.0, video_processor=PillowVideoProcessor,
 
 def inputs_for(folder, *parts, **options):
     kind = reference(folder).config.model_type[:5]
-    make = {"qwen2": qwen_inputs, "qwen3": qwen3_inputs}.get(kind, idefics_inputs)
+    make = {"qwen2": qwen_inputs, "qwen3": qwen3_inputs, "mistr": pixtral_inputs}.get(
+        kind, idefics_inputs
+    )
     return make(folder, *parts, **options)
 
 

@@ -20,8 +20,10 @@ SMALL = {
 REAL = [SMOL, DISTILGPT2]
 TINY = ["llama", "llama-tied", "mistral", "qwen2", "qwen3", "gpt2"]
 TINY += ["mixtral", "qwen3-moe", "gemma3", "phi3"]
+TINY += ["gpt-oss", "ministral3", "muse-glimmer"]
 WIDE = ["wide", "wide-moe", "wide-gemma3", "wide-phi3"]
 WIDE += ["wide-qwen3.5", "wide-qwen3.5-moe", "wide-qwen3-next", "wide-nemotron-h"]
+WIDE += ["wide-gpt-oss", "wide-ministral3", "wide-muse-glimmer"]
 
 
 @pytest.fixture(

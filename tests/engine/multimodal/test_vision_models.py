@@ -94,6 +94,7 @@ def test_shards_and_stages(folder, settings, family, tp, pp):
     [
         ("qwen2-vl", {"max_pixels": 9000}, {"shortest_edge": 3136, "longest_edge": 9000}),
         ("qwen2-vl", {"min_pixels": 50000}, {"shortest_edge": 50000, "longest_edge": 10**6}),
+        ("mistral3", {"max_pixels": 6000}, {"longest_edge": 84}),
         ("idefics3", {"max_pixels": 1024}, {"longest_edge": 32}),
         ("idefics3", {"min_pixels": 5000}, {"longest_edge": 96}),
         ("idefics3", {"width": 30, "height": 70}, {"width": 30, "height": 70}),
@@ -102,6 +103,19 @@ def test_shards_and_stages(folder, settings, family, tp, pp):
 def test_sizes_that_a_request_asks_for(folder, vision_llm, family, ours, theirs):
     result = vision_llm(family).generate(chat(WIDE, "?", **ours), **GREEDY)
     assert_matches(folder(family), inputs_for(folder(family), WIDE, "?", size=theirs), result)
+
+
+@pytest.mark.parametrize("size", [(1, 30), (29, 28), (141, 140), (900, 20), (75, 333)])
+def test_pixtral_shrinks_but_never_enlarges_beyond_whole_rows(folder, vision_llm, size):
+    image = random_image(*size)
+    result = vision_llm("mistral3").generate(chat(image, "?"), **GREEDY)
+    assert_matches(folder("mistral3"), inputs_for(folder("mistral3"), image, "?"), result)
+
+
+def test_pixtral_in_shards_and_stages(folder, settings):
+    with parallel_llm(folder("mistral3"), 2, 2, **settings) as llm:
+        result = llm.generate(chat(WIDE, "?"), **GREEDY)
+    assert_matches(folder("mistral3"), inputs_for(folder("mistral3"), WIDE, "?"), result)
 
 
 def test_width_and_height_are_rounded_to_whole_rows(folder, vision_llm):
