@@ -1,11 +1,14 @@
 """Every use of a private name of torch. `tests/kernels/test_internals.py` checks each one."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tokenloom.kernels.data import FP8, PACKED_BLOCK, PackedMatrix, ScaledMatrix
 
@@ -69,6 +72,25 @@ def all_gather_into(backend: Any, whole: Tensor, part: Tensor) -> Any:
     options = c10d.AllgatherOptions()
     options.asyncOp = False
     return backend._allgather_base(whole, part, options)
+
+
+def observing_operators(
+    observe: Callable[[Any, tuple[Any, ...]], None],
+) -> AbstractContextManager[Any]:
+    """Return a context that shows `observe` each of this thread's operators, with its arguments."""
+
+    class Observer(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            with self:  # In inference mode, an operator that is made of others arrives whole.
+                result = func.decompose(*args, **kwargs or {})
+            if result is not NotImplemented:
+                return result
+            observe(func, args)
+            return func(*args, **kwargs or {})
+
+    return Observer()
 
 
 def spin_gpu(cycles: int) -> None:

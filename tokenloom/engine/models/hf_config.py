@@ -127,6 +127,28 @@ class _TextEntries(dict[str, Any]):
         return super().get(name, default)
 
 
+def with_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Apply `hf_overrides` to a config.json, and keep it in a form that transformers reads."""
+    cleared = {old for name in overrides for old in _SUPERSEDED.get(name, ())}
+    entries = {name: value for name, value in config.items() if name not in cleared} | overrides
+    if overrides.keys().isdisjoint((*_ROPE_SPELLINGS, *_NOT_SCALING)):
+        return entries
+    old, new = (
+        HFConfig(one).get("rope_scaling", dict, {})
+        or HFConfig(one).get("rope_parameters", dict, {})
+        for one in (config, entries)
+    )
+    if any(isinstance(entry, dict) for entry in old.values()):
+        if not all(isinstance(new.get(kind), dict) for kind in old) or new is old:
+            raise ConfigError(
+                "hf_overrides: this model has RoPE settings by layer type, so give all of "
+                "rope_parameters in that form"
+            )
+        return entries
+    kept, given = ({k: one[k] for k in _NOT_SCALING if k in one} for one in (old, overrides))
+    return entries | {"rope_scaling": None, "rope_parameters": kept | new | given}
+
+
 def _move_out_of_rope(entries: dict[str, Any]) -> None:
     """Lift the RoPE entries that are not about scaling, so that each can be overridden alone."""
     for name in reversed(_ROPE_SPELLINGS):

@@ -1,11 +1,13 @@
 """`Model`, which the worker runs, and the transformer that any `ModelSpec` is built into."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom.engine.kv_cache.specs import CacheSpec, StateSpec
@@ -31,15 +33,18 @@ from tokenloom.kernels.data import Heads, LayerCache, Norm, Tokens
 __all__ = [
     "Backends",
     "Cache",
+    "CheckedModel",
     "Encoder",
     "HeadAdapter",
     "Model",
     "Probe",
+    "RunPrompt",
     "Slots",
     "Transformer",
     "VisionLanguageModel",
 ]
 Slots = Tensor | int  # the batch slot of each row's sequence, or one slot for all rows
+RunPrompt = Callable[[NDArray[np.int32]], Tensor]  # runs ids in one step, and returns `hidden`
 
 
 class HeadAdapter(Protocol):
@@ -63,6 +68,7 @@ class Model(Protocol):
     heads: list[Heads]  # this rank's, by kind
     group_heads: list[tuple[Heads, ...]]  # by kind, those of every rank in the tensor group
     encoder: "Encoder | None"  # on the first stage of an encoder-decoder model
+    capturable: bool  # whether CUDA graphs may hold `forward` and `logits`
     # LoRA's entry points. The two hooks are set only during a step whose adapters need them.
     linears: list[Linear]
     adjust_embedding: AdjustEmbedding | None
@@ -95,6 +101,17 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor, slots: Slots | None = None) -> Tensor:
         """Return float32 [rows, vocabulary]. Adapters apply only if `slots` is given."""
+
+
+@runtime_checkable
+class CheckedModel(Protocol):
+    """A `Model` whose code is not ours, and so must prove itself once its weights are loaded."""
+
+    def check(self, run: RunPrompt, longest: int, fp8_kv: bool) -> None:
+        """Raise a `ConfigError` unless steps come out right, and settle `capturable`.
+
+        `run` takes up to `longest` tokens, and is right for as many as fit one KV block.
+        """
 
 
 class _Stack:
@@ -193,6 +210,8 @@ class Encoder(_Stack):
 
 class Transformer(_Stack):
     """The `Model` of a `ModelSpec`. The first stage has any encoder, and the last has the head."""
+
+    capturable = True
 
     def __init__(self, spec: ModelSpec, context: BuildContext, layers: range) -> None:
         @cache  # a tied head is the embedding itself

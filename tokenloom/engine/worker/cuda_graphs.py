@@ -202,7 +202,8 @@ class ForwardPass:
     def capture_graphs(self) -> None:
         """Capture a graph of the current variant for each shape that steps are padded to."""
         self.plan_empty_step()
-        self.graphs.capture(sorted(self.attention.graph_shapes, reverse=True))
+        if self._model.capturable:
+            self.graphs.capture(sorted(self.attention.graph_shapes, reverse=True))
 
     def close(self) -> None:
         """Free the graphs."""

@@ -159,7 +159,7 @@ class ModelRunner:
         self.forward.capture_graphs()
         for component in self._components:
             component.capture_graphs()
-        if self.pipeline.is_last:
+        if self.pipeline.is_last and self.model.capturable:
             most = min(_MAX_GRAPHED_SAMPLE_ROWS, len(self.hidden))
             self._plain_sample.capture(range(most, 0, -1))
         for component in self.plugins.components:

@@ -18,6 +18,7 @@ from tokenloom.engine.config import Speculation, speculation_of
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.messages import (
     DraftBatch,
+    Ints,
     NewSequence,
     SamplingParams,
     SchedulerOutput,
@@ -26,6 +27,7 @@ from tokenloom.engine.messages import (
 )
 from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.models.loader import ModelLoader, WeightUpdater
+from tokenloom.engine.models.model import CheckedModel
 from tokenloom.engine.worker.hooks import Plugins, WorkerContext
 from tokenloom.engine.worker.kv_transfer import KVConnector
 from tokenloom.engine.worker.memory import Limits, MemoryProfiler, resolve_limits, select_gpu
@@ -157,6 +159,10 @@ class Worker:
             memory = MemoryProfiler(limits.device)
             self._rendezvous.connect(limits.device)
             limits, weight_bytes = self._load(checkpoint, loader, limits, memory)
+        if isinstance(model := self.runner.model, CheckedModel):
+            with self._phase("check the model"):
+                gather(None)
+                _check_model(model, self.runner, limits)
         runner, drafter, drafting = self.runner, self.runner.drafter, speculation_of(config)
         block_bytes = runner.kv.block_bytes
         with self._phase("size the KV cache"):
@@ -273,6 +279,19 @@ def release_memory() -> None:
     if not sys.is_finalizing() and torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _check_model(model: CheckedModel, runner: ModelRunner, limits: Limits) -> None:
+    """Let a model run prompts of its choice, up to the largest size that a graph would hold."""
+
+    def run(ids: Ints) -> torch.Tensor:
+        slots, counts, sample_rows = np.array([[0], [len(ids)], [1]], np.int32)
+        new = NewSequence(0, ids, len(ids), 0, 0, SamplingParams(), (0, 0, 0))
+        _run_and_free(runner, SchedulerOutput([], [new], [], [], slots, counts, sample_rows))
+        return runner.hidden[: len(ids)]
+
+    graphed = limits.max_graph_tokens if limits.device.type == "cuda" else limits.block_size
+    model.check(run, min(graphed, limits.max_num_tokens, limits.max_model_len), limits.fp8_kv)
 
 
 def _warm_up(runner: ModelRunner, limits: Limits) -> float:

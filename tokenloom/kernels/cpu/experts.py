@@ -65,7 +65,9 @@ def _route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
 
 def _run_expert(x: Tensor, weights: ExpertWeights, index: int) -> Tensor:
     """Return the output of the expert at this index of the stacks."""
-    up, down = (_of_expert(stack, weights.stacked, index) for stack in (weights.up, weights.down))
+    up, down = (
+        matrix_of_expert(stack, weights.stacked, index) for stack in (weights.up, weights.down)
+    )
     up_bias, down_bias = (
         None if bias is None else bias.view(weights.stacked, -1)[index]
         for bias in (weights.up_bias, weights.down_bias)
@@ -77,7 +79,7 @@ def _run_expert(x: Tensor, weights: ExpertWeights, index: int) -> Tensor:
     return linear(gate * (alpha * gate).sigmoid() * (inner + 1), down, down_bias)
 
 
-def _of_expert(stack: Matrix, experts: int, index: int) -> Matrix:
+def matrix_of_expert(stack: Matrix, experts: int, index: int) -> Matrix:
     """Return a view of one expert's matrix in a stack."""
     rows = stack.shape[0] // experts
     matrix = stack[index * rows : (index + 1) * rows]

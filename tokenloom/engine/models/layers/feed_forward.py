@@ -58,7 +58,7 @@ class MoE:
 
     def __init__(self, spec: MoESpec, context: BuildContext) -> None:
         self._group, self._normalize = context.group, context.kernels.normalize
-        method, self._weights = _expert_weights(spec, context)
+        method, self._weights = expert_weights(spec, context)
         self._kernel = method.experts_kernel(context.kernels)
         self._shared: _SharedExpert | None = None
         if spec.shared and not self._weights.shared:
@@ -130,11 +130,14 @@ class _SharedExpert:
         return inner.mul_(self._linear(hidden, self._gate, norm=norm).sigmoid_())
 
 
-def _expert_weights(spec: MoESpec, context: BuildContext) -> tuple[QuantMethod, ExpertWeights]:
+def expert_weights(
+    spec: MoESpec, context: BuildContext, router: Router | None = None
+) -> tuple[QuantMethod, ExpertWeights]:
     """Allocate this rank's share of the experts, and return their format too.
 
     A rank holds part of every expert's inner width, so ranks have equal work whatever the routing.
     Where that would cut a group of quantized weights, it holds some whole experts instead.
+    A given `router` takes the place of the checkpoint's.
     """
     weights, rank, size = context.weights, context.group.rank, context.group.size
     experts, held, whole = spec.experts, range(spec.experts.count), range(spec.experts.inner_size)
@@ -157,7 +160,7 @@ def _expert_weights(spec: MoESpec, context: BuildContext) -> tuple[QuantMethod, 
     turn = (rank, size) if len(held) < experts.count else (0, 1)
     adds_bias = experts.bias and 0 in shares[rank]  # it must enter the ranks' sum once
     return method, ExpertWeights(
-        _router(spec, weights, spec.shared_gate_name if shared else None),
+        router or _router(spec, weights, spec.shared_gate_name if shared else None),
         weights.matrix(method, up),
         weights.matrix(method, down),
         held,
