@@ -1,4 +1,4 @@
-"""What is particular to Ministral 3 and Muse Glimmer, against transformers."""
+"""Ministral 3 and Muse Glimmer against transformers, and gpt-oss where the test is the same."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from tests.support import adapters, vision
 from tests.support.checkpoints import VOCAB, edit_json
 from tests.support.oracle import assert_greedy_matches, random_ids, reference
 from tests.support.thread_world import parallel_llm
+from tests.support.triton_kernels import triton_kernels
 from tokenloom import LLM, Config, ConfigError, RequestError
 from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.models.quantization.fp8 import Fp8Method
@@ -88,6 +89,27 @@ def test_as_a_target_and_as_its_own_draft_model(tiny, family):
         result = llm.generate(PROMPT, **GREEDY | {"max_tokens": 12})
     assert_greedy_matches(tiny(family), result)
     assert result.aux.accepted_tokens == result.aux.drafted_tokens > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="every test here runs them on the GPU")
+@pytest.mark.parametrize("family", ["gpt-oss", "ministral3", "muse-glimmer"])
+def test_on_the_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
+    monkeypatch.setattr(
+        "tokenloom.engine.worker.worker.kernels_for", lambda _, vocab: triton_kernels(vocab)
+    )
+    with LLM(tiny(family), **SMALL | {"max_num_tokens": 32}) as llm:
+        assert_greedy_matches(tiny(family), llm.generate(PROMPT[:22], **GREEDY | {"max_tokens": 2}))
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "ministral3", "muse-glimmer"])
+@pytest.mark.parametrize("setting", ["quantization", "kv_cache_dtype"])
+def test_fp8_stays_near_transformers(tiny, family, setting):
+    with torch.no_grad():
+        expected = reference(tiny(family))(torch.tensor([PROMPT])).logits[0, -1]
+    with LLM(tiny(family), device="cpu", **SMALL, **{setting: "fp8"}) as llm:
+        (logits,) = llm.generate(PROMPT, max_tokens=1, returns=["logits"]).outputs[0].logits
+    assert 0 < np.linalg.norm(logits - expected.numpy()) < 0.35 * expected.norm()
 
 
 @pytest.mark.parametrize("bases", [[0, 1e4], [1e4, 5e5, 0], [0, "0", 0]])
