@@ -18,6 +18,8 @@ def check(capability, *cases):
     for variant in variants:
         assert variant["shared_memory"] <= CARDS[capability].shared_memory, variant
         assert variant["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, variant
+        if variant["kernel"] == "_packed_vector_matmul" and variant["case"].endswith("bf16"):
+            assert capability != 90 or not variant["spilled_bytes"], variant
         if variant["kernel"] != "prefill_attention":
             continue
         if capability not in WITHOUT_TMA:

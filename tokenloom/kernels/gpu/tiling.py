@@ -281,6 +281,8 @@ def _packed_vector(hardware: Hardware, weight: PackedMatrix) -> PackedVectorTile
     steps, ahead, repeats = cdiv(inputs, warps * by_warp), 2, 2
     if steps == 2 and 0 < inputs % (4 * by_warp) <= 2 * by_warp:  # Two warps would be idle.
         return PackedVectorTile(4, 2 * by_warp, 2, 3, repeats)
+    if steps > 2 and weight.encoding is Encoding.E2M1:  # More than four loads would spill.
+        return PackedVectorTile(4, 8 * by_warp, 8, ahead, repeats if steps <= 4 else 1)
     if steps > 8:  # The loop is unrolled, and runs at half speed once its code is too long.
         repeats = 1
     elif steps == 1 and outputs > 32 * hardware.multiprocessors and weight.group >= PACKED_BLOCK:

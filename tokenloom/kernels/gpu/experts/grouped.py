@@ -16,8 +16,6 @@ from triton import cdiv, next_power_of_2
 
 from tokenloom.kernels.data import (
     FP8,
-    FP8_MAX,
-    MIN_ABSMAX,
     PACKED_BLOCK,
     Activation,
     Clamp,
@@ -33,6 +31,7 @@ from tokenloom.kernels.gpu.experts.routing import Routing, Tiles
 from tokenloom.kernels.gpu.experts.tiles import ExpertTile
 from tokenloom.kernels.gpu.linear.elementwise import apply_activation, normalize, quantize
 from tokenloom.kernels.gpu.linear.few_rows import tile_weight_rows
+from tokenloom.kernels.gpu.linear.packed import store_rounded
 from tokenloom.kernels.gpu.linear.unpack import (
     BLOCK,
     layout,
@@ -42,7 +41,6 @@ from tokenloom.kernels.gpu.linear.unpack import (
 )
 
 _BAND = tl.constexpr(8)  # This many tiles run together, and so share an expert's weights in L2.
-_FP8_MAX, _MIN_ABSMAX = tl.constexpr(FP8_MAX), tl.constexpr(MIN_ABSMAX)
 _LEAST_SCALE = tl.constexpr(2.0**-40)  # Sums that are divided by two such scales stay finite.
 
 
@@ -199,17 +197,8 @@ def _round_blocks(
     if norm_weight is not None:
         inputs = inputs * tl.rsqrt(tl.sum(inputs * inputs) / INPUTS + eps) * gains
         tl.store(normed + row * INPUTS + lanes, inputs, lanes < INPUTS)
-    _store_rounded(values, scales, inputs, row * BLOCKS + blocks, blocks < BLOCKS)
-
-
-@triton.jit
-def _store_rounded(values, scales, blocks, at, inside):
-    """Write float32 [blocks, 128] in FP8, each with its inputs in the order of a packed block."""
-    scale = tl.maximum(tl.max(tl.abs(blocks), 1, keep_dims=True), _MIN_ABSMAX) / _FP8_MAX
-    tl.store(scales + at, scale, inside)
-    by_plane = tl.reshape(blocks * (1 / scale), (blocks.shape[0], 2, BLOCK // 2))
-    by_word = tl.reshape(tl.permute(by_plane, (0, 2, 1)), blocks.shape)
-    tl.store(values + at * BLOCK + tl.arange(0, BLOCK)[None, :], by_word, inside)
+    at = row * BLOCKS + blocks
+    store_rounded(values + at * BLOCK, scales + at, inputs, blocks < BLOCKS)
 
 
 @triton.jit(do_not_specialize=["max_tiles"])
@@ -374,7 +363,8 @@ def _store_pairs(
     if out_scales is None:
         tl.store(out + pairs * WIDTH + columns, y, inside & (columns < WIDTH))
     else:
-        _store_rounded(out, out_scales, y, pairs * COLUMNS + column, inside)
+        at = pairs * COLUMNS + column
+        store_rounded(out + at * BLOCK, out_scales + at, y, inside)
 
 
 @triton.jit

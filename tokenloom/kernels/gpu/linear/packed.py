@@ -184,16 +184,25 @@ def _quantize_blocks(
     """Normalize and quantize one row."""
     row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)[:, None]
     lanes, inside = blocks * BLOCK + tl.arange(0, BLOCK)[None, :], blocks < INPUTS // BLOCK
+    if norm_weight is not None:
+        gains = tl.load(norm_weight + lanes, inside, 0.0)
     await_inputs(CHAINED)
     values = tl.load(x + tl.minimum(row, rows - 1) * INPUTS + lanes, inside, 0.0).to(tl.float32)
     if norm_weight is not None:
-        values *= tl.rsqrt(tl.sum(values * values) / INPUTS + eps)
-        values *= tl.load(norm_weight + lanes, inside, 0.0)
-    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), _MIN_ABSMAX) / _FP8_MAX
-    tl.store(scales + blocks * tl.num_programs(0) + row, scale, inside)
-    by_plane = tl.reshape((values * (1 / scale)).to(out.dtype.element_ty), (BLOCKS, 2, BLOCK // 2))
-    by_word = tl.reshape(tl.permute(by_plane, (0, 2, 1)), (BLOCKS, BLOCK))
-    tl.store(out + row * INPUTS + lanes, by_word, inside)
+        values = values * tl.rsqrt(tl.sum(values * values) / INPUTS + eps) * gains
+    scale_cells = scales + blocks * tl.num_programs(0) + row
+    store_rounded(out + row * INPUTS + blocks * BLOCK, scale_cells, values, inside)
+
+
+@triton.jit
+def store_rounded(starts, scale_cells, blocks, inside):
+    """Write float32 [blocks, 128] in FP8, each with its inputs in the order of a packed block."""
+    scale = tl.maximum(tl.max(tl.abs(blocks), 1, keep_dims=True), _MIN_ABSMAX) / _FP8_MAX
+    tl.store(scale_cells, scale, inside)
+    rounded = (blocks * (1 / scale)).to(starts.dtype.element_ty)
+    by_plane = tl.reshape(rounded, (blocks.shape[0], 2, BLOCK // 2))
+    by_word = tl.reshape(tl.permute(by_plane, (0, 2, 1)), blocks.shape)
+    tl.store(starts + tl.arange(0, BLOCK)[None, :], by_word, inside)
 
 
 def dequantize(gpu: Gpu, weight: PackedMatrix, dtype: torch.dtype) -> Tensor:
