@@ -148,7 +148,7 @@ def grouped_matmul(
     )  # fmt: skip
 
 
-def clamp_constants(clamp: Clamp | None) -> dict[str, float]:
+def clamp_constants(clamp: Clamp | None) -> dict[str, Any]:
     """Return the constants of `activate_columns`. A LIMIT of 0 stands for no clamp."""
     limit, alpha = clamp or (0.0, 1.0)
     return {"LIMIT": limit, "ALPHA": alpha}
@@ -374,7 +374,7 @@ def activate_columns(
     """Apply the activation. If it is gated, the columns alternate between gate and up."""
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        if LIMIT:  # See `Clamp`. A NaN must stay one, so that its request fails.
+        if LIMIT > 0:  # See `Clamp`. A NaN must stay one, so that its request fails.
             gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
             up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
             result = gate * tl.sigmoid(ALPHA * gate) * (up + 1)

@@ -272,7 +272,7 @@ def _multiply_halves(
     codes, pairs, FIRST: tl.constexpr, COUNT: tl.constexpr, ENCODING: tl.constexpr
 ):
     """Return the sums over COUNT planes. Even and odd inputs each add up in float16 first."""
-    words, both = _in_pairs(codes), 0
+    words, both = _in_pairs(codes), tl.zeros((), tl.int32)
     for plane in tl.static_range(FIRST, FIRST + COUNT):
         both = _accumulate(both, words, pairs[plane], plane, ENCODING)
     even = both.to(tl.int16).to(tl.float16, bitcast=True)
