@@ -5,6 +5,7 @@ from typing import Any
 from tokenloom.engine.config import speculation_of, world_size
 from tokenloom.engine.messages import WorkerInfo
 from tokenloom.engine.models.checkpoint import Checkpoint
+from tokenloom.engine.models.transformers_backend.spec import TransformersSpec
 from tokenloom.parallel.shards import vocabulary_rows
 
 # These statistics are the same on each replica, or make no sense as a sum.
@@ -69,13 +70,15 @@ def described(checkpoint: Checkpoint, info: WorkerInfo) -> dict[str, Any]:
         "max_len": info.max_encoder_len,
         "max_num_tokens": info.max_encoder_tokens,
     }
-    tensors = {name: _tensor(spec.hidden_size) for name in ("embedding", *parts)}
+    native = not isinstance(spec, TransformersSpec)
+    tensors = {name: _tensor(spec.hidden_size) for name in ("embedding", *parts) if native}
     return {
         "model": {
             "name": config.served_names[0],
             "dtype": info.dtype,
             "quantization": stored.name if stored else config.quantization,
             "load_format": config.load_format,
+            "model_impl": "native" if native else "transformers",
             "kv_cache_dtype": "fp8" if config.kv_cache_dtype == "fp8" else info.dtype,
             "layers": spec.num_layers,
             **{name: getattr(spec, name) for name in sizes},

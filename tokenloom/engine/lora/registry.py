@@ -23,6 +23,7 @@ from tokenloom.engine.lora.adapter import (
 from tokenloom.engine.lora.cache import Deliver, KeyedLocks, Lease, LoRACache
 from tokenloom.engine.lora.peft import CONFIG, WEIGHTS, adapter_folder, read_adapter
 from tokenloom.engine.models.spec import ModelSpec
+from tokenloom.engine.models.transformers_backend.spec import TransformersSpec
 from tokenloom.engine.validation import checked_text
 
 MAX_IDS = 1 << 16
@@ -115,6 +116,8 @@ class LoRARegistry:
             folder = adapter_folder(path)
             if self._base.spec.encoder:
                 raise AdapterError("an encoder-decoder model takes no adapters")
+            if isinstance(self._base.spec, TransformersSpec):
+                raise AdapterError("the transformers back end takes no adapters")
             adapter = read_adapter(folder, self._base)
             if digest and adapter.digest != digest:
                 raise AdapterError(f"{folder} has changed since it was loaded; load it again")
@@ -138,6 +141,8 @@ class LoRARegistry:
     def _open_cache(self) -> LoRACache:
         if self._cache is None:
             raise RequestError("unsupported", "lora", "this engine takes no adapters")
+            if isinstance(self._base.spec, TransformersSpec):
+                raise AdapterError("the transformers back end takes no adapters")
         return self._cache
 
     def _find(self, name: str) -> Lease | None:

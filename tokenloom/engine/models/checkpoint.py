@@ -17,8 +17,9 @@ from tokenloom.engine.errors import ConfigError, quoted
 from tokenloom.engine.models.hf_config import HFConfig, OverriddenEntries
 from tokenloom.engine.models.layer_specs import LatentAttentionSpec
 from tokenloom.engine.models.quantization.config import Quantization, read_quantization
-from tokenloom.engine.models.registry import read_spec
+from tokenloom.engine.models.registry import UnknownArchitectureError, read_spec
 from tokenloom.engine.models.spec import ModelSpec
+from tokenloom.engine.models.transformers_backend.spec import TransformersSpec
 from tokenloom.engine.models.weight_files import WeightFile
 
 logger = logging.getLogger(__name__)
@@ -59,8 +60,9 @@ class Checkpoint:
         weights will be converted to the format that `config` asks for.
         """
         folder = _fetch_metadata(config.model, config.revision)
-        entries = OverriddenEntries(read_json(folder / "config.json"), config.hf_overrides or {})
-        given, spec = _find_quantization(entries, folder), read_spec(HFConfig(entries))
+        stored = read_json(folder / "config.json")
+        entries = OverriddenEntries(stored, config.hf_overrides or {})
+        given, spec = _find_quantization(entries, folder), _describe(config, stored, entries)
         quantization = read_quantization(given) if given else None
         if quantization and config.quantization:
             quantization = quantization.with_fp8_inputs()
@@ -70,7 +72,8 @@ class Checkpoint:
         for name in "eos_token_id", *["decoder_start_token_id"] * bool(spec.encoder):
             if generation.get(name) is None or name in entries.overridden:
                 generation[name] = entries.get(name)
-        entries.check_all_read()
+        if not isinstance(spec, TransformersSpec):  # whose overrides transformers reads
+            entries.check_all_read()
         if weights_only:
             return cls(config, folder, spec, generation, quantization)
         tokenizer = _fetch_metadata(config.tokenizer, None) if config.tokenizer else None
@@ -132,6 +135,15 @@ class Checkpoint:
         return safetensors_in(find_folder(self.config.model, self.revision, patterns))
 
 
+def _describe(config: Config, stored: dict[str, Any], entries: OverriddenEntries) -> ModelSpec:
+    """Describe the model by its family, or else for the transformers back end."""
+    with suppress(UnknownArchitectureError):
+        return read_spec(HFConfig(entries))
+    from tokenloom.engine.models.transformers_backend.inspection import describe
+
+    return describe(stored, config.hf_overrides or {}, config.max_model_len)
+
+
 def _open_draft(config: Config) -> Checkpoint | None:
     speculation = speculation_of(config)
     if speculation is None or speculation.method != "draft_model":
@@ -145,6 +157,8 @@ def _open_draft(config: Config) -> Checkpoint | None:
                 "it has recurrent layers, whose state cannot be wound back over rejected drafts; "
                 "use a draft model with attention alone, or ngram speculation"
             )
+        if isinstance(draft.spec, TransformersSpec):
+            raise ConfigError("it needs the transformers back end, which runs only the target")
         return draft
     except ConfigError as error:
         raise ConfigError(f"the draft model: {error}") from None
@@ -221,6 +235,12 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         raise ConfigError("prefixes cannot go with an encoder, whose input shapes all of the KV")
     if expects_loras(config) and spec.encoder:
         raise ConfigError("an encoder-decoder model takes no adapters: merge them into its weights")
+    if isinstance(spec, TransformersSpec) and config.pp > 1:
+        raise ConfigError(f"the transformers back end cannot have pp {config.pp}; use tp")
+    if isinstance(spec, TransformersSpec) and expects_loras(config):
+        raise ConfigError(
+            "the transformers back end takes no adapters: merge them into the weights"
+        )
     speculation = speculation_of(config)
     method = speculation and speculation.method
     no_trees = spec.relative_bias or spec.recurrences

@@ -43,6 +43,7 @@ from tokenloom.engine.models.quantization.stored import (
 )
 from tokenloom.engine.models.spec import HEAD_WEIGHT, ModelSpec
 from tokenloom.engine.models.stacked_experts import unstack
+from tokenloom.engine.models.transformers_backend.spec import TransformersSpec
 from tokenloom.engine.models.weight_files import FileRecord, WeightFile, fingerprint, open_files
 from tokenloom.kernels.data import FP8, Encoding, PackedMatrix, ScaledMatrix
 from tokenloom.kernels.interface import Kernels
@@ -88,6 +89,10 @@ class ModelLoader:
     ) -> Model:
         """Build this rank's shard of these layers. Its weights are allocated, but not yet read."""
         context = BuildContext(kernels, self.weights, group, max_model_len)
+        if isinstance(self.spec, TransformersSpec):
+            from tokenloom.engine.models.transformers_backend.model import TransformersModel
+
+            return TransformersModel(self.spec, context)
         if self.spec.vision is None:
             return Transformer(self.spec, context, layers)
         context = replace(context, spare_positions=max_num_tokens)

@@ -67,6 +67,10 @@ FAMILIES: dict[str, Family] = {
 _SAME_WEIGHTS = (llama.llama, mistral.mistral)
 
 
+class UnknownArchitectureError(ConfigError):
+    """No family reads this architecture."""
+
+
 def read_spec(config: HFConfig) -> ModelSpec:
     """Describe the model of a config.json, or refuse one that is not supported."""
     by_model_type = {family.__name__: family for family in FAMILIES.values()}
@@ -86,7 +90,9 @@ def _read_without_head(name: str, config: HFConfig) -> ModelSpec:
     family = FAMILIES.get(name.removesuffix("Model") + "ForCausalLM")
     if family is None:
         known = ", ".join(FAMILIES)
-        raise ConfigError(f"the architecture {quoted(name)} is not supported; these are: {known}")
+        raise UnknownArchitectureError(
+            f"the architecture {quoted(name)} is not supported natively; these are: {known}"
+        )
     if not (spec := family(config)).head.tied:
         raise ConfigError(
             f"the architecture {quoted(name)} has no output head, and is supported only with "
