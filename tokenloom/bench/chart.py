@@ -37,6 +37,8 @@ def save_chart(rows: list[dict[str, Any]], title: str, path: Path) -> None:
 
 
 def _label(row: dict[str, Any]) -> str:
+    if "load" in row:
+        return f"{row['load']}, {row['clients']} at once"
     if "rate" in row:
         return f"{row['rate']:g} arrivals a second"
     return f"{row['clients']} at once" if "clients" in row else str(row["workload"])

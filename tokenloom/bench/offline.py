@@ -5,13 +5,11 @@ import time
 from typing import Any
 
 from tokenloom.bench.timings import percentiles
-from tokenloom.bench.workloads import WORKLOADS, BenchRequest, make_requests
+from tokenloom.bench.workloads import BenchRequest, make_requests
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.llm import LLM
 from tokenloom.engine.request import Request
 from tokenloom.engine.results import Result
-
-NAMES = list(WORKLOADS)
 
 
 def timed_run(llm: LLM, batch: list[BenchRequest]) -> tuple[float, list[Result]]:

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import time
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,7 +33,10 @@ def bench(
     ] = None,
     workload: Annotated[
         list[str] | None,
-        _option("An offline workload to run. Repeat for several; the default is all."),
+        _option(
+            "An offline workload to run or, with --url, a chat load: agent, plain, json, schemas "
+            "or steady. Repeat for several."
+        ),
     ] = None,
     clients: Annotated[
         list[int] | None, _option("Run this many concurrent clients in a closed loop.", min=1)
@@ -60,15 +64,21 @@ def bench(
     settings: dict[str, Any],
 ) -> None:
     """Measure the throughput and latency of a local model or a server, and print JSON lines."""
-    from tokenloom.bench import load, offline
+    from tokenloom.bench import agents, load, offline
     from tokenloom.bench.server import Server
+    from tokenloom.bench.workloads import ALL_WORKLOADS, WORKLOADS
 
-    for name in set(workload or ()) - set(offline.NAMES):
+    for name in set(workload or ()).difference(agents.CLIENTS if url else ALL_WORKLOADS):
         raise ConfigError(
-            f"{unknown_name('workload', name, ())}; choose from {', '.join(offline.NAMES)}"
+            f"{unknown_name('workload', name, ())}; choose from {', '.join(ALL_WORKLOADS)} "
+            f"without --url, and from {', '.join(agents.CLIENTS)} with it"
         )
-    if url and (workload or settings):
-        raise ConfigError("--workload and the model's settings do not apply to a server at --url")
+    if url and settings:
+        raise ConfigError("the model's settings do not apply to a server at --url")
+    if url and workload and rate:
+        raise ConfigError(
+            "--rate does not apply to a chat load, whose clients run in a closed loop"
+        )
     for path in json_file, plot:
         if path and not path.parent.is_dir():
             raise ConfigError(f"cannot write {path}: its folder does not exist")
@@ -83,14 +93,18 @@ def bench(
     def measured() -> Rows:
         if url:
             server = Server(url)
-            target = load.HttpTarget(server, model or asyncio.run(server.first_model()))
-            yield from streamed(target, clients or ([] if rate else [1, 32, 256]))
+            served = model or asyncio.run(server.first_model())
+            for name, count in product(workload or (), clients or [0]):
+                yield asyncio.run(agents.measure(server, served, name, count))
+            if not workload:
+                levels = clients or ([] if rate else [1, 32, 256])
+                yield from streamed(load.HttpTarget(server, served), levels)
         elif model:
             started = time.monotonic()
             with LLM(model, **settings) as llm:
                 seconds_to_start = round(time.monotonic() - started, 1)
                 note(json.dumps({"start_s": seconds_to_start, **llm.stats()["memory"]}))
-                names = workload or ([] if clients or rate else offline.NAMES)
+                names = workload or ([] if clients or rate else list(WORKLOADS))
                 yield from (offline.measure(llm, name, repeats) for name in names)
                 yield from streamed(load.LocalTarget(llm), clients or [])
         else:
