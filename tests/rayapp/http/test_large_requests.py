@@ -18,7 +18,7 @@ from tests.support.scripted import END, HI, in_a_loop, model, serving
 from tokenloom import Request, RequestError
 from tokenloom.engine.errors import quoted
 from tokenloom.engine.frontend.output_processor import RequestState
-from tokenloom.engine.text.chat_template import ChatTemplate, _any_of
+from tokenloom.engine.text.chat_template import ChatTemplate, any_of
 from tokenloom.rayapp.http import bodies
 from tokenloom.rayapp.http.openai.transcription_form import form_fields
 from tokenloom.rayapp.http.serialization import JSON, MSGPACK, json_in_slices
@@ -241,7 +241,7 @@ def test_a_chat_of_special_tokens_is_refused_or_truncated_without_tokenizing_it_
 @given(st.lists(st.text("<|a(", min_size=2, max_size=5)), st.text("<|a("))
 def test_the_prefix_tree_finds_the_start_of_every_special_token(tokens, text):
     starts = [at for at in range(len(text)) if text.startswith(tuple(tokens), at)]
-    assert [found.start() for found in _any_of(tokens).finditer(text)] == starts
+    assert [found.start() for found in any_of(tokens).finditer(text)] == starts
 
 
 def test_an_error_quotes_little_of_a_large_value():

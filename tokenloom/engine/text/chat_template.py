@@ -64,8 +64,8 @@ class ChatTemplate:
         self._nearest_effort = cache(self._find_nearest_effort)
         parameters = inspect.signature(hf_tokenizer.apply_chat_template).parameters
         self._reserved_names = {"messages", *parameters}
-        self._special_token = _any_of(special_tokens + placeholders)
-        self._placeholder = _any_of(placeholders)
+        self._special_token = any_of(special_tokens + placeholders)
+        self._placeholder = any_of(placeholders)
         # No user can guess this string. It marks where to split the prompt, and probes templates.
         self._sentinel = secrets.token_hex(16)
         self._takes_media = bool(placeholders)
@@ -251,7 +251,7 @@ def _load_source(setting: str | None, hf_tokenizer: Any) -> str | None:
     return setting
 
 
-def _any_of(tokens: list[str]) -> re.Pattern[str]:
+def any_of(tokens: list[str]) -> re.Pattern[str]:
     """Compile a pattern that finds where any of the tokens starts.
 
     It consumes only one character, so that overlapping tokens are all found.

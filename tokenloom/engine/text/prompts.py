@@ -52,7 +52,7 @@ class PromptBuilder:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, info: WorkerInfo) -> None:
         config = checkpoint.config
         self._tokenizer, self._vocab_size = tokenizer, info.vocab_size
-        self._context = info.max_model_len
+        self._context, self._shares_prefixes = info.max_model_len, config.prefix_cache
         self._always_reasons = config.reasoning_parser == "deepseek_r1"
         self._start_tokens = tokenizer.encode([""], True)
         self.prefixes: dict[str, Ints] = {}
@@ -184,10 +184,10 @@ class PromptBuilder:
         return kept
 
     def _encode(self, request: Request, pieces: list[str]) -> list[int]:
-        special = request.add_special_tokens
-        return self._tokenizer.encode(
-            pieces, request.messages is None if special is None else special
-        )
+        special, is_chat = request.add_special_tokens, request.messages is not None
+        if is_chat and self._shares_prefixes and not (special or request.warmup):
+            return self._tokenizer.encode_chat(pieces, request.cache_salt or "")
+        return self._tokenizer.encode(pieces, not is_chat if special is None else special)
 
 
 def _last_characters(pieces: list[str], count: int) -> list[str]:

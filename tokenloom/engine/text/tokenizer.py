@@ -12,6 +12,7 @@ from typing import Any
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models.checkpoint import Checkpoint, read_json
 from tokenloom.engine.text.chat_template import ChatTemplate
+from tokenloom.engine.text.token_cache import MIN_SEGMENT, TokenCache
 
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model")
 # A private-use character. No vocabulary has a token that joins it to the text after it.
@@ -78,6 +79,20 @@ class Tokenizer:
         for encoding in encode([_SEPARATOR + p for p in pieces[1:]], add_special_tokens=False):
             ids += encoding.ids[len(self._separator_ids) :]
         return ids + trailing
+
+    def encode_chat(self, pieces: list[str], salt: str) -> list[int]:
+        """Like `encode` with no special token added, but reuse the tokens of earlier turns."""
+        if sum(map(len, pieces)) <= MIN_SEGMENT:
+            return self.encode(pieces, False)
+        texts = [pieces[0], *(_SEPARATOR + piece for piece in pieces[1:])]
+        ids, *others = self._cache.encode(texts, salt)
+        for other in others:
+            ids += other[len(self._separator_ids) :]
+        return ids
+
+    @cached_property
+    def _cache(self) -> TokenCache:
+        return TokenCache(self._backend)
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         """Decode a short list of tokens. This holds the GIL; see `decode_long`."""
