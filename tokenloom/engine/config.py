@@ -134,6 +134,9 @@ class Config:
     chunking: Literal["fcfs", "equal"] = _setting(
         "fcfs", "Chunked prefill: prompts share the token budget in order of arrival, or equally."
     )
+    step_time_budget: float = _number(
+        0.012, "Seconds that a step with prompt tokens should take while streams decode.", 3600
+    )
     auto_tune: bool = _setting(
         False, "Tune the batch size and the token budget to the lengths of recent requests."
     )

@@ -148,6 +148,9 @@ class EngineRequest:
     encoder_input: "EncoderInput | None" = None
     kv_transfer: int = KVTransferRole.NONE.value
     share: str = ""  # requests with the same share count as one caller in fair scheduling
+    is_stream: bool = (
+        False  # the caller waits for each token; a stop string alone is only `streamed`
+    )
 
     @property
     def input_tokens(self) -> int:

@@ -24,6 +24,7 @@ from tokenloom.engine.messages import (
     KVTransferRole,
     SamplingParams,
 )
+from tokenloom.engine.scheduler import pacing
 
 WINDOWS = [[0], [0], [0], [6], [0, 6], [3, 9], [0, 5, 5, 0]]
 
@@ -107,7 +108,7 @@ class History:
             priority=pick.randint(-self.spread, self.spread),
             cache_options=CacheOptions({}, scored, private, f"r{key}" if keep else None),
         )  # fmt: skip
-        new.encoder_input = given.encoder_input
+        new.encoder_input, new.is_stream = given.encoder_input, width == 1
         new.share = self.sharing.choice(self.shares)
         new.sampling.beams = BeamSettings(ends, 1.0, False, 0.0) if width > 1 else None
         if width == 1 and pick.random() < 0.3:
@@ -239,6 +240,18 @@ def test_every_request_ends_with_its_own_tokens_and_nothing_is_left(first, hybri
         except BaseException as error:
             error.add_note(f"seed {seed}")
             raise
+
+
+@pytest.mark.parametrize("hybrid", [False, True], ids=["attention", "hybrid"])
+def test_paced_steps_change_no_token_and_leave_nothing(hybrid, monkeypatch):
+    monkeypatch.setattr(pacing, "MIN_CHUNK", 2)
+    monkeypatch.setattr(pacing, "TILE", 2)
+    pick = random.Random(0)
+    chunk = mock.Mock(side_effect=lambda seconds: pick.randint(0, 9))
+    monkeypatch.setattr(pacing.StepCosts, "prompt_tokens_in", chunk)
+    for seed in range(60):
+        check(seed, hybrid)
+    assert chunk.call_count > 20
 
 
 def stale(patch):

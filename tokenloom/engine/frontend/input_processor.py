@@ -170,6 +170,7 @@ class InputProcessor:
             scores_only=scores_only(request),
             drafts=drafts,
             encoder_input=prompt.encoder_input,
+            is_stream=streamed and not sampling.beams,
         )
         return ProcessedRequest(
             request, request_id, engine_request, prompt.output_format, payload, prompt.start,

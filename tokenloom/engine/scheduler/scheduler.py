@@ -32,6 +32,7 @@ from tokenloom.engine.scheduler.batching import (
     batcher_for,
     chunk_prefills,
 )
+from tokenloom.engine.scheduler.pacing import Pacer
 from tokenloom.engine.scheduler.queue import Deferrals
 from tokenloom.engine.scheduler.sequence import Sequence, SequenceGroup
 from tokenloom.engine.scheduler.slots import Slots
@@ -78,11 +79,14 @@ class Scheduler:
         self.state = state = SchedulerState(info, config, group_for)
         self._table, self._kv, self._in_flight = state.table, state.kv, state.in_flight
         self.outbox = state.outbox
-        self._chunking: ChunkedPrefill = (
+        chunking: ChunkedPrefill = (
             EqualChunks(info.block_size) if config.chunking == "equal" else FirstComeFirstServed()
         )
+        # A pipeline sizes its own steps, and a static batch decodes beside no prompt.
+        is_paced = info.stages == 1 and not self._policy.lock_step
+        self._pacer = Pacer(chunking, config.step_time_budget if is_paced else 0)
         self._batcher = batcher_for(info.stages, self._policy.lock_step)
-        self.admission = Admission(info, state, self._policy, self._chunking)
+        self.admission = Admission(info, state, self._policy, self._pacer)
         self._speculator = speculator_for(state)
         self._deferrals = Deferrals()
         state.queue.add_gate(self._deferrals)
@@ -120,12 +124,14 @@ class Scheduler:
         # Set the step's token budget, and admit waiting sequences into what decoding leaves of it.
         limit = state.limits.live.max_num_tokens
         budget = batcher.token_budget(table, limit, self.admission.admissible_tokens)
+        self._pacer.plan(table, budget)
         new = self.admission.admit(budget - batcher.decode_tokens(table)) if state.queue else []
 
         # Spend the budget on decodes, then on drafts, then on chunks of prompts.
         slots, pending = table.order, batcher.select(table, self._in_flight.next_number)
         budget -= self._speculator.plan(new, pending, budget)
-        counts = chunk_prefills(table, pending, budget, self._chunking)
+        budget = self._pacer.token_budget(table, pending, budget)
+        counts = chunk_prefills(table, pending, budget, self._pacer)
 
         # Find pages for those tokens, which may preempt sequences.
         counts = self._allocate_or_preempt(slots, self._speculator.add_drafts(slots, counts))
@@ -135,6 +141,7 @@ class Scheduler:
 
     def update_from_output(self, output: StepOutput) -> None:
         """Take the output of the oldest step in flight."""
+        self._pacer.on_step_end(len(self._in_flight))
         step, table = self._in_flight.pop_oldest(), self._table
         table.steps[step.slots] += table.active[step.slots]
         if output.extras or output.prompt_extras or output.faults:
@@ -199,7 +206,7 @@ class Scheduler:
         real = self._speculator.without_drafts(slots, counts)
         table.computed[slots] = computed = table.computed[slots] + real
         is_prefill = computed <= table.prefill_length[slots]
-        for slot in slots[is_prefill].tolist():
+        for slot in (prompts := slots[is_prefill].tolist()):
             tokens = table.tokens[slot, : table.computed[slot]]
             self._kv.publish(table.running[slot].block_table, tokens)
         samples = computed == table.sampled[slots]
@@ -208,6 +215,7 @@ class Scheduler:
         table.last_step[slots] = self._in_flight.next_number
         self._in_flight.append(step)
         self._batcher.on_launch(real)
+        self._pacer.on_launch(int(real[is_prefill].sum()) if prompts else 0)
         if new:
             state.stats.on_slots_taken([one.slot for one in new])
         output = SchedulerOutput(

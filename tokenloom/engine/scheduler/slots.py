@@ -41,6 +41,8 @@ class SlotTable:
         self.last_step = np.zeros(size, np.int64)
         self.active = np.zeros(size, np.bool_)
         self.streamed = np.zeros(size, np.bool_)
+        self.is_stream = np.zeros(size, np.bool_)
+        self.arrival = np.zeros(size, np.float64)
         self.needs_check = np.zeros(size, np.bool_)  # its next token takes the slow path
         self.counted = np.zeros(size, np.bool_)  # in the stats
         self._leader = np.zeros(size, np.intp)  # the slot of its group's first member, or its own
@@ -53,7 +55,7 @@ class SlotTable:
         self.stop_counts[-2:] = 1
         self.stops: dict[int, StopMatcher] = {}  # by the key of an active request
         # These count active sequences, so that a step can skip what none of them needs.
-        self._in_groups = self._scoring = self._returning = self.uncounted = 0
+        self._in_groups = self._scoring = self._returning = self.uncounted = self.streams = 0
         self._vocab_size = vocab_size
         self._free = list(reversed(range(size)))
         self._order: Slots | None = None
@@ -132,6 +134,7 @@ class SlotTable:
         self.computed[slot], self.max_length[slot] = computed, request.max_length
         self.sent[slot], self.steps[slot] = sequence.sent, sequence.steps
         self.keys[slot], self.streamed[slot] = sequence.key, request.streamed
+        self.is_stream[slot], self.arrival[slot] = request.is_stream, request.arrival
         self.active[slot] = self.needs_check[slot] = True
         self.last_step[slot], self.counted[slot] = step, request.counted
         self._leader[slot] = sequence.members[0].slot or 0
@@ -166,6 +169,7 @@ class SlotTable:
         self._in_groups += change * bool(sequence.group)
         self._scoring += change * (request.sampling.scoring is not None)
         self._returning += change * bool(request.sampling.returns)
+        self.streams += change * request.is_stream
         self.uncounted += change * (not request.counted)
         if (stops := self.stops.get(request.key)) is None:
             stops = self.stops[request.key] = StopMatcher(request.stops)

@@ -1,0 +1,139 @@
+"""Pacing: while streams decode, a step takes only the prompt tokens that fit in a budget of time.
+
+A decoding step waits for memory, and leaves most of the device's arithmetic idle. So a small chunk
+of a prompt rides along almost for free, while a large one stalls every stream. The chunks' size
+follows from how long the last steps took, which covers any device, model and length of context.
+"""
+
+import time
+from collections import deque
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenloom.engine.messages import Ints
+from tokenloom.engine.scheduler.batching import ChunkedPrefill, FirstComeFirstServed
+from tokenloom.engine.scheduler.slots import SlotTable
+
+MIN_CHUNK = 64  # the fewest prompt tokens to which a step is held
+TILE = 64  # A step's tokens are a multiple of this, since matmuls and graphs are padded to one.
+_SAMPLES = 3  # Each estimate is a median of so many steps, so that one stall changes nothing.
+_PROBE_PERIOD = 32  # One paced step in so many takes the smallest chunk, to time that.
+# The budget is the largest of the setting and these three.
+_SMALL_STEPS = 1.5  # times a step with the smallest chunk
+_OVERHEADS = 12  # times what a chunk costs whatever its size, such as reading more experts
+_WAIT_SHARE = 0.06  # of the longest that a prompt has waited, so that overload ends the pacing
+
+
+class _Launch(NamedTuple):
+    """What is known of a step at its launch."""
+
+    at: float
+    prompt_tokens: int
+    budget: float  # in seconds; 0 unless it is paced
+    is_full: bool  # it took all the prompt tokens that its budget allowed
+    is_probe: bool
+
+
+class StepCosts:
+    """What recent steps have taken, in seconds."""
+
+    def __init__(self) -> None:
+        self._decoding = deque[float](maxlen=_SAMPLES)  # steps without prompt tokens
+        self._probes = deque[float](maxlen=_SAMPLES)  # steps with `MIN_CHUNK` of them
+        self._extras = deque[float](maxlen=_SAMPLES)  # what each took beyond a decoding step
+        self._rates = deque[float](maxlen=_SAMPLES)  # prompt tokens a second, of whole steps
+
+    def observe(self, launch: _Launch, seconds: float) -> None:
+        if not launch.prompt_tokens:
+            self._decoding.append(seconds)
+            return
+        if launch.is_probe:
+            self._probes.append(seconds)
+            self._extras.append(seconds - median(self._decoding or [seconds]))
+        # A step that had time to spare says only that the rate is at least its own.
+        rate, is_late = launch.prompt_tokens / seconds, 0 < launch.budget < seconds
+        if launch.is_full or is_late or rate > median(self._rates or [0]):
+            self._rates.append(rate)
+
+    def efficient_seconds(self) -> float:
+        """Return the shortest step with prompt tokens that does not waste the device."""
+        if not self._probes:
+            return 0
+        overhead = median(self._extras) - MIN_CHUNK / median(self._rates)
+        return max(_SMALL_STEPS * median(self._probes), _OVERHEADS * overhead)
+
+    def prompt_tokens_in(self, seconds: float) -> float:
+        return median(self._rates or [0]) * seconds
+
+
+class Pacer:
+    """Limits the prompt tokens of the steps in which a stream decodes.
+
+    It wraps a `ChunkedPrefill`. In a paced step, prompts that fit whole go before a longer one.
+    For each step, call `plan`, `token_budget`, `on_launch` and `on_step_end` in that order.
+    """
+
+    def __init__(self, chunking: ChunkedPrefill, seconds: float) -> None:
+        """`seconds` is the least budget. With 0, no step is paced."""
+        self._chunking, self._seconds, self._costs = chunking, seconds, StepCosts()
+        self._launches: deque[_Launch | None] = deque()  # None for a step that is not timed
+        self._last_end, self._paced_steps = 0.0, 0
+        # These describe the step that is being decided. The limit is 0 if it cannot be paced.
+        self._is_timed = False
+        self._limit, self._budget, self._is_full, self._is_probe = 0, 0.0, False, False
+
+    def plan(self, table: SlotTable, limit: int) -> None:
+        """Begin a step of at most `limit` tokens."""
+        self._is_timed = table.streams > 0 and self._seconds > 0
+        self._limit = limit if self._is_timed else 0
+        self._budget, self._is_full, self._is_probe = 0.0, False, False
+
+    def token_budget(self, table: SlotTable, pending: Ints, budget: int) -> int:
+        """Lower the step's budget of tokens, if a stream decodes beside prompts."""
+        if not self._limit or not np.count_nonzero(pending > 1):
+            return budget
+        decoding, prompts = table.order[pending == 1], table.order[pending > 1]
+        least, ready = len(decoding) + MIN_CHUNK, int(pending.sum())
+        if least >= budget or not table.is_stream[decoding].any():
+            self._limit = 0
+            return budget
+        waited = time.monotonic() - float(table.arrival[prompts].min())
+        self._budget = max(self._seconds, self._costs.efficient_seconds(), _WAIT_SHARE * waited)
+        chunk = self._costs.prompt_tokens_in(self._budget)
+        tokens = min(max(round((len(decoding) + chunk) / TILE) * TILE, least), budget)
+        if tokens == budget:
+            self._limit = 0
+        elif tokens < ready:
+            self._is_probe = self._paced_steps < _SAMPLES or not self._paced_steps % _PROBE_PERIOD
+            self._paced_steps += 1
+        self._is_full = tokens <= ready and not self._is_probe
+        return least if self._is_probe else tokens
+
+    def claim(self, pending: Any) -> Any:
+        """Keep one long prompt from claiming the whole limit, so that short ones are admitted."""
+        claimed = self._chunking.claim(pending)
+        return np.minimum(claimed, -(-self._limit // 2)) if self._limit else claimed
+
+    def split(self, pending: Ints, budget: int) -> Ints:
+        if not self._limit:
+            return self._chunking.split(pending, budget)
+        # A prompt that is passed over goes on waiting, and so the budget grows until it fits.
+        short = FirstComeFirstServed().split(pending * (pending <= budget), budget)
+        return short + self._chunking.split(pending - short, budget - int(short.sum()))
+
+    def on_launch(self, prompt_tokens: int) -> None:
+        launch = None
+        if self._is_timed or (prompt_tokens and self._seconds):
+            decided = self._budget, self._is_full, self._is_probe
+            launch = _Launch(time.monotonic(), prompt_tokens, *decided)
+        self._launches.append(launch)
+
+    def on_step_end(self, in_flight: int) -> None:
+        """Time the oldest of the `in_flight` steps that were running."""
+        while len(self._launches) > in_flight:  # These were lost with their workers.
+            self._launches.popleft()
+        launch, before, self._last_end = self._launches.popleft(), self._last_end, time.monotonic()
+        if launch and (seconds := self._last_end - max(before, launch.at)) > 0:
+            self._costs.observe(launch, seconds)
