@@ -83,7 +83,7 @@ def _body(messages: list[dict[str, str]], tokens: int, schema: Body | None = Non
 async def measure(server: Server, model: str, name: str, clients: int = 0) -> dict[str, Any]:
     """Run a load with this many clients, or else with its own number, and return its figures."""
     load, clients = ChatLoad(name), clients or CLIENTS[name]
-    timings, prompt_tokens = [], []
+    timings, prompt_tokens = list[Timing](), list[int]()
 
     async def client(number: int) -> None:
         for body in load.requests(number):
@@ -113,7 +113,7 @@ async def _chat(
 ) -> tuple[Timing, int]:
     """Stream one chat, and return its timing and the length of its prompt."""
     body = body | {"model": model, "stream_options": {"include_usage": True}}
-    sent, chunks, usage = time.monotonic(), [], {}
+    sent, chunks, usage = time.monotonic(), [], dict[str, int]()
     async for chunk in server.chunks(http, "chat/completions", body):
         usage = chunk.get("usage") or usage
         if any(map(_has_output, chunk["choices"])):
