@@ -29,7 +29,7 @@ RARELY = st.sampled_from([False, False, False, True])
 ADDED = st.builds(
     AddedToken, st.sampled_from(MARKERS), special=RARELY.map(lambda flag: not flag),
     normalized=RARELY, lstrip=RARELY, rstrip=RARELY, single_word=RARELY,
-).filter(lambda token: not (token.content.isspace() and (token.lstrip or token.normalized)))  # fmt: skip
+).filter(lambda one: not (one.content.isspace() and (one.lstrip or one.normalized)))  # fmt: skip
 
 
 def trained(pipeline):
