@@ -135,6 +135,33 @@ def attention_options(kernels, dtype, heads, fp8=False, window=0):
         attend(qkv, cache, Tokens(*ints(5, 64)), shape, rope)
 
 
+def gemma_attention(kernels, dtype, heads, fp8=False):
+    """Local layers see ahead in images. Global ones take their keys as values, or another's KV."""
+    wide, limits = heads.dim > 256, AttentionLimits(heads, 64, 1024, 8192, 512, True, fp8=fp8)
+    store = empty(2, 8, heads.kv, 64, heads.dim, dtype=FP8 if fp8 else dtype)
+    cache = LayerCache(
+        *store, ints(1024, 128), 0 if wide else 1024, ahead=None if wide else ints(64)
+    )
+    attend, norm = kernels.attention(limits, dtype), Norm(empty(heads.dim, dtype=dtype), None, 1e-6)
+    rope = RopeArgs(empty(64, 128 if wide else 256), (norm, norm), None, wide, value_norm=True)
+    for parts, shape in product((1, 0) if wide else (2,), (Shape(1, 1), Shape(64, 8, 1))):
+        qkv = empty(shape.tokens, (heads.query + parts * heads.kv) * heads.dim, dtype=dtype)
+        attend(qkv, cache, Tokens(*ints(5, 64)), shape, replace(rope, kv_parts=parts))
+
+
+def gemma_experts(kernels, dtype, count=128, width=2816, inner=704):
+    values = partial(empty, dtype=dtype)
+    norm = Norm(values(width), None, 1e-6, sum_scale=values(1))
+    options = {"logit_scale": width**-0.5, "norm": norm, "expert_scales": empty(count)}
+    router = Router(values(count, width), count, 8, True, **options)
+    stacks = values(count * 2 * inner, width), values(count * width, inner)
+    weights = ExpertWeights(router, *stacks, range(count), Activation.GEGLU)
+    for tokens in 1, 32, 256, 512, 8192:
+        x, hidden = values(2, tokens, width)
+        kernels.fused_moe(x, None, weights, ints(1), False, hidden)
+        kernels.normalize(x, norm, hidden)
+
+
 def recurrence(kernels, dtype, heads):
     recur = kernels.recurrence(RecurrentLimits(heads, 24, 256, 8192, 256), dtype)
     memory = empty(256, 24 * heads.state_bytes(dtype), dtype=torch.uint8)
@@ -268,6 +295,11 @@ def _cases():
         for count, dim, value_dim in (20, 256, 256), (16, 192, 128):  # GLM; DeepSeek at tp 8
             heads = LatentHeads(count, 1, dim, latent_dim=512, rope_dim=64, value_dim=value_dim)
             cases[f"latent-{count}-{name}"] = partial(latent_attention, dtype=dtype, heads=heads)
+        for heads, fp8 in product((Heads(16, 8, 256), Heads(16, 2, 512)), ("", "-fp8")):
+            cases[f"gemma-{heads.dim}-{name}{fp8}"] = partial(
+                gemma_attention, dtype=dtype, heads=heads, fp8=bool(fp8)
+            )
+        cases[f"gemma-experts-{name}"] = partial(gemma_experts, dtype=dtype)
         sinks = partial(attention_options, dtype=dtype, heads=Heads(64, 8, 64))
         cases[f"sinks-{name}"], cases[f"sinks-{name}-fp8"] = sinks, partial(sinks, fp8=True)
         cases[f"sinks-window-{name}"] = partial(sinks, window=128)

@@ -35,9 +35,9 @@ def adopt(name: str, create: Callable[[], nn.Module], weights: Weights) -> nn.Mo
     own = {key: weights.whole(f"{name}.{key}", *tensor.shape) for key, tensor in stored}
     module.load_state_dict(own, assign=True)
     # Buffers that no checkpoint stores, such as RoPE's frequencies, are computed from the config.
-    for path, part in [*module.named_modules()]:
-        if any(buffer.is_meta for buffer in part.buffers(recurse=False)):
-            module.set_submodule(path, type(part)(part.config).to(weights.device))
+    for path in {key.rpartition(".")[0] for key, _ in module.named_buffers() if key not in own}:
+        part = module.get_submodule(path)
+        module.set_submodule(path, type(part)(part.config).to(weights.device))
     return module
 
 

@@ -1,4 +1,4 @@
-"""Heads of 512, K=V, normed values, shared KV and attention inside images, against float64."""
+"""What only Gemma asks of the kernels of attention, experts and norms, against float64."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch
 from tests.support.attention_scene import Scene
 from tests.support.triton_kernels import HALF, assert_near, ints, randn, triton_kernels
 from tokenloom.kernels.cpu import TorchKernels
-from tokenloom.kernels.data import FP8, Heads, Norm, RopeArgs
+from tokenloom.kernels.data import FP8, Activation, ExpertWeights, Heads, Norm, RopeArgs, Router
 
 LOCAL, GLOBAL = Heads(16, 8, 256), Heads(16, 2, 512)  # those of Gemma 4 26B-A4B
 SMALL = Heads(4, 2, 32)
@@ -83,3 +83,33 @@ def test_new_tokens_are_normed_rotated_cached_and_attended(sequences, heads, kv_
             assert (got - expected).norm() < 0.06 * expected.norm()
         else:
             assert_near(got, expected, HALF)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "inner"),
+    [(1, 64, 32), (5, 64, 32), on_gpu(1, 2816, 704), on_gpu(70, 2816, 704)],
+)
+def test_a_router_with_its_own_norm_and_scales_and_a_scaled_sum(tokens, width, inner):
+    """The rows' mean square is 4 and the gains are powers of 2, so the router sees no rounding."""
+    hidden, x = 2 * randn(tokens, width).sign().to(HALF), randn(tokens, width, dtype=HALF)
+    gains, factor = 2 ** randn(width).round().clamp(-1, 1).to(HALF), randn(1, dtype=HALF)
+    norm, scales = Norm(gains, None, 0.0, sum_scale=factor), 1 + randn(6, scale=0.3)
+    options = {"logit_scale": width**-0.5, "norm": norm, "expert_scales": scales}
+    router = Router(randn(6, width, dtype=HALF), 6, 2, True, **options)
+    up = randn(6, 2 * inner, width, dtype=HALF, scale=width**-0.5)
+    down = randn(6, width, inner, dtype=HALF, scale=inner**-0.5)
+    weights = ExpertWeights(
+        router, up.flatten(0, 1), down.flatten(0, 1), range(6), Activation.GEGLU
+    )
+
+    logits = (hidden * gains / 2).double() @ router.weight.double().T / width**0.5
+    best, chosen = logits.topk(2)
+    shares = torch.zeros_like(logits).scatter(1, chosen, best.softmax(1)) * scales
+    gate, linear = (x.double() @ up.double().mT).chunk(2, 2)
+    outputs = (torch.nn.functional.gelu(gate, approximate="tanh") * linear) @ down.double().mT
+    mixed = (outputs * shares.T[:, :, None]).sum(0)
+    total = (hidden + mixed / mixed.square().mean(1, keepdim=True).sqrt() * gains) * factor
+    for kernels in TorchKernels(), triton_kernels():
+        kernels.fused_moe(got := x.clone(), None, weights, ints([tokens]), False, hidden)
+        assert_near(got, mixed, HALF)
+        assert_near(kernels.normalize(mixed.to(HALF), norm, hidden.clone()), total, HALF)
