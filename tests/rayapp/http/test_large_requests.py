@@ -18,7 +18,8 @@ from tests.support.scripted import END, HI, in_a_loop, model, serving
 from tokenloom import Request, RequestError
 from tokenloom.engine.errors import quoted
 from tokenloom.engine.frontend.output_processor import RequestState
-from tokenloom.engine.text.chat_template import ChatTemplate, any_of
+from tokenloom.engine.text.chat_template import ChatTemplate
+from tokenloom.engine.text.escaping import any_of
 from tokenloom.rayapp.http import bodies
 from tokenloom.rayapp.http.openai.transcription_form import form_fields
 from tokenloom.rayapp.http.serialization import JSON, MSGPACK, json_in_slices

@@ -44,6 +44,16 @@ class TemplateSupport:
         return self._text(chat, tools) or self._text(_with_text_arguments(chat), tools) or ""
 
     @cached_property
+    def sample_turns(self) -> str:
+        """What the template makes of plain turns of each role."""
+        return "".join(self._text(self._trial_chat(chat), None) or "" for chat in ("su", "uau"))
+
+    @cached_property
+    def sample_result(self) -> str:
+        """What the template makes of a call and its result."""
+        return self._text(self._with_arguments(self._trial_chat("ucr")), None) or ""
+
+    @cached_property
     def needs_tool_list(self) -> bool:
         """Whether `tools` must be a list even if it is empty."""
         chat = self._trial_chat("u")

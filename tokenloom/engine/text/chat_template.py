@@ -1,14 +1,13 @@
 """Renders chat messages and tools to a prompt with the model's Jinja chat template.
 
-Beyond calling `apply_chat_template`, it keeps special tokens that a user typed as plain text, and
-has `chat_history.py` rewrite whatever the template would refuse or drop.
+Before it calls `apply_chat_template`, `escaping.py` keeps typed markers as plain text, and
+`chat_history.py` rewrites whatever the template would refuse or drop.
 """
 
 import inspect
 import os
 import re
 import secrets
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
@@ -27,8 +26,10 @@ from tokenloom.engine.text.chat_history import (
     as_parts,
     with_tools_written,
 )
+from tokenloom.engine.text.escaping import Escaper, markers_in
 from tokenloom.engine.text.parsing.formats import (
     PROMPTED,
+    THINK,
     ReasoningFormat,
     ToolFormat,
     detect_reasoning_format,
@@ -64,12 +65,10 @@ class ChatTemplate:
         self._nearest_effort = cache(self._find_nearest_effort)
         parameters = inspect.signature(hf_tokenizer.apply_chat_template).parameters
         self._reserved_names = {"messages", *parameters}
-        self._special_token = any_of(special_tokens + placeholders)
-        self._placeholder = any_of(placeholders)
+        self._special_tokens, self._placeholders = special_tokens, placeholders
         # No user can guess this string. It marks where to split the prompt, and probes templates.
         self._sentinel = secrets.token_hex(16)
-        self._takes_media = bool(placeholders)
-        self._needs_parts = self._takes_media and not self._takes_string_content()
+        self._needs_parts = bool(placeholders) and not self._takes_string_content()
 
     @cached_property
     def tool_format(self) -> ToolFormat:
@@ -83,11 +82,24 @@ class ChatTemplate:
         """The format of the model's reasoning, or None if its replies are not parsed for any."""
         return detect_reasoning_format(self._config.reasoning_parser or "auto", self.source or "")
 
+    @cached_property
+    def _escaper(self) -> Escaper:
+        added, supports = self._hf_tokenizer.get_added_vocab(), self._supports.values()
+        reasoning = detect_reasoning_format("auto", self.source or "") or THINK
+        own = *self.tool_format.markers, *(() if reasoning.headers else reasoning.markers)
+        return Escaper(
+            self._sentinel,
+            special={*self._special_tokens},
+            placeholders={*self._placeholders},
+            of_turns=markers_in("".join(one.sample_turns for one in supports), added),
+            of_results=markers_in("".join(one.sample_result for one in supports), added),
+            of_replies={marker for marker in own if marker in added},
+        )
+
     def render(self, request: Request, tool_use: ToolUse | None) -> list[str]:
         """Return the prompt's text, in pieces for `Tokenizer.encode`.
 
-        The text is split inside each special token that a user or a tool wrote, so that the token
-        is encoded as plain text.
+        The text is split inside each token that was escaped, so that it is encoded as plain text.
         """
         source = self._tool_source if request.tools else self.source
         if source is None:
@@ -95,8 +107,9 @@ class ChatTemplate:
             raise RequestError("unsupported", "messages", message)
         apply = partial(self._apply, source, self._options(request, source))
         support, form = self._supports[source], self.tool_format
-        tools = self._escape(request.tools or [])
-        chat = [self._escape_message(message) for message in request.messages or ()]
+        tools, messages = self._escaper.tools(request.tools or []), request.messages or ()
+        continued = len(messages) - 1 if request.continue_final_message else None
+        chat = [self._escaper.turn(turn, at == continued) for at, turn in enumerate(messages)]
         # A template that lists tools for some unknown format would teach the model that one.
         is_prompted = tool_use is not None and form is PROMPTED
         chat = adapt_chat(chat, support, form, self.reasoning_format, is_prompted)
@@ -191,37 +204,6 @@ class ChatTemplate:
             raise RequestError("invalid_value", "messages", message) from None
         return text
 
-    def _escape_message(self, message: Mapping[str, Any]) -> Any:
-        """Escape the special tokens in the parts of a message that a user or a tool wrote."""
-        if message["role"] in ("user", "tool"):
-            escaped = {key: self._escape(value) for key, value in message.items()}
-            if isinstance(parts := escaped["content"], list):
-                self._separate([part for part in parts if "text" in part])
-            return escaped
-        if self._takes_media:  # A typed placeholder has no media item, whoever typed it.
-            content = self._placeholder.sub(self._with_sentinel, message["content"])
-            message = {**message, "content": content}
-        if "tool_calls" in message:  # Arguments may quote users and tools.
-            return {**message, "tool_calls": self._escape(message["tool_calls"])}
-        return message
-
-    def _escape(self, value: Any) -> Any:
-        """Copy a JSON value, with the sentinel after the first character of each special token."""
-        if isinstance(value, str):
-            return self._special_token.sub(self._with_sentinel, value)
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return [self._escape(item) for item in value] if isinstance(value, list) else value
-
-    def _with_sentinel(self, found: re.Match[str]) -> str:
-        return found[0] + self._sentinel
-
-    def _separate(self, parts: list[dict[str, Any]]) -> None:
-        """Keep text parts from spelling a special token when joined, by a sentinel after each."""
-        if self._special_token.search("".join(part["text"] for part in parts)):
-            for part in parts:
-                part["text"] += self._sentinel
-
 
 def _mentions(source: str, name: str) -> bool:
     return re.search(rf"\b{re.escape(name)}\b", source) is not None
@@ -249,33 +231,3 @@ def _load_source(setting: str | None, hf_tokenizer: Any) -> str | None:
     except Exception:  # The template parses, and is free to refuse this trial chat.
         pass
     return setting
-
-
-def any_of(tokens: list[str]) -> re.Pattern[str]:
-    """Compile a pattern that finds where any of the tokens starts.
-
-    It consumes only one character, so that overlapping tokens are all found.
-    """
-    groups = _by_first_character([token for token in tokens if len(token) > 1])
-    starts = (f"{re.escape(first)}(?={_prefix_tree(rests)})" for first, rests in groups.items())
-    return re.compile("|".join(starts) or "(?!)")
-
-
-def _prefix_tree(texts: list[str]) -> str:
-    """Write a pattern that matches where any of the texts starts, and tries each character once.
-
-    A search holds the GIL. With a flat list of a thousand tokens, it would take seconds.
-    """
-    if "" in texts:
-        return ""
-    groups = _by_first_character(texts)
-    branches = "|".join(re.escape(first) + _prefix_tree(rests) for first, rests in groups.items())
-    return f"(?:{branches})" if len(groups) > 1 else branches
-
-
-def _by_first_character(texts: list[str]) -> dict[str, list[str]]:
-    """Map each first character to what follows it in the texts that start with it."""
-    rests = defaultdict[str, list[str]](list)
-    for text in texts:
-        rests[text[0]].append(text[1:])
-    return rests

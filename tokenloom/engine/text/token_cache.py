@@ -11,7 +11,7 @@ from collections import OrderedDict
 from itertools import count
 from typing import Any, NamedTuple
 
-from tokenloom.engine.text.chat_template import any_of
+from tokenloom.engine.text.escaping import any_of
 
 MAX_BYTES = 64 << 20  # about 7 million tokens, with their text
 MIN_SEGMENT = 1024  # characters; shorter turns are kept together
