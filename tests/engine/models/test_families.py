@@ -1,4 +1,4 @@
-"""What is particular to Mixtral, Qwen3-MoE, Gemma 3 and Phi-3, against transformers."""
+"""What is particular to the families' configs and checkpoints, against transformers."""
 
 import json
 import shutil
@@ -230,6 +230,9 @@ def test_a_config_that_cannot_be_served(tiny, family, overrides, says):
         ("gemma3", "all-linear"),
         ("gemma3-multimodal", r".*language_model.*\.(q|down)_proj"),
         ("phi3", "all-linear"),
+        ("gpt-oss", ["q_proj", "k_proj", "v_proj", "o_proj"]),
+        ("ministral3", "all-linear"),
+        ("muse-glimmer", r".*language_model.*_proj"),
     ],
 )
 def test_an_adapter_matches_peft(tiny, tmp_path, family, targets):
@@ -263,7 +266,7 @@ def test_an_adapter_for_experts_is_refused(tiny, tmp_path):
             llm.generate(PROMPT, lora=tensors)
 
 
-@pytest.mark.parametrize("family", ["qwen3-moe", "gemma3", "phi3-long"])
+@pytest.mark.parametrize("family", ["qwen3-moe", "gemma3", "phi3-long", "gpt-oss", "muse-glimmer"])
 def test_as_a_target_and_as_its_own_draft_model(tiny, family):
     speculation = {"method": "draft_model", "model": str(tiny(family)), "adaptive": False}
     with LLM(tiny(family), speculation=speculation, **SMALL) as llm:

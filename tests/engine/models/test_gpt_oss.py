@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.support import adapters
 from tests.support.chat_formats import FAMILIES, TOOLS
 from tests.support.checkpoints import byte_tokenizer, edit_json, write
 from tests.support.oracle import assert_greedy_matches, random_ids
@@ -106,14 +105,6 @@ def test_the_published_spelling_of_the_config_means_the_same(tiny, tmp_path):
     )
     saved, published = (Checkpoint.open(Config(one)).spec for one in (tiny("gpt-oss"), tmp_path))
     assert published.differences(saved) == [] and published.dtype == "bfloat16"
-
-
-def test_an_adapter_on_attention_matches_peft(tiny, tmp_path):
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    adapter = adapters.write(tiny("gpt-oss"), tmp_path, "all", target_modules=targets)
-    with LLM(tiny("gpt-oss"), loras={"a": str(adapter)}, max_lora_rank=8, **SMALL) as llm:
-        result = llm.generate(PROMPTS[1], lora="a", **GREEDY)
-    adapters.assert_matches(tiny("gpt-oss"), adapter, result)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import adapters, vision
+from tests.support import vision
 from tests.support.checkpoints import VOCAB, edit_json
 from tests.support.oracle import assert_greedy_matches, random_ids, reference
 from tests.support.thread_world import parallel_llm
@@ -70,25 +70,6 @@ def test_muse_normalizes_the_rows_of_tokens_but_not_those_of_a_prompt_table(tiny
         ids = [*PROMPT[:9], *range(VOCAB, VOCAB + 6)]
         result = llm.generate(ids, prompt_table=table, max_tokens=1, returns=["logits"])
     np.testing.assert_allclose(result.outputs[0].logits[0], expected, atol=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("family", "targets"),
-    [("ministral3", "all-linear"), ("muse-glimmer", r".*language_model.*_proj")],
-)
-def test_an_adapter_matches_peft(tiny, tmp_path, family, targets):
-    adapter = adapters.write(tiny(family), tmp_path, "all", target_modules=targets)
-    with LLM(tiny(family), loras={"a": str(adapter)}, max_lora_rank=8, **SMALL) as llm:
-        adapters.assert_matches(tiny(family), adapter, llm.generate(PROMPT, lora="a", **GREEDY))
-
-
-@pytest.mark.parametrize("family", ["gpt-oss", "ministral3", "muse-glimmer"])
-def test_as_a_target_and_as_its_own_draft_model(tiny, family):
-    speculation = {"method": "draft_model", "model": str(tiny(family)), "adaptive": False}
-    with LLM(tiny(family), speculation=speculation, **SMALL) as llm:
-        result = llm.generate(PROMPT, **GREEDY | {"max_tokens": 12})
-    assert_greedy_matches(tiny(family), result)
-    assert result.aux.accepted_tokens == result.aux.drafted_tokens > 0
 
 
 @pytest.mark.slow

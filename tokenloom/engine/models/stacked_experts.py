@@ -74,6 +74,6 @@ class _ExpertRows:
         if self.transposed:
             part: Tensor = self.stack[self.expert, columns[0] if columns else slice(None), span].T
             return part[:: rows.step]
-        part = self.stack[self.expert, span][:: rows.step]
-        part = part.flatten(1) if part.dim() > 2 else part
-        return part[:, columns[0]] if columns else part
+        own: Tensor = self.stack[self.expert, span][:: rows.step]
+        own = own.flatten(1) if own.dim() > 2 else own
+        return own[:, columns[0]] if columns else own

@@ -49,7 +49,8 @@ def run_experts(
     )  # fmt: skip
     gpu.chain(
         _vector_down, (cdiv(width, down_tile.outputs),),
-        inner, *down.tensors, weights.down_bias, *routing, hidden,
+        inner, *down.tensors, weights.down_bias, routing.ids,
+        None if weights.down_bias is None else routing.weights, hidden,
         eager=True, **down.constants, WIDTH=width, CHOICES=choices, ADD=add, SKIPS=weights.partial,
         TILE_OUT=down_tile.outputs, THREADS=32 * down_tile.warps, AHEAD=down_tile.ahead,
         num_warps=down_tile.warps,
