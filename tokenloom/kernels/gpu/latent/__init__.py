@@ -28,6 +28,7 @@ _MIN_EXPANDED_TOKENS = 128
 _MAX_GRAPHED_SCORES = 1 << 25
 _WORKSPACE_BYTES = 256 << 20
 _WORKSPACE_STEPS = 4  # The workspace holds at most as many keys as this many steps have tokens.
+_ITEM_ROWS = 64  # The heads of all tokens in a prefill or shared item, unless one token has more.
 _FEW_TOKENS = 2  # Up to this many, the merge also applies `up_values`.
 
 
@@ -41,13 +42,11 @@ class LatentAttention(PlannedAttention):
         self._widest = widest
         self._prefill, self._decode = (
             tiles.absorbed(hardware, rows, dtype.itemsize, limits.block_size)
-            for rows in (64, widest)
+            for rows in (_ITEM_ROWS, widest)
         )
         self._expanded = tiles.expanded(hardware, heads.value_dim, dtype.itemsize)
-        items = tiles.absorbed_programs(hardware, self._decode) // cdiv(
-            widest, self._decode.queries
-        )
-        super().__init__(gpu, limits, max(self._prefill.queries // widest, 1), max(items, 1))
+        items = tiles.absorbed_programs(hardware) // cdiv(widest, self._decode.queries)
+        super().__init__(gpu, limits, max(_ITEM_ROWS // widest, 1), max(items, 1))
 
         half, pairs = heads.latent_dim // 2, heads.rope_dim // 2
         self._sizes = {

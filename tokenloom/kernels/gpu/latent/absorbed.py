@@ -142,23 +142,21 @@ def absorbed_attention(
     high = tl.zeros_like(low)
     for start in range(begin, end, TILE_KEYS):
         # What lies past the sequence's end may be NaN, which a weight of 0 would not remove.
-        present = (start + key_lanes < end)[:, None]
-        cells = key_row.to(tl.int64) * (HALF + PAIRS) + key_lanes[:, None] * (HALF + PAIRS)
+        present, cell = key_lanes[:, None] < end - start, key_row.to(tl.int64) * (HALF + PAIRS)
+        offsets = key_lanes[:, None] * (HALF + PAIRS)
         tiles = (
-            tl.load(keys + cells + dims, present & (dims < HALF), 0.0),
-            tl.load(values + cells + dims, present & (dims < HALF), 0.0),
-            tl.load(keys + cells + HALF + pairs, present & (pairs < PAIRS), 0.0),
-            tl.load(values + cells + HALF + pairs, present & (pairs < PAIRS), 0.0),
+            tl.load(keys + cell + (offsets + dims), present & (dims < HALF), 0.0),
+            tl.load(values + cell + (offsets + dims), present & (dims < HALF), 0.0),
+            tl.load(keys + cell + (offsets + HALF + pairs), present & (pairs < PAIRS), 0.0),
+            tl.load(values + cell + (offsets + HALF + pairs), present & (pairs < PAIRS), 0.0),
         )
         scores = tl.zeros((TILE_QUERIES, TILE_KEYS), tl.float32)
         for part in tl.static_range(4):
             scores = tl.dot(queries[part], tl.trans(tiles[part]), scores, input_precision="ieee")
-        key_positions = (start + key_lanes)[None, :]
-        visible = key_positions < end
-        if KIND == PREFILL:
-            visible &= key_positions <= newest[:, None]
+        limit = newest[:, None] + 1 if KIND == PREFILL else end
+        visible = key_lanes[None, :] < limit - start
         if tree_mask is not None:
-            distances = length - 1 - key_positions
+            distances = length - 1 - start - key_lanes[None, :]
             visible &= (distances < nearest) | (distances >= beyond)
         scores = tl.where(visible, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
@@ -169,6 +167,9 @@ def absorbed_attention(
         high = tl.dot(weights, tiles[1], high * decay[:, None], input_precision="ieee")
         key_row = cache_row(blocks, start + TILE_KEYS, 0, PAGE_HEADS, BLOCK)
 
+    # The item is read again, since registers are too few to hold it through the loop.
+    inside = lanes < tl.load(item) * HEADS if KIND != DECODE else lanes < HEADS
+    in_half = inside[:, None] & (dims < HALF)
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # A part may have no keys.
     if KIND == PREFILL:
         out, first_cell, own_cells = absorbed, first * HEADS, lanes
@@ -177,9 +178,9 @@ def absorbed_attention(
         if KIND == DECODE:
             first_cell += (tl.load(item + 6) + tl.load(item + 3)) * HEADS
         else:
-            own_cells = tl.load(member + 1, lanes < count * HEADS, 0) * HEADS + lanes % HEADS
+            own_cells = tl.load(member + 1, inside, 0) * HEADS + lanes % HEADS
         lses = row_max + tl.log2(row_sum)
-        tl.store(partial_lses + first_cell + own_cells, lses, lanes < count * HEADS)
+        tl.store(partial_lses + first_cell + own_cells, lses, inside)
     out = out + first_cell.to(tl.int64) * 2 * HALF + (own_cells[:, None] * 2 * HALF + dims)
     tl.store(out, low * (1 / row_sum)[:, None], in_half)
     tl.store(out + HALF, high * (1 / row_sum)[:, None], in_half)

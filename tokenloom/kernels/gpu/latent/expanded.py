@@ -93,7 +93,7 @@ def expanded_attention(
     head, item = tl.program_id(0) // item_count, items + tl.program_id(0) % item_count * 6
     count, first, begin = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     position, shift = tl.load(positions + first), tl.load(item + 4) - begin
-    end, last = tl.minimum(tl.load(item + 3), position + count), tl.load(item + 5)
+    end = tl.minimum(tl.load(item + 3), position + count)
     await_inputs(CHAINED)
 
     offsets, first_row = tl.arange(0, TILE_QUERIES), first.to(tl.int64) * HEADS + head
@@ -106,15 +106,15 @@ def expanded_attention(
     if TILE_REST:
         queries += (_columns(own + TILE_CONTENT, CONTENT - TILE_CONTENT, TILE_REST),)
     dims = tl.arange(0, TILE_VALUE)[None, :]
-    carries, lses = offsets < tl.where(begin > 0, count, 0), carried_lses + first_row
-    row_max = tl.load(lses + offsets * HEADS, carries, NO_SCORE)
+    carries = offsets < tl.where(begin > 0, count, 0)
+    row_max = tl.load(carried_lses + first_row + offsets * HEADS, carries, NO_SCORE)
     row_sum = tl.zeros((TILE_QUERIES,), tl.float32) + tl.where(begin > 0, 1.0, 0.0)
     acc = tl.load(carried + rows * VALUE + dims, carries[:, None] & (dims < VALUE), 0.0)
 
     STRIDE: tl.constexpr = HEADS * (CONTENT + VALUE)
     key_lanes = tl.arange(0, TILE_KEYS)
     for start in range(begin, end, TILE_KEYS):
-        key_row = start + shift
+        key_row = (start + shift).to(tl.int64)
         source = (
             expanded + (key_row * STRIDE + head * (CONTENT + VALUE)) + key_lanes[:, None] * STRIDE
         )
@@ -133,14 +133,17 @@ def expanded_attention(
         row_max, row_sum, acc = accumulate(scores, value_tile, row_max, row_sum, acc, scale)
 
     acc *= (1 / row_sum)[:, None]
+    # The item is read again, since registers are too few to hold it through the loop.
+    count, first_row = tl.load(item), tl.load(item + 1).to(tl.int64) * HEADS + head
     cells = offsets[:, None] * (HEADS * VALUE) + dims
     wanted = (offsets < count)[:, None] & (dims < VALUE)
-    if last:
+    if tl.load(item + 5):
         tl.store(out + first_row * VALUE + cells, acc, wanted)
     else:
         tl.debug_barrier()  # Every thread has read what was carried in.
         tl.store(carried + first_row * VALUE + cells, acc, wanted)
-        tl.store(lses + offsets * HEADS, row_max + tl.log2(row_sum), offsets < count)
+        lses = row_max + tl.log2(row_sum)
+        tl.store(carried_lses + first_row + offsets * HEADS, lses, offsets < count)
 
 
 @triton.jit

@@ -8,15 +8,14 @@ def absorbed(hardware: Hardware, rows: int, itemsize: int, block_size: int) -> A
     """Return the tile for work items of this many rows. A key takes 1,152 bytes in 16 bits."""
     if itemsize > 2:
         return AttentionTile(16, 16, 1, 8)
-    if hardware.hopper and rows > 32:
-        return AttentionTile(64, min(block_size, 64), 2, 8)
+    # The outputs of 64 rows would overfill the registers, and a B200's tensor memory.
     # On Hopper two of these programs share a multiprocessor, so one loads while one computes.
     return AttentionTile(32 if hardware.hopper and rows > 16 else 16, min(block_size, 32), 3, 4)
 
 
-def absorbed_programs(hardware: Hardware, tile: AttentionTile) -> int:
+def absorbed_programs(hardware: Hardware) -> int:
     """Return how many programs it takes to fill the GPU."""
-    return hardware.multiprocessors * (2 if hardware.hopper and tile.queries <= 32 else 1)
+    return hardware.multiprocessors * (2 if hardware.hopper else 1)
 
 
 def expanded(hardware: Hardware, value_dim: int, itemsize: int) -> AttentionTile:
