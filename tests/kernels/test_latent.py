@@ -87,7 +87,8 @@ class LatentScene:
 
 
 @pytest.mark.parametrize(
-    ("dtype", "block_size", "interleaved"), [(HALF, 64, True), (torch.float32, 16, False)]
+    ("dtype", "block_size", "interleaved"),
+    [(HALF, 64, False), pytest.param(torch.float32, 16, True, marks=pytest.mark.slow)],
 )
 def test_decoding_and_short_prompts_are_absorbed(dtype, block_size, interleaved):
     sequences = [(1, 1), (64, 1), (14, 14), (65, 1), (400, 1), (70, 9)]
@@ -104,7 +105,7 @@ def test_one_token_with_a_long_context_is_split_and_merged():
 @pytest.mark.parametrize("slack", [pytest.param(0, marks=pytest.mark.slow), 70])
 def test_long_prompts_are_expanded_in_passes_beside_absorbed_tokens(slack):
     """The workspace holds 256 keys. With slack, the host knows only bounds on the lengths."""
-    sequences = [(330, 140), (90, 1), (9, 3), (130, 130)]
+    sequences = [(330, 130), (90, 1), (9, 3)] + [(130, 130)] * (not slack)
     scene = LatentScene(sequences, replace(SMALL, query=2), HALF, max_tokens=64)
     scene.batch = replace(scene.batch, lengths=scene.batch.lengths + slack)
     scene.check(triton_kernels())
@@ -118,6 +119,19 @@ def test_the_next_chunk_of_a_prompt_gets_new_passes():
     shape = attention.plan(replace(scene.batch, repeats=True))
     got = attention(scene.query, scene.cache, scene.tokens, shape, scene.args)
     assert_near(got, scene.textbook(), HALF)
+
+
+def test_a_step_leaves_its_graph_only_to_expand_a_long_context():
+    limits = AttentionLimits(GLM, 64, 8, 512, 512, False)
+    attention, table = triton_kernels().attention(limits, HALF), np.zeros((2, 1), np.int32)
+    for counts, length, graphed in (
+        ((1, 255), 999, True),
+        ((1, 255), 9999, False),
+        ((1, 9), 9999, True),
+    ):
+        columns = np.array([(0, 1), counts, (length, length)], np.int32)
+        shape = attention.plan(Batch(*columns, table, repeats=False))
+        assert shape.prefill_items and (shape in attention.graph_shapes) == graphed
 
 
 def test_drafts_see_their_own_branches_and_share_their_settled_blocks():

@@ -23,6 +23,7 @@ TINY += ["mixtral", "qwen3-moe", "gemma3", "phi3"]
 TINY += ["gpt-oss", "ministral3", "muse-glimmer"]
 WIDE = ["wide", "wide-moe", "wide-gemma3", "wide-phi3"]
 WIDE += ["wide-qwen3.5", "wide-qwen3.5-moe", "wide-qwen3-next", "wide-nemotron-h"]
+WIDE += ["wide-glm4-moe-lite", "wide-deepseek-v3", "wide-glm4-moe", "wide-minimax-m2"]
 WIDE += ["wide-gpt-oss", "wide-ministral3", "wide-muse-glimmer"]
 
 

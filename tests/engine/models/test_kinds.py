@@ -21,6 +21,7 @@ SMALL = {
 }  # fmt: skip
 GREEDY = {"temperature": 0, "ignore_eos": True, "returns": ["logits"]}
 WINDOWS, EXPERTS, IMAGES, HYBRID = "gemma3", "qwen3-moe", "qwen2.5-vl", "qwen3-next"
+LATENT = "glm4-moe-lite"
 MOTH, CLIP = vision.random_image(90, 60), vision.clip(4, 112, 56)
 FEW = [70, 71]  # with so few tokens, lookups are often right
 
@@ -65,7 +66,7 @@ def cases(tiny, tmp_path_factory):
     return cache(case)
 
 
-@pytest.fixture(scope="module", params=[WINDOWS, EXPERTS, IMAGES, HYBRID])
+@pytest.fixture(scope="module", params=[WINDOWS, EXPERTS, IMAGES, HYBRID, LATENT])
 def case(request, cases):
     return cases(request.param)
 

@@ -1,6 +1,7 @@
 """DeepSeek V3, Kimi K2.5, GLM-4 MoE and MiniMax M2 against transformers, with every feature."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ from tests.engine.kv_cache.test_hybrid_models import (
     assert_a_prompt_moves,
     assert_logprobs_match,
 )
+from tests.engine.models.quantization.test_hybrids import assert_same_scores
 from tests.engine.models.test_hybrids import assert_all_match, spec_of, with_config
 from tests.engine.sampling.test_beam_search import assert_as_transformers
-from tests.support import adapters, checkpoints, quantized
+from tests.support import adapters, checkpoints, fp8, quantized
 from tests.support.oracle import assert_greedy_matches, random_ids
 from tests.support.thread_world import parallel_llm
 from tests.support.triton_kernels import triton_kernels
@@ -237,6 +239,18 @@ def test_the_published_spelling_of_rope_means_the_same(tiny, tmp_path, family, e
 def test_a_config_that_cannot_be_served(tiny, family, overrides, says):
     with pytest.raises(ConfigError, match=says):
         spec_of(tiny(family), **overrides)
+
+
+def test_quantization_fp8_rounds_all_but_the_absorbed_projection(tmp_path):
+    config = hf.DeepseekV3Config(**checkpoints.LATENT, first_k_dense_replace=3)
+    with mock.patch.dict(checkpoints.FAMILIES, dense=lambda: config):
+        exact = fp8.exact_model(checkpoints.write("dense", tmp_path))
+    with LLM(tmp_path, device="cpu", quantization="fp8", **SMALL) as llm:
+        results = llm.generate(MIXED[:3], **GREEDY)
+    weights = exact.state_dict()
+    names = [name for name in weights if "_proj" in name and "kv_b_proj" not in name]
+    rounded = {name: fp8.rounded_along(weights[name], 1) for name in names}
+    assert_same_scores(results, fp8.round_linears(exact, rounded))
 
 
 def test_an_fp8_cache_of_latents_is_refused(model):

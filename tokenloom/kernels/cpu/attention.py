@@ -26,7 +26,7 @@ _MAX_GATHERED = 1 << 21
 
 
 @dataclass(frozen=True)
-class _Gather:
+class Gather:
     """The indices and mask for the sequences that one SDPA call covers."""
 
     rows: Tensor  # [sequences, queries]: index among the step's tokens
@@ -41,7 +41,7 @@ class GatheredAttention:
         self.graph_shapes: list[Shape] = []
         self._heads, self._rope_and_store = heads, RopeAndStore()
         self._rows: list[Tensor] = []
-        self._gathers: dict[tuple[int, int], list[_Gather]] = {}  # by block table and window
+        self._gathers: dict[tuple[int, int], list[Gather]] = {}  # by block table and window
 
     def plan(self, batch: Batch) -> Shape:
         firsts = np.cumsum(batch.counts) - batch.counts
@@ -85,7 +85,7 @@ class GatheredAttention:
             out[rows] = self._attend(query[rows], cache, gather)
         return out
 
-    def _attend(self, query: Tensor, cache: LayerCache, gather: _Gather) -> Tensor:
+    def _attend(self, query: Tensor, cache: LayerCache, gather: Gather) -> Tensor:
         """Gather the KV of one group of sequences, and attend their queries to it."""
         heads, (sequences, count) = self._heads, gather.rows.shape
         keys, values = (
@@ -117,7 +117,7 @@ class GatheredAttention:
 
     def _gather(
         self, rows: Tensor, cache: LayerCache, tokens: Tokens, dtype: torch.dtype
-    ) -> _Gather:
+    ) -> Gather:
         """Compute the cache rows and the mask for the queries at `rows`."""
         device, block_size = cache.keys.device, cache.keys.shape[2]
         rows = rows.to(device)
@@ -143,7 +143,7 @@ class GatheredAttention:
             )
             bias = cache.bias[:, ahead.clamp_(-reach, reach).add_(reach)].transpose(0, 1)
             mask = bias.mul_(self._heads.scale).add_(mask)
-        return _Gather(rows, entries.flatten(), mask.to(dtype))
+        return Gather(rows, entries.flatten(), mask.to(dtype))
 
 
 class RopeAndStore:

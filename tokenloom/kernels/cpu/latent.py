@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.kernels.cpu.attention import GatheredAttention, _Gather, cache_entries
+from tokenloom.kernels.cpu.attention import Gather, GatheredAttention, cache_entries
 from tokenloom.kernels.cpu.linear import normalize
 from tokenloom.kernels.data import Heads, LayerCache, RopeArgs, Shape, Tokens
 from tokenloom.kernels.latent import LatentArgs, LatentHeads
@@ -41,7 +41,7 @@ class GatheredLatentAttention(GatheredAttention):
         latents = mixed[..., : heads.latent_dim // 2].flatten(2)
         return torch.einsum("thl,hvl->thv", latents, up_values).flatten(1).contiguous()
 
-    def _attend(self, query: Tensor, cache: LayerCache, gather: _Gather) -> Tensor:
+    def _attend(self, query: Tensor, cache: LayerCache, gather: Gather) -> Tensor:
         """The values are the whole keys, since SDPA needs equal sizes to run in bounded memory."""
         (sequences, count), dim = gather.rows.shape, self._heads.dim
         halves = (
