@@ -146,6 +146,8 @@ class EngineRequest:
     scores_only: bool = False  # only the prompt is scored, and the one sampled token is dropped
     drafts: "DraftOptions | None" = None
     encoder_input: "EncoderInput | None" = None
+    # The parts of the prompt inside which no chunk may end, in order, as [spans, (start, stop)].
+    whole_spans: Ints | None = None
     kv_transfer: int = KVTransferRole.NONE.value
     share: str = ""  # requests with the same share count as one caller in fair scheduling
     is_stream: bool = (

@@ -151,6 +151,8 @@ class InputProcessor:
         payload = self._payload(request, callers_id, prompt, sampling)
         lease = self.adapters.lease(request.lora, request.cache_salt) if request.lora else None
         sampling.adapter = lease.digest if lease else None
+        if lease and prompt.media:
+            lease.check_takes_images()
         engine_request = EngineRequest(
             key=-1,
             prompt=prompt.tokens,
@@ -170,6 +172,7 @@ class InputProcessor:
             scores_only=scores_only(request),
             drafts=drafts,
             encoder_input=prompt.encoder_input,
+            whole_spans=self.media.whole_spans(prompt),
             is_stream=streamed and not sampling.beams,
         )
         return ProcessedRequest(

@@ -44,6 +44,7 @@ _VIDEO_FRAME_TOKENS = 768  # Qwen's advised maximum, for a checkpoint with no vi
 _QWEN3_DEFAULTS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _QWEN3_IMAGE_SIZE = {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}
 _QWEN3_VIDEO_SIZE = {"shortest_edge": 1 << 12, "longest_edge": 24 << 20}
+_GEMMA_TOKENS = 280  # for an image, unless the checkpoint says otherwise
 _MAX_TILED_EDGE = 4096
 _MAX_ASPECT_RATIO = 200
 _NO_CAP = 1 << 62
@@ -66,6 +67,8 @@ class ImageProcessor(Protocol):
 def load_image_processor(folder: Path, vision: VisionSpec, tokenizer: Tokenizer) -> ImageProcessor:
     """Create the image processor for a checkpoint's vision encoder."""
     image_config, video_config = read_configs(folder, vision)
+    if vision.image_delimiters:
+        return GemmaImageProcessor(vision, image_config)
     if isinstance(vision.tower, PixtralTowerSpec):
         return PixtralImageProcessor(vision, image_config, tokenizer)
     if vision.tile:
@@ -85,7 +88,7 @@ class ImageProcessorConfig:
     longest_edge: int  # Idefics3 and Pixtral only
     do_image_splitting: bool  # Idefics3 only
     min_pixels: int  # Qwen only
-    max_pixels: int  # Qwen only
+    max_pixels: int  # Qwen and Gemma 4 only
     frame_tokens: int  # Qwen3-VL only: the most for a frame of video, or 0 for no such limit
     sampling: Preprocess  # Qwen3-VL only: the defaults for `fps`, `min_frames` and `max_frames`
 
@@ -99,6 +102,8 @@ def read_configs(
     if isinstance(vision.tower, PixtralTowerSpec):  # as in transformers, `patch_size` is not used
         images = {"size": {"longest_edge": vision.tower.image_size}} | images | {"patch_size": None}
     try:
+        if vision.image_delimiters:
+            return (config := _parse(_with_gemma_defaults(images, vision), vision)), config
         if vision.frame_delimiters:
             return (
                 _parse(_QWEN3_DEFAULTS | {"size": _QWEN3_IMAGE_SIZE} | images, vision),
@@ -109,6 +114,17 @@ def read_configs(
     except ConfigError as error:
         reason = str(error).removeprefix("config.json: ")
         raise ConfigError(f"the processor's settings in {folder}: {reason}") from None
+
+
+def _with_gemma_defaults(entries: dict[str, Any], vision: VisionSpec) -> dict[str, Any]:
+    config = HFConfig(entries)
+    if vision.tile:
+        config.require("do_pan_and_scan", False)
+        config.require("size", {"height": vision.tile, "width": vision.tile})
+        return {"resample": Image.Resampling.BILINEAR} | entries
+    config.require("pooling_kernel_size", vision.merge)
+    max_pixels = config.get("max_soft_tokens", int, _GEMMA_TOKENS) * vision.span**2
+    return {"do_normalize": False} | entries | {"max_pixels": max_pixels}
 
 
 def _parse(
@@ -265,6 +281,51 @@ class PixtralImageProcessor:
         elif area < options.min_pixels:
             grid = [math.ceil(side * math.sqrt(options.min_pixels / area)) for side in grid]
         return _size_of_grid(media, grid[0], grid[1], span)
+
+
+class GemmaImageProcessor:
+    """Resizes an image to Gemma 3's one square, or to the most pixels that Gemma 4 is given."""
+
+    def __init__(self, vision: VisionSpec, config: ImageProcessorConfig) -> None:
+        self._vision, self._config = vision, config
+
+    def process(
+        self, media: MediaInput, source: Any, check_room: CheckRoom, video_tokens: int
+    ) -> ProcessedMedia:
+        vision, lazy = self._vision, LazyImage(media.field, source)
+        fit = partial(self._square if vision.tile else self._scaled, media)
+        check_room(math.prod(fit(lazy.size)) // vision.span**2)
+        frames = _resized([lazy.decode()], fit, self._config.resample)
+        rows = math.prod(frames.shape[1:3]) // vision.span**2
+        assert vision.image_delimiters is not None
+        (start, end), placeholder = vision.image_delimiters, vision.placeholders["image"]
+        ids = np.array([start, *[placeholder] * rows, end], np.int32)
+        return _processed("image", frames, self._config, ids, None)
+
+    def _square(self, media: MediaInput, size: Size) -> Size:
+        """Return the one size. An image takes a whole tile, however low `max_pixels` is."""
+        options, tile = media.preprocess, self._vision.tile
+        if options.min_pixels > tile**2 or {options.width, options.height} - {0, tile}:
+            problem = f"asks for another size than {tile} by {tile}, the only one for this model"
+            raise media_error(f"{media.field}.preprocess", problem)
+        return tile, tile
+
+    def _scaled(self, media: MediaInput, size: Size) -> Size:
+        """Return the largest size in whole tokens that keeps the aspect ratio, up or down."""
+        options, span, most = media.preprocess, self._vision.span, self._vision.max_rows
+        pixels = options.max_pixels or max(self._config.max_pixels, options.min_pixels)
+        budget = min(max(pixels // span**2, 1), most)
+        factor = math.sqrt(budget * span**2 / math.prod(size))
+        width, height = (math.floor(factor * edge / span) for edge in size)
+        if options.width:
+            width, height = (max(round(edge / span), 1) for edge in (options.width, options.height))
+        elif not (width and height):  # it is so narrow that it gets a single line of tokens
+            long = min(max(size) // min(size), budget)
+            width, height = (long, 1) if size[0] >= size[1] else (1, long)
+        if max(width * height, options.min_pixels / span**2) > most:
+            problem = f"may ask for at most {most * span**2} pixels"
+            raise media_error(f"{media.field}.preprocess", problem)
+        return width * span, height * span
 
 
 class Qwen2VLImageProcessor:

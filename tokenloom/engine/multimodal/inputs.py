@@ -113,6 +113,12 @@ class MediaItem:
     key: Hashable | None  # its key in the worker's encoder cache, or None to bypass that
 
     @property
+    def runs(self) -> Ints:
+        """Where each run of its embeddings starts and stops in the prompt, as [runs, 2]."""
+        starts = np.diff(self.indices, prepend=-2) > 1
+        return np.stack([self.indices[starts], self.indices[np.roll(starts, -1)] + 1], axis=1)
+
+    @property
     def tag(self) -> bytes:
         """Everything about the item that affects the KV, for the prefix cache's keys."""
         return self.content.digest + self.indices.tobytes() + self.positions.tobytes()

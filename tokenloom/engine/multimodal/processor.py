@@ -60,7 +60,7 @@ class MultimodalProcessor:
         spec, self._info, self._prompts = checkpoint.spec, info, prompts
         self._vision, self.feature_size = spec.vision, spec.media_feature_size
         self._placeholders = self._vision.placeholders if self._vision else {}
-        self._tokenizer = tokenizer
+        self._tokenizer, self._bidirectional = tokenizer, spec.bidirectional_images
         self.loader = MediaLoader(checkpoint, tokenizer)
 
     def prompt(self, request: Request) -> tuple[Request, Prompt]:
@@ -80,7 +80,15 @@ class MultimodalProcessor:
         prompt = self._prompts.build(request)
         if inputs or (self._vision and isinstance(request.prompt, str)):
             prompt = self._expand(request, prompt, inputs)
+        if inputs and self._bidirectional:
+            self._check_runs(prompt, inputs)
         return request, prompt
+
+    def whole_spans(self, prompt: Prompt) -> Ints | None:
+        """Return the spans of a prompt inside which no chunk may end, as [spans, (start, stop)]."""
+        if not (prompt.media and self._bidirectional):
+            return None
+        return np.concatenate([item.runs for item in prompt.media])
 
     def tokenize(self, request: Request) -> list[int]:
         """Return a validated request's prompt ids with expanded placeholders, for `/tokenize`."""
@@ -130,7 +138,8 @@ class MultimodalProcessor:
 
     def _expand(self, request: Request, prompt: Prompt, inputs: Inputs) -> Prompt:
         """Load the inputs, and replace each one's placeholder with its tokens."""
-        tokens, found = prompt.tokens, self._find_placeholders(prompt.tokens, prompt.start)
+        tokens = self._with_margins(prompt, len(inputs)) if inputs else prompt.tokens
+        found = self._find_placeholders(tokens, prompt.start)
         # Ids from transformers' processor, or from an earlier result, are already expanded.
         is_expanded = len(found) > len(inputs) and isinstance(request.prompt, list | tuple | range)
         if len(found) != len(inputs) and not is_expanded:
@@ -157,6 +166,51 @@ class MultimodalProcessor:
             raise self._count_mismatch(prompt.field, len(found), len(inputs), rows)
         indices = np.split(found, np.cumsum(counts)[:-1])
         return self._place(request, replace(prompt, tokens=tokens), contents, indices)
+
+    def _with_margins(self, prompt: Prompt, items: int) -> Ints:
+        """Turn each lone opening delimiter into a placeholder with the model's margin around it.
+
+        transformers adds the margin to the text, so it merges with any of its kind beside it.
+        """
+        vision, tokens = self._vision, prompt.tokens
+        if not (vision and vision.margin and vision.image_delimiters):
+            return tokens
+        placeholder = self._placeholders["image"]
+        lone = (tokens == vision.image_delimiters[0]) & (np.append(tokens[1:], -1) != placeholder)
+        marks = np.flatnonzero(lone[prompt.start :]) + prompt.start
+        if len(marks) > items:
+            raise self._count_mismatch(prompt.field, len(marks), items)
+
+        def blank(token: int) -> str:
+            text = self._tokenizer.decode([token], False)
+            return "" if text.strip(vision.margin) else text
+
+        def encoded(text: str) -> list[int]:
+            return self._tokenizer.encode(["", text], False)
+
+        pieces, done, text = list[Any](), 0, ""  # `text` is the margin that is still to be encoded
+        for at in marks.tolist():
+            before = blank(int(tokens[at - 1])) if at > max(done, prompt.start) else ""
+            if len(between := tokens[done : at - bool(before)]):
+                pieces, text = [*pieces, encoded(text), between], ""
+            pieces += [encoded(text + before + vision.margin), [placeholder]]
+            after = blank(int(tokens[at + 1])) if at + 1 < len(tokens) else ""
+            done, text = at + 1 + bool(after), vision.margin + after
+        return np.concatenate([*pieces, encoded(text), tokens[done:]]).astype(np.int32)
+
+    def _check_runs(self, prompt: Prompt, inputs: Inputs) -> None:
+        """Refuse an image that could not run in one step, as attention in both directions needs."""
+        most = self._info.max_num_tokens
+        for media, item in zip(inputs, prompt.media, strict=True):
+            if (rows := int(np.diff(item.runs).max())) > most:
+                problem = (
+                    f"takes {rows} tokens, which this model must compute in one step, and "
+                    f"max_num_tokens is {most}; raise that setting"
+                )
+                raise media_error(media.field, problem)
+        # A prompt's last token may be computed apart from the others, as for beams.
+        if prompt.media[-1].indices[-1] == len(prompt.tokens) - 1:
+            raise media_error(prompt.field, "must not end in an image's placeholder; add a token")
 
     def _replaces_delimiters(self, content: ProcessedMedia, tokens: Ints, at: int) -> bool:
         """Return whether an item's own delimiters replace those around its placeholder.
@@ -252,7 +306,8 @@ class MultimodalProcessor:
 
     def _count_mismatch(self, field: str, found: int, items: int, rows: str = "") -> RequestError:
         writer = "the chat template wrote" if field == "messages" else "the prompt has"
-        texts = (self._tokenizer.decode([token], False) for token in self._placeholders.values())
+        marks = self._vision.marks if self._vision else ()
+        texts = (self._tokenizer.decode([token], False) for token in marks)
         message = (
             f"{writer} {found} placeholders ({' or '.join(texts)}) for {items} items of "
             f"media{rows}; the counts must agree"

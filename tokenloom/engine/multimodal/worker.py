@@ -20,7 +20,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.messages import Floats, Ints, NewSequence
 from tokenloom.engine.models.model import VisionLanguageModel
-from tokenloom.engine.models.spec import MAX_FRAME_ROWS
 from tokenloom.engine.multimodal.cache import MediaCache
 from tokenloom.engine.multimodal.inputs import MediaItem, MediaPayload, Pixels, PromptTablePayload
 from tokenloom.engine.worker.hooks import Component, SlotFeature, WorkerContext
@@ -66,7 +65,7 @@ class MediaEncoder(Component):
         """Run the largest pass. It uses small frames, as one large frame needs no more memory."""
         vision = self._vision
         side = vision.tile or 16 * vision.span
-        rows = 0 if vision.tile else min(self._context, MAX_FRAME_ROWS)
+        rows = 0 if vision.tile else min(self._context, vision.max_rows)
         patches = max(rows * vision.merge**2, _PASS_PATCHES)
         frames = -(-patches // (side // vision.patch) ** 2) * vision.frames
         pixels = Pixels(np.zeros((frames, side, side, 3), np.uint8), (0, 0, 0), (1, 1, 1))
@@ -132,6 +131,7 @@ class MediaEmbeddings(SlotFeature[list[MediaItem]]):
         super().__init__()
         self._model, self._hidden, self._shifts = model, context.hidden, context.shifts
         self._inputs, self._group = context.inputs, context.group
+        self._scale = context.spec.embedding.scale
         self.encoder = MediaEncoder(context, model) if model.tower else None
         self._payloads = (
             context.payloads.prepare_with(MediaPayload, self.encoder.prepare)
@@ -152,7 +152,9 @@ class MediaEmbeddings(SlotFeature[list[MediaItem]]):
                 if len(indices := item.indices[own]):
                     at = indices + (first - start)
                     shifts = self._model.first_spare + at - indices
-                    tables.append(np.vstack([at, shifts, item.positions[:, own]]))
+                    stops = item.runs[:, 1]
+                    ahead = stops[np.searchsorted(stops, indices, "right")] - 1 - indices
+                    tables.append(np.vstack([at, shifts, ahead, item.positions[:, own]]))
                     rows += [self.encoder.rows(item)[own]] if self.encoder else []
             if start + size > items[-1].indices[-1]:
                 self.remove_sequences([slot])
@@ -160,7 +162,9 @@ class MediaEmbeddings(SlotFeature[list[MediaItem]]):
             return
         table = upload(np.hstack(tables, dtype=np.int64), hidden.device)
         self._shifts.index_copy_(0, table[0], table[1].int())
-        self._model.set_media_positions(table[0], table[2:].T)
+        self._model.set_media_positions(table[0], table[3:].T)
+        if (keys_ahead := self._model.keys_ahead) is not None:
+            keys_ahead.zero_().index_copy_(0, table[0], table[2].int())
         self._inputs.has_media = True
         self._write_rows(table[0], rows)
 
@@ -172,6 +176,8 @@ class MediaEmbeddings(SlotFeature[list[MediaItem]]):
             shape = len(tokens), rows[0].shape[1]
             staged = torch.empty(shape, dtype=hidden.dtype, pin_memory=hidden.is_cuda)
             features = torch.cat(rows, out=staged).to(hidden.device, non_blocking=True)
+            if self._scale != 1:  # The model scales all embeddings, but these are already scaled.
+                features[:, :width] /= self._scale
             hidden.index_copy_(0, tokens, features[:, :width])  # the embedding sums over the ranks
         if deepstack is not None:
             added = hidden.new_empty(len(tokens), len(deepstack), width)

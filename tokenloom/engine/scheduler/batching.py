@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.kv_cache.groups import request_capacity
-from tokenloom.engine.messages import Ints, WorkerInfo
+from tokenloom.engine.messages import Ints, NewSequence, WorkerInfo
 from tokenloom.engine.scheduler.slots import Slots, SlotTable
 
 
@@ -63,6 +63,47 @@ def chunk_prefills(table: SlotTable, pending: Ints, budget: int, chunking: Chunk
         pending[peers] = counts = chunking.split(pending[peers], max(int(left), 0))
         left -= counts.sum()
     return pending
+
+
+class WholeSpans:
+    """Keeps chunks from ending inside an image whose tokens attend in both directions.
+
+    A chunk may still start inside one, as after a prefix hit: the KV before it saw the whole image.
+    """
+
+    def __init__(self, table: SlotTable) -> None:
+        self._table = table
+        self.by_slot: dict[int, Ints] = {}  # `EngineRequest.whole_spans`, until they are computed
+
+    def add(self, new_sequences: list[NewSequence]) -> None:
+        for new in new_sequences:
+            self.by_slot.pop(new.slot, None)
+            sequence = self._table.running.get(new.slot)
+            if sequence and (spans := sequence.request.whole_spans) is not None:
+                self.by_slot[new.slot] = spans
+
+    def fit(self, counts: Ints, room: int) -> Ints:
+        """Move the ends of the chunks in `counts` out of the spans, within `room` tokens in all.
+
+        A chunk stops before a span, unless it would then be empty. It then takes the whole span,
+        even beyond the step's budget, and later prompts give way. If the earlier ones leave too
+        little room it waits, and so do those after it.
+        """
+        table, slots = self._table, self._table.order
+        for slot, spans in [*self.by_slot.items()]:
+            if not table.active[slot] or table.computed[slot] >= spans[-1, 1]:
+                del self.by_slot[slot]
+        is_prompt = table.sampled[slots] - table.computed[slots] > 1
+        prompts, room = np.flatnonzero(is_prompt & (counts > 0)), room - counts[~is_prompt].sum()
+        for index in prompts[np.argsort(table.priority[slots[prompts]], kind="stable")]:
+            first = table.computed[slots[index]]
+            end = first + min(counts[index], max(room, 0))
+            for start, stop in self.by_slot.get(slots[index], ()):
+                if max(start, first) < end < stop:
+                    end = start if start > first else stop
+            counts[index] = end - first if end - first <= room else 0
+            room -= end - first
+        return counts
 
 
 class Batcher(Protocol):

@@ -29,6 +29,7 @@ from tokenloom.engine.scheduler.batching import (
     ChunkedPrefill,
     EqualChunks,
     FirstComeFirstServed,
+    WholeSpans,
     batcher_for,
     chunk_prefills,
 )
@@ -87,6 +88,7 @@ class Scheduler:
         self._pacer = Pacer(chunking, config.step_time_budget if is_paced else 0)
         self._batcher = batcher_for(info.stages, self._policy.lock_step)
         self.admission = Admission(info, state, self._policy, self._pacer)
+        self._spans = WholeSpans(state.table)
         self._speculator = speculator_for(state)
         self._deferrals = Deferrals()
         state.queue.add_gate(self._deferrals)
@@ -129,9 +131,13 @@ class Scheduler:
 
         # Spend the budget on decodes, then on drafts, then on chunks of prompts.
         slots, pending = table.order, batcher.select(table, self._in_flight.next_number)
-        budget -= self._speculator.plan(new, pending, budget)
+        budget -= (drafts := self._speculator.plan(new, pending, budget))
         budget = self._pacer.token_budget(table, pending, budget)
         counts = chunk_prefills(table, pending, budget, self._pacer)
+        if new:
+            self._spans.add(new)
+        if self._spans.by_slot:
+            counts = self._spans.fit(counts, self.info.max_num_tokens - drafts)
 
         # Find pages for those tokens, which may preempt sequences.
         counts = self._allocate_or_preempt(slots, self._speculator.add_drafts(slots, counts))

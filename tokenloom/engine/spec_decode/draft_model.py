@@ -156,7 +156,8 @@ class DraftModelDrafter(Drafter):
 
     def _load(self, context: WorkerContext, checkpoint: Checkpoint) -> ModelSpec:
         """Check that the draft model suits the target, and load it."""
-        limits, spec = context.limits, checkpoint.spec
+        limits, spec = context.limits, checkpoint.spec.without_vision()
+        checkpoint = replace(checkpoint, spec=spec)
         if spec.encoder or spec.vision:
             raise ConfigError("it must have no encoder and no vision tower")
         if abs(spec.vocab_size - context.vocab_size) > _VOCABULARY_PADDING:

@@ -57,7 +57,7 @@ class Tokenizer:
         for kind, id_ in checkpoint.spec.vision.placeholders.items():
             if id_ not in texts:
                 raise ConfigError(f"the tokenizer has no added token {id_}, the model's for {kind}")
-        return [texts[id_] for id_ in checkpoint.spec.vision.placeholders.values()]
+        return [texts[id_] for id_ in checkpoint.spec.vision.marks if id_ in texts]
 
     def _use_processor_template(self, folder: Path, has_media: bool) -> None:
         """Take the template in chat_template.json, which may be the only one that writes media."""

@@ -1,14 +1,22 @@
 """Gemma 3: norms on both sides of each module, and local layers with a RoPE of their own."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from tokenloom.engine.errors import ConfigError
-from tokenloom.engine.models.families import llama
+from tokenloom.engine.models.families import idefics3, llama
 from tokenloom.engine.models.hf_config import HFConfig
-from tokenloom.engine.models.layer_specs import LayerSpec, MLPSpec, NormSpec, Residual, RopeSpec
+from tokenloom.engine.models.layer_specs import (
+    LayerSpec,
+    LinearSpec,
+    MLPSpec,
+    NormSpec,
+    Residual,
+    RopeSpec,
+)
 from tokenloom.engine.models.rope import read_rope
-from tokenloom.engine.models.spec import ModelSpec
+from tokenloom.engine.models.spec import ModelSpec, VisionSpec
 
 # The published multimodal configs leave out whatever has these values.
 _DEFAULTS = {
@@ -16,6 +24,12 @@ _DEFAULTS = {
     "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
     "max_position_embeddings": 131072, "tie_word_embeddings": True,
 }  # fmt: skip
+_VISION = "vision_tower.", "multi_modal_projector."
+_RENAMES = (
+    ("language_model.", ""),
+    ("vision_tower.vision_model.", "vision_tower."),
+    ("mm_input_projection_weight", "mm_input_projection.weight"),
+)
 
 
 def gemma3_text(config: HFConfig) -> ModelSpec:
@@ -50,14 +64,54 @@ def gemma3_text(config: HFConfig) -> ModelSpec:
 
 
 def gemma3(config: HFConfig) -> ModelSpec:
-    """Describe the language model of a multimodal checkpoint. Its vision tower is not loaded."""
+    """Describe a multimodal Gemma 3 model.
+
+    It takes only text with `language_model_only`, or if it lacks a working tower or its token.
+    """
     spec = gemma3_text(config.text_config())
-    names = replace(
-        spec.names,
-        renames=(("language_model.", ""),),
-        ignored_prefixes=("vision_tower.", "multi_modal_projector."),
+    ignored = *_VISION, "vision_tower.head."
+    spec = replace(spec, names=replace(spec.names, renames=_RENAMES, ignored_prefixes=ignored))
+    text_only = config.get("language_model_only", bool, False)
+    placeholder = config.get("image_token_index", int, 262144)
+    if text_only or config.entries.get("vision_config") is None or placeholder >= spec.vocab_size:
+        return spec
+    vision = _vision(config, placeholder, spec.hidden_size)
+    return spec.with_vision(vision) if vision else spec
+
+
+def _vision(config: HFConfig, placeholder: int, hidden_size: int) -> VisionSpec | None:
+    """Describe SigLIP on one square tile, whose patches are averaged to a fixed number of rows.
+
+    Return None for a tower with fewer patches than that, as transformers' default config has.
+    """
+    vision = HFConfig(config.get("vision_config", dict))
+    vision = vision.with_defaults(hidden_size=768, num_attention_heads=12)
+    width, name = vision.get("hidden_size", int), "multi_modal_projector"
+    tile, patch = vision.get("image_size", int, 224), vision.get("patch_size", int, 16)
+    side = math.isqrt(rows := config.get("mm_tokens_per_image", int, 256))
+    if side > tile // patch:
+        return None
+    if side**2 != rows or tile % (patch * side):
+        raise ConfigError(
+            f"config.json: mm_tokens_per_image {rows} must be the square of a number that divides "
+            f"the {tile // patch} patches along an image's side"
+        )
+    projection = LinearSpec(f"{name}.mm_input_projection", hidden_size, width, transposed=True)
+    tower = idefics3.siglip(vision, "vision_tower", projection)
+    norm = NormSpec(f"{name}.mm_soft_emb_norm", width, tower.norm.eps, offset=1.0)
+    return VisionSpec(
+        replace(tower, pooled_norm=norm),
+        placeholders={"image": placeholder},
+        patch=patch,
+        merge=tile // patch // side,
+        tile=tile,
+        image_delimiters=(
+            config.get("boi_token_index", int, 255999),
+            config.get("eoi_token_index", int, 256000),
+        ),
+        margin="\n\n",
+        weight_prefixes=_VISION,
     )
-    return replace(spec, names=names)
 
 
 def _layer(config: HFConfig, name: str, rope: RopeSpec, window: int = 0) -> LayerSpec:
@@ -69,6 +123,7 @@ def _layer(config: HFConfig, name: str, rope: RopeSpec, window: int = 0) -> Laye
         llama.attention(config, name, rope, window),
         qk_norms=(norm("self_attn.q_norm", dim), norm("self_attn.k_norm", dim)),
         score_divisor=config.get("query_pre_attn_scalar", float, 256.0) ** 0.5,
+        bidirectional_images=True,
     )
     mlp = MLPSpec(
         f"{name}.mlp", attention.hidden_size, config.get("intermediate_size", int), "GEGLU"

@@ -22,13 +22,16 @@ def idefics3(config: HFConfig) -> ModelSpec:
     text = llama.llama(
         config.text_config(hidden_size=4096, num_attention_heads=32, num_hidden_layers=32)
     )
+    vision = vision.with_defaults(hidden_size=1152, num_attention_heads=16)
     merge = config.get("scale_factor", int, 2)
+    inputs = vision.get("hidden_size", int) * merge**2
+    projection = LinearSpec("connector.modality_projection.proj", text.hidden_size, inputs)
     return replace(
         text,
         names=replace(text.names, prefixes=("model.", "text_model.")),
         head=HeadSpec(tied=text.head.tied or config.get("tie_word_embeddings", bool, False)),
         vision=VisionSpec(
-            _siglip(vision, merge, text.hidden_size),
+            siglip(vision, "vision_model", projection),
             placeholders={"image": config.get("image_token_id", int, 128257)},
             patch=vision.get("patch_size", int, 32),
             merge=merge,
@@ -37,9 +40,10 @@ def idefics3(config: HFConfig) -> ModelSpec:
     )
 
 
-def _siglip(config: HFConfig, merge: int, hidden_size: int) -> TiledTowerSpec:
+def siglip(config: HFConfig, tower: str, projection: LinearSpec) -> TiledTowerSpec:
+    """Describe the SigLIP tower that is stored under the name `tower`."""
     config.require("hidden_act", *VISION_ACTIVATIONS)
-    width, inner = config.get("hidden_size", int, 1152), config.get("intermediate_size", int, 3072)
+    width, inner = config.get("hidden_size", int), config.get("intermediate_size", int, 3072)
 
     def norm(name: str) -> NormSpec:
         return NormSpec(name, width, config.get("layer_norm_eps", float, 1e-6), bias=True)
@@ -50,7 +54,7 @@ def _siglip(config: HFConfig, merge: int, hidden_size: int) -> TiledTowerSpec:
             for part in ("q", "k", "v", "out")
         )
         return VisionBlockSpec(
-            heads=config.get("num_attention_heads", int, 16),
+            heads=config.get("num_attention_heads", int),
             attention_norm=norm(f"{name}.layer_norm1"),
             qkv=tuple(qkv),
             attention_out=out,
@@ -62,9 +66,9 @@ def _siglip(config: HFConfig, merge: int, hidden_size: int) -> TiledTowerSpec:
 
     depth = config.get("num_hidden_layers", int, 12)
     return TiledTowerSpec(
-        patch_embedding="vision_model.embeddings.patch_embedding",
-        position_embedding="vision_model.embeddings.position_embedding",
-        blocks=tuple(block(f"vision_model.encoder.layers.{index}") for index in range(depth)),
-        norm=norm("vision_model.post_layernorm"),
-        projection=LinearSpec("connector.modality_projection.proj", hidden_size, width * merge**2),
+        patch_embedding=f"{tower}.embeddings.patch_embedding",
+        position_embedding=f"{tower}.embeddings.position_embedding",
+        blocks=tuple(block(f"{tower}.encoder.layers.{index}") for index in range(depth)),
+        norm=norm(f"{tower}.post_layernorm"),
+        projection=projection,
     )
