@@ -39,11 +39,28 @@ _ENTRIES = [
     (0.6, "residual_multiplier logit_scale"),
     (0.3, "attention_multiplier"),
     (2.5, "clip_qkv"),
+    (False, "is_encoder_decoder"),
     (0, "bos_token_id"),
     (1, "eos_token_id"),
     (2, "pad_token_id"),
 ]  # fmt: skip
-_SPECIAL = {}
+_MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+# What an architecture needs besides, to be valid at this size or to have both kinds of layers.
+_SPECIAL = {
+    **dict.fromkeys(["gemma3_text", "gemma3n_text", "gemma4_text", "gemma4_unified_text"], _MIXED),
+    **dict.fromkeys(["kolibri1", "ministral", "mellum", "laguna"], _MIXED),
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 2.5, "rope_theta": 1e4},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_top_k": 2},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8, "num_layers": 2, "zero_expert_num": 2},
+    "whisper": {"begin_suppress_tokens": None},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def tiny_config(model_type, **changes):
@@ -67,6 +84,9 @@ def write(config, folder, seed=0, **saving):
                 tensor.normal_(0, 1.2 / config.hidden_size**0.5)
             elif tensor.is_floating_point() and not name.endswith("eps"):
                 tensor.normal_(0 if name.endswith("bias") else 1, 0.2)
+        for table in model.modules():  # as training leaves it, and as Youtu resets it on loading
+            if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+                table.weight[table.padding_idx] = 0
     model.save_pretrained(folder, **saving)
     byte_tokenizer().save_pretrained(folder)
     return folder

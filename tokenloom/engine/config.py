@@ -82,6 +82,9 @@ class Config:
     hf_overrides: dict[str, Any] | None = _setting(
         None, "Entries that override those of the model's config.json."
     )
+    model_impl: Literal["auto", "native", "transformers"] = _setting(
+        "auto", "Whose code runs the model. auto uses transformers' where there is no native one."
+    )
     model_sampling_defaults: bool = _setting(
         True, "Take the default sampling parameters from generation_config.json."
     )

@@ -137,8 +137,12 @@ class Checkpoint:
 
 def _describe(config: Config, stored: dict[str, Any], entries: OverriddenEntries) -> ModelSpec:
     """Describe the model by its family, or else for the transformers back end."""
-    with suppress(UnknownArchitectureError):
-        return read_spec(HFConfig(entries))
+    if config.model_impl != "transformers":
+        try:
+            return read_spec(HFConfig(entries))
+        except UnknownArchitectureError:
+            if config.model_impl == "native":
+                raise
     from tokenloom.engine.models.transformers_backend.inspection import describe
 
     return describe(stored, config.hf_overrides or {}, config.max_model_len)

@@ -52,14 +52,14 @@ def recognize_norm(name: str, module: nn.Module, trace: Trace) -> tuple[NormSpec
         y = F.layer_norm(x, (size,), eps=eps) if centered else F.rms_norm(x, (size,), eps=eps)
         y = y * (given.get("weight", 1) + offset) + given.get("bias", 0)
         # Our kernels subtract the mean wherever there is a bias.
-        if _close(found, y) and (centered or "bias" not in given):
+        if close(found, y) and (centered or "bias" not in given):
             return NormSpec(name, size, eps, "bias" in given, offset, "weight" in given), centered
     return None
 
 
 def recognize_activation(x: Tensor, found: Tensor) -> ActivationName | None:
     """Name the activation that takes `x` to `found`."""
-    names = (one.name for one in Activation if one and _close(found, activate(x.clone(), one)))
+    names = (one.name for one in Activation if one and close(found, activate(x.clone(), one)))
     return cast(ActivationName | None, next(names, None))
 
 
@@ -77,7 +77,7 @@ def recognize_mlp(name: str, module: nn.Module, trace: Trace, linears: Linears) 
         return None
     *ups, down = (trace.calls[layer][0] for layer in layers)
     specs = [linears[layer] for layer in layers]
-    if not (_close(call.output, down.output) and _read(ups, call.input, specs[:-1])):
+    if not (close(call.output, down.output) and _read(ups, call.input, specs[:-1])):
         return None
     activation = recognize_activation(torch.cat([one.output for one in ups], -1), down.input)
     if activation is None or (len(ups) == 2 and specs[0].outputs != specs[2].inputs):
@@ -98,13 +98,13 @@ def recognize_attention(
     *ins, out = (trace.calls[layer][0] for layer in layers)
     if not (type(whole.output) is tuple and len(whole.output) == 2 and whole.output[1] is None):
         return None
-    if not (_close(whole.output[0], out.output) and _close(out.input, call.output.flatten(2))):
+    if not (close(whole.output[0], out.output) and close(out.input, call.output.flatten(2))):
         return None
-    if not _read(ins, whole.input, specs[:3]) or not _close(ins[2].output, _by_token(call.qkv[2])):
+    if not _read(ins, whole.input, specs[:3]) or not close(ins[2].output, _by_token(call.qkv[2])):
         return None
     for rope in None, *ropes:
         rotated = (_rotated(one.output, rope, trace.positions, spec.head_dim) for one in ins)
-        if all(map(_close, map(_by_token, call.qkv[:2]), rotated)):
+        if all(map(close, map(_by_token, call.qkv[:2]), rotated)):
             q, k, v, o = (one.name.removeprefix(f"{spec.name}.") for one in specs)
             return replace(spec, rope=rope, qkv_names=(q, k, v), out_name=o)
     return None
@@ -142,7 +142,7 @@ def _only_linears(module: nn.Module, trace: Trace, linears: Linears) -> list[nn.
 
 def _read(calls: list[Call], x: object, specs: list[LinearSpec]) -> bool:
     """Return whether these layers all read `x`, and can run as one."""
-    return len({one.bias for one in specs}) == 1 and all(_close(x, one.input) for one in calls)
+    return len({one.bias for one in specs}) == 1 and all(close(x, one.input) for one in calls)
 
 
 def _takes_one_tensor(call: Call) -> bool:
@@ -153,7 +153,7 @@ def _by_token(heads: Tensor) -> Tensor:
     return heads.transpose(1, 2).flatten(2)
 
 
-def _close(found: object, expected: object) -> bool:
+def close(found: object, expected: object) -> bool:
     """Compare row by row, to float32's precision. It tells GELU from its approximation."""
     if not (isinstance(found, Tensor) and isinstance(expected, Tensor)):
         return False

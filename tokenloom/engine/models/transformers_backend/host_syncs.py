@@ -35,7 +35,7 @@ def watch(device: torch.device, found: list[str]) -> Iterator[None]:
         if name in _INDEXING:  # Only a mask makes the number of elements depend on values.
             syncs = any(one is not None and one.dtype == torch.bool for one in args[1])
         elif name == "aten::lift_fresh":  # Python values that are copied to the device
-            syncs = args[0].device == device and (device.type == "cuda" or args[0].dim() > 0)
+            syncs = args[0].is_cuda or args[0].dim() > 0
         else:
             syncs = not _SYNCING_TAGS.isdisjoint(operator.tags)
         if syncs:

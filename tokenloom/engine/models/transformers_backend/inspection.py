@@ -6,6 +6,8 @@ weights, has to be found here, by tracing the model at both ends of its context.
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -69,14 +71,23 @@ def describe(
         )
     config = _as_json(entries.entries)
     try:
-        _check_overrides(stored, overrides)
-        return _describe(architecture, config, entries.dtype, max_model_len)
+        with _explaining("it fails when it is traced"):
+            _check_overrides(stored, overrides)
+            return _describe(architecture, config, entries.dtype, max_model_len)
     except (_Refusal, ConfigError) as error:
-        raise refusal(architecture, str(error)) from None
-    except Exception as error:  # A model's own code can raise anything.
-        first_line = str(error).strip().partition("\n")[0][:300]
-        reason = f"it fails when run token by token ({type(error).__name__}: {first_line})"
-        raise refusal(architecture, reason) from error
+        raise refusal(architecture, str(error)) from error.__cause__
+
+
+@contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    """Turn whatever transformers' code raises into a refusal."""
+    try:
+        yield
+    except (_Refusal, ConfigError):
+        raise
+    except Exception as error:
+        said = " ".join(str(error).split())[:300]
+        raise _Refusal(f"{failure} ({type(error).__name__}: {said})") from error
 
 
 def _as_json(entries: dict[str, Any]) -> str:
@@ -103,13 +114,16 @@ def _check_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> None:
 def _describe(
     architecture: str, config: str, dtype: str, max_model_len: int | None
 ) -> TransformersSpec:
-    settings = hf.read_config(config)
+    with _explaining("transformers cannot read its config"):
+        settings = hf.read_config(config)
     if settings.is_encoder_decoder or settings.get_text_config() is not settings:
         raise _Refusal("it has an encoder or a tower beside its decoder")
-    model = hf.build(config, torch.float32, torch.device("cpu"))
+    with _explaining("transformers cannot build it"):
+        model = hf.build(config, torch.float32, torch.device("cpu"))
     _check_modules(model)
     trained = getattr(settings, "max_position_embeddings", None) or max_model_len
-    if not trained or trained < 0:
+    trained = max_model_len if trained == -1 else trained
+    if not trained:
         raise _Refusal("its config states no context length, so max_model_len must be set")
     context = min(max_model_len or trained, trained)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -182,7 +196,7 @@ def _check_modules(model: hf.CausalLM) -> None:
 def _checked_trace(model: hf.CausalLM, context: int) -> Trace:
     """Refuse a model whose tokens meet outside attention. Return a trace across the context."""
     tracer = Tracer(model, context)
-    sequence = tracer.poisoned_sequence()
+    sequence = tracer.poisoned_sequences()
     if not sequence.attentions:
         raise _Refusal("its attention does not go through transformers' attention interface")
     for call in sequence.attentions:
@@ -192,6 +206,9 @@ def _checked_trace(model: hf.CausalLM, context: int) -> Trace:
         raise _Refusal("its tokens affect one another outside attention, which needs a state")
     if sequence.counts_positions:
         raise _Refusal("it derives positions from the length of its input, not from position_ids")
+    plain = tracer.sequence()
+    if not _same_tokens(plain, tracer.tokens(plain.positions[0].tolist())):
+        raise _Refusal("its tokens' positions do not count from 0, or depend on other tokens")
     first = min(5, context - 1)
     near = tracer.tokens([first] * 6)
     far = tracer.tokens([first, context // 2, 0, context - 1, context // 7, context - 1])
@@ -207,6 +224,18 @@ def _checked_trace(model: hf.CausalLM, context: int) -> Trace:
                 f"max_model_len above {limit}"
             )
     return far
+
+
+def _same_tokens(sequence: Trace, tokens: Trace) -> bool:
+    """Return whether the tables and attention were given the same in both passes."""
+    found, due = (
+        [*trace.lookups(), *(one.transpose(1, 2) for call in trace.attentions for one in call.qkv)]
+        for trace in (tokens, sequence)
+    )
+    return len(found) == len(due) and all(
+        a.numel() == b.numel() and fusion.close(a.reshape(b.shape).float(), b.float())
+        for a, b in zip(found, due, strict=True)
+    )
 
 
 def _check_attention(call: AttentionCall, context: int) -> None:

@@ -92,10 +92,12 @@ class Installer:
     ) -> None:
         self._model, self._spec, self._context, self._step = model, spec, context, step
         self._paths = {hf.short_name(model, path): path for path, _ in model.named_modules()}
+        self._path_of = {module: path for path, module in model.named_modules()}
         self._names = hf.tensor_names(model)
         self._columns: dict[str, _Columns] = {}
         self._rows: dict[str, RowParallelLinear] = {}
         self._stored: dict[str, Tensor] = {}
+        self._released: set[str] = set()  # the paths of tensors that we hold in another form
         # What stands in for a module's own code, in every pass but the plain one.
         self.fused: dict[nn.Module, Callable[..., Any]] = {}
 
@@ -114,7 +116,7 @@ class Installer:
             self._step.experts[module] = _Experts(moe, self._context)
             self._release(module)
         for path, tensor in self._model.state_dict().items():
-            if tensor.is_meta:
+            if path not in self._released:
                 hf.set_tensor(self._model, path, self._whole(path, tensor))
         for norm, centered in self._spec.norms:
             self._fuse_norm(norm, centered)
@@ -146,6 +148,7 @@ class Installer:
         """Leave NaN in tensors that we hold in another form, so that no use of them is missed."""
         for name, tensor in [*module.named_parameters(recurse=False)]:
             if name in names or not names:
+                self._released.add(f"{self._path_of[module]}.{name}")
                 nan = torch.full(
                     (), torch.nan, dtype=tensor.dtype, device=self._context.weights.device
                 )

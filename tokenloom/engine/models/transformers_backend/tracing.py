@@ -50,10 +50,16 @@ class Trace:
     """What happened in one forward pass. `calls` is in the order in which modules returned."""
 
     positions: Tensor
+    poisoned: bool = False
     calls: dict[nn.Module, list[Call]] = field(default_factory=lambda: defaultdict(list))
     attentions: list[AttentionCall] = field(default_factory=list)
     top_k: dict[nn.Module, int] = field(default_factory=dict)  # by experts module
     counts_positions: bool = False  # whether it numbered a sequence's tokens by itself
+
+    def lookups(self) -> list[Tensor]:
+        """Return the rows that were asked of each embedding table, such as one of positions."""
+        tables = (calls for one, calls in self.calls.items() if isinstance(one, nn.Embedding))
+        return [call.input for calls in tables for call in calls if isinstance(call.input, Tensor)]
 
 
 class Tracer:
@@ -63,7 +69,7 @@ class Tracer:
         self._model, self._context = model, context
         self._masks: list[tuple[Tensor, int | str]] = []
         self._inputs: list[tuple[Any, ...]] = []
-        self._magnitudes = _MAGNITUDES
+        self._length = min(_SEQUENCE_LENGTH, context)
         for path, tensor in model.state_dict().items():
             hf.set_tensor(model, path, torch.tensor(_CONSTANT).expand(tensor.shape))
         for path, module in model.named_modules():
@@ -76,13 +82,15 @@ class Tracer:
 
     def tokens(self, positions: Sequence[int]) -> Trace:
         """Run tokens as a step does: each as a sequence of its own."""
-        self._magnitudes = _MAGNITUDES
-        return self._run(torch.tensor(positions)[:, None])
+        return self._run(Trace(torch.tensor(positions)[:, None]))
 
-    def poisoned_sequence(self) -> Trace:
-        """Run two whole sequences whose first tokens are NaN. Attention passes none of that on."""
-        self._magnitudes = torch.ones(1)
-        return self._run(torch.arange(min(_SEQUENCE_LENGTH, self._context)).repeat(2, 1))
+    def sequence(self) -> Trace:
+        """Run one sequence as the plain forward pass does, which numbers the tokens itself."""
+        return self._run(Trace(torch.arange(self._length)[None]), give_positions=False)
+
+    def poisoned_sequences(self) -> Trace:
+        """Run two sequences whose first tokens are NaN. Attention passes none of that on."""
+        return self._run(Trace(torch.arange(self._length).repeat(2, 1), poisoned=True))
 
     def mask(self, mask_function: Callable[..., Tensor], **given: Any) -> Tensor:
         """Stand in for a mask. It is recognized by its identity, so any change to it shows."""
@@ -92,7 +100,10 @@ class Tracer:
 
     def attend(self, module: nn.Module, qkv: tuple[Tensor, ...], mask: Any, options: Any) -> Tensor:
         query, _, value = qkv
-        window = next((found for one, found in self._masks if one is mask), "a mask of its own")
+        window = next(
+            (found for one, found in self._masks if one is mask and not one.any()),
+            "a mask of its own",
+        )
         out = self._random(
             "attention", query.transpose(1, 2).flatten(2), query.shape[1] * value.shape[3]
         )
@@ -106,16 +117,16 @@ class Tracer:
         self._trace.top_k[module] = ids.shape[-1]
         return self._random("experts", x, x.shape[-1]) + 0 * weights.sum(-1, keepdim=True)
 
-    def _run(self, positions: Tensor) -> Trace:
-        self._trace, self._masks = Trace(positions), []
-        ids = torch.full_like(positions, 3)
-        with torch.no_grad(), hf.handled_by(self), _RangeWatch(self._trace):
-            self._model(**hf.inputs(ids, positions))
-        return self._trace
+    def _run(self, trace: Trace, give_positions: bool = True) -> Trace:
+        self._trace, self._masks, positions = trace, [], trace.positions
+        ids = 3 + torch.arange(positions.numel()).view_as(positions)
+        with torch.no_grad(), hf.handled_by(self), _RangeWatch(trace):
+            self._model(**hf.inputs(ids, positions if give_positions else None))
+        return trace
 
     def _embed(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         output = self._random("embedding", output, output.shape[-1])
-        if self._trace.positions.shape[1] > 1:
+        if self._trace.poisoned:
             output[:, 0] = torch.nan
         return output
 
@@ -127,7 +138,8 @@ class Tracer:
         rows = x.shape[:-1].numel()
         generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
         y = torch.randn(rows, width, generator=generator)
-        y *= self._magnitudes.repeat(rows)[:rows, None]
+        if not self._trace.poisoned:  # An overflow could give NaN too.
+            y *= _MAGNITUDES.repeat(rows)[:rows, None]
         return y.view(*x.shape[:-1], width).masked_fill_(x.isnan().any(-1, True), torch.nan)
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

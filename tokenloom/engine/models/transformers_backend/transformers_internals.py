@@ -81,7 +81,7 @@ ExpertsInterface.register(PAGED, _run_experts)
 
 def read_config(config: str) -> Any:
     """Build transformers' own config class. Unlike `AutoConfig`, this never follows `auto_map`."""
-    entries = json.loads(config)
+    entries = transformers.PreTrainedConfig._decode_special_floats(json.loads(config))
     return transformers.CONFIG_MAPPING[entries["model_type"]].from_dict(entries)
 
 
