@@ -14,8 +14,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tokenloom import LLM
-from tokenloom.bench.offline import NAMES, timed_run
-from tokenloom.bench.workloads import make_requests
+from tokenloom.bench.offline import timed_run
+from tokenloom.bench.workloads import WORKLOADS, make_requests
 
 
 def report(llm: LLM, workload: str, top: int = 12) -> None:
@@ -44,5 +44,5 @@ def report(llm: LLM, workload: str, top: int = 12) -> None:
 
 if __name__ == "__main__":
     with LLM(sys.argv[1]) as engine:
-        for chosen in sys.argv[2:] or NAMES:
+        for chosen in sys.argv[2:] or WORKLOADS:
             report(engine, chosen)

@@ -33,7 +33,7 @@ MODELS = {
 LAYERS, SLOTS, DTYPE = 24, 256, torch.bfloat16
 DECODES = 1, 8, 32, 256
 PROMPTS = [128], [512] * 16, [2048] * 4, [8192], [2048] + [1] * 128
-STEP_TILES = [(8, 1), (16, 1), (16, 2), (32, 2), (32, 4, 96), (64, 4), (128, 4), (128, 8)]
+STEP_TILES = [(8, 1), (16, 1), (16, 2), (32, 2), (32, 4), (64, 4), (128, 4), (128, 8)]
 SCAN_TILES = [(64, 64, 3, 4, 32), (64, 128, 3, 8, 8), (64, 128, 2, 8), (32, 64, 3, 4)]
 PROMPT_KERNELS = "convolve_tokens", "prepare_chunks", "scan_chunks", "recurrent_step", "gated_norm"
 

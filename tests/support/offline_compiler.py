@@ -395,7 +395,7 @@ def main(capability, *cases):
     seen = set()
 
     def build(case, kernel, arguments, constants):
-        compiled = kernel.warmup(*arguments, grid=(1,), **constants)
+        compiled = kernel.warmup(*arguments, grid=(1,), **constants, enable_fp_fusion=True)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
             tile = {

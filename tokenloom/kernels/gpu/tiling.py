@@ -1,6 +1,6 @@
 """Chooses kernels and tile sizes from the shape and the device. Nothing is tuned at run time.
 
-The sizes for Hopper come from `tune_tiles.py` and `tune_packed.py` in `benchmarks/`.
+The sizes for Hopper come from the `tune_*.py` scripts in `benchmarks/`.
 Other GPUs, and float32, get tiles that fit in 99 KB of shared memory. `stages` and
 `warps` are Triton's `num_stages` and `num_warps`. A *wave* is one program on each multiprocessor.
 """
@@ -103,7 +103,6 @@ class StepTile(NamedTuple):
 
     values: int  # How many rows of a head's matrix a program owns.
     warps: int
-    registers: int | None = None  # As in `AttentionTile`.
 
 
 class ScanTile(NamedTuple):
@@ -290,13 +289,15 @@ def _packed_vector(hardware: Hardware, weight: PackedMatrix) -> PackedVectorTile
     return PackedVectorTile(4, warps * by_warp, warps, ahead, repeats)
 
 
-def prefill(hardware: Hardware, head_bytes: int, block_size: int, fp8: bool) -> AttentionTile:
-    """Return the tile for prefill attention."""
-    if hardware.hopper and head_bytes <= 256 and fp8:
+def prefill(hardware: Hardware, head_bytes: int, block_size: int, itemsize: int) -> AttentionTile:
+    """Return the tile for prefill attention. `itemsize` is the cache's."""
+    if hardware.hopper and head_bytes <= 256 and itemsize == 1:
         return AttentionTile(128, min(block_size, 64), 3, 4)
     if hardware.hopper and head_bytes <= 256:
         # Two programs share a multiprocessor: one does its softmax while the other multiplies.
         return AttentionTile(128, min(block_size, 64), 2, 8, registers=128)
+    if hardware.hopper and head_bytes <= 512 and itemsize == 2:
+        return AttentionTile(128, min(block_size, 64), 2, 8)
     keys = min(block_size, 32 if head_bytes <= 512 else 16)
     if hardware.hopper or head_bytes <= 256:
         return AttentionTile(64, keys, 2, 4)
@@ -343,8 +344,8 @@ def single_token(head_bytes: int, block_size: int) -> AttentionTile | None:
 
 def recurrent_step(tokens: int, value_dim: int, key_dim: int) -> StepTile:
     """Return the tile for the decoding sequences of a step of this many tokens."""
-    values = min(next_power_of_2(value_dim), 4096 // key_dim)
-    return StepTile(values, 8 if values * key_dim > 8192 else 4)
+    cells, warps = (2048, 2) if tokens <= 8 else (8192, 4)  # Small tiles fill the GPU sooner.
+    return StepTile(min(next_power_of_2(value_dim), cells // key_dim), warps)
 
 
 def scan(hardware: Hardware, value_dim: int, itemsize: int) -> ScanTile:

@@ -129,7 +129,7 @@ class PagedAttention(PlannedAttention):
         self._sizes = self._tile_dim * dtype.itemsize, limits.block_size
         if limits.fp8:  # Attention over FP8 computes in 16 bits.
             self._sizes = self._tile_dim * 2, limits.block_size
-        self._prefill = tiling.prefill(hardware, *self._sizes, limits.fp8)
+        self._prefill = tiling.prefill(hardware, *self._sizes, 1 if limits.fp8 else dtype.itemsize)
         self._decode: tiling.AttentionTile | None = None  # Otherwise it depends on the grid.
         programs = tiling.attention_programs(hardware)
         if heads.dim > 256:

@@ -106,27 +106,24 @@ class TritonRecurrence:
             self._run_prompts(x, gates, out, weights, state, tokens, shape.prefill_items)
             sequences = min(sequences, _DECODES_BESIDE_PROMPTS)
         tile = tiling.recurrent_step(shape.tokens, heads.value_dim, self._tile_key)
-        fused = not shape.prefill_items and tile.values >= heads.value_dim and heads.delta_rule
         programs, constants = self._split_heads(tile.values)
         self._gpu.chain(
             recurrent_step, (programs, sequences),
             x, gates, out, state.matrices, state.inputs, weights.conv, weights.conv_bias,
-            *_gate_arguments(weights), weights.norm.weight if fused else None, weights.norm.eps,
-            tokens.cache_positions, *self._decodes, self._pending, self._records[state.index],
-            self._draft_inputs[state.index], eager=shape.tokens == 1,
+            *_gate_arguments(weights), tokens.cache_positions, *self._decodes, self._pending,
+            self._records[state.index], self._draft_inputs[state.index], eager=shape.tokens == 1,
             X_STRIDE=x.stride(0), GATE_STRIDE=gates.stride(0), **_strides(state), **constants,
-            DELTA=heads.delta_rule, LANES=max(tile.values, 32 * tile.warps),
-            num_warps=tile.warps, maxnreg=tile.registers,
+            DELTA=heads.delta_rule, LANES=max(tile.values, 32 * tile.warps), num_warps=tile.warps,
         )  # fmt: skip
-        if not fused:
-            size = next_power_of_2(heads.norm_width)
-            rows = max(2048 // size, 1)
-            self._gpu.chain(
-                gated_norm, (out.shape[1] // heads.norm_width, cdiv(len(x), rows)),
-                out, x[:, heads.channels :], weights.norm.weight, weights.norm.eps, tokens.count,
-                Z_STRIDE=x.stride(0), OUTPUTS=out.shape[1], SIZE=heads.norm_width,
-                DELTA=heads.delta_rule, TILE_TOKENS=rows, TILE=size,
-            )  # fmt: skip
+        # To fuse the norm, one program would have to own a whole head, which is slower.
+        size = next_power_of_2(heads.norm_width)
+        rows = max(2048 // size, 1)
+        self._gpu.chain(
+            gated_norm, (out.shape[1] // heads.norm_width, cdiv(len(x), rows)),
+            out, x[:, heads.channels :], weights.norm.weight, weights.norm.eps, tokens.count,
+            Z_STRIDE=x.stride(0), OUTPUTS=out.shape[1], SIZE=heads.norm_width,
+            DELTA=heads.delta_rule, TILE_TOKENS=rows, TILE=size,
+        )  # fmt: skip
         return out
 
     def commit(self, states: RecurrentStates, sequences: Tensor, history: History) -> None:

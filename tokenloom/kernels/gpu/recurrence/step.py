@@ -20,14 +20,14 @@ _L2_NORM_EPS = tl.constexpr(recurrent.L2_NORM_EPS)
 @triton.jit
 def recurrent_step(
     x, gates, out, matrices, inputs, conv, conv_bias, log_decays, step_biases, skips, min_step,
-    max_step, norm, eps, positions, count, items, pending, records, draft_inputs,
+    max_step, positions, count, items, pending, records, draft_inputs,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, MATRIX_STRIDE: tl.constexpr,
     INPUT_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, DELTA: tl.constexpr,
     TILE_KEY: tl.constexpr, TILE_VALUE: tl.constexpr, TILE_SHARE: tl.constexpr,
     LANES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    """Run the convolution and the recurrence and, if `norm` is given, the gated norm too."""
+    """Run the convolution and the recurrence, and write the outputs as they are before the norm."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * VALUE_DIM
     RECORD: tl.constexpr = KEYS + HEADS * VALUE_DIM + HEADS
@@ -40,8 +40,7 @@ def recurrent_step(
     lanes = tl.arange(0, LANES)
     first_row = tl.program_id(0) % tl.cdiv(VALUE_DIM, TILE_VALUE) * TILE_VALUE
     is_value = lanes < tl.minimum(VALUE_DIM - first_row, TILE_VALUE)
-    head_rows = first_row + lanes
-    keys, values = KEYS + queries, 2 * KEYS + head * VALUE_DIM + head_rows
+    keys, values = KEYS + queries, 2 * KEYS + head * VALUE_DIM + first_row + lanes
     share, is_share = owned_share(CHANNELS, TILE_SHARE)
 
     # A program lives for a few round trips to memory, so all loads are issued before any is used.
@@ -55,8 +54,6 @@ def recurrent_step(
             position, token = start + offset, (first + offset).to(tl.int64)
             own, own_gates = x + token * X_STRIDE, gates + token * GATE_STRIDE + head
             log_decay, step_bias = tl.load(log_decays + head), tl.load(step_biases + head)
-            if norm is not None:
-                gain = tl.load(norm + head_rows, is_value, 0)
             q_terms, k_terms, v_terms = (), (), ()
             for age in tl.static_range(WIDTH - 1, -1, -1):
                 if age == 0:  # A sequence's first token of the step needs nothing of x until here.
@@ -70,8 +67,6 @@ def recurrent_step(
             a, kept = tl.load(own_gates), tl.load(own + share, is_share)
             if DELTA:
                 b = tl.load(own_gates + HEADS).to(tl.float32)
-            if norm is not None:
-                z = tl.load(own + CHANNELS + head * VALUE_DIM + head_rows, is_value, 0)
 
             q = activate(_convolve(q_terms, position, WIDTH), conv_bias, queries, is_column)
             k = activate(_convolve(k_terms, position, WIDTH), conv_bias, keys, is_column)
@@ -103,10 +98,6 @@ def recurrent_step(
             output = tl.sum(matrix * q[None, :], 1)
             if skips is not None:
                 output += tl.load(skips + head).to(tl.float32) * v
-            if norm is not None:
-                gate = gain.to(tl.float32) * silu(z.to(tl.float32))
-                output *= tl.rsqrt(tl.sum(output * output) / VALUE_DIM + eps)
-                output *= tl.gather(gate, tl.arange(0, TILE_VALUE), 0)
             tl.store(out + token * (HEADS * VALUE_DIM) + outputs, output, is_row)
     await_inputs(CHAINED)
 
