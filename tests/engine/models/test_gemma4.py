@@ -160,6 +160,12 @@ def test_the_kv_of_both_kinds_of_heads_moves_between_worlds(folder):
                 )
 
 
+def test_dummy_weights_keep_sequences_apart_so_that_they_spread_over_the_experts(folder):
+    with LLM(folder("moe"), load_format="dummy", **SMALL) as llm:
+        results = llm.generate([[token] for token in range(9, 17)], max_tokens=8, **GREEDY)
+    assert len({result.outputs[0].token_ids[-1] for result in results}) == 8
+
+
 def test_the_published_spelling_of_the_global_heads_gives_the_same_model(folder, tmp_path):
     config = json.loads((folder("dense") / "config.json").read_text())
     config.pop("per_layer_config", None)

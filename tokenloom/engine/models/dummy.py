@@ -35,7 +35,11 @@ class DummyWeights:
             checkpoint.config.model,
         )
         self._spec, self._quantization = checkpoint.spec, checkpoint.quantization
-        self._dtype = dtype
+        self._dtype, spec = dtype, checkpoint.spec
+        # A head with those large embeddings would drive many logits to its cap. All sequences
+        # would then get the same few tokens, and so the same experts.
+        saturates = spec.moe_modules and spec.head.tied and spec.head.soft_cap
+        self._shrunken_norm = saturates and spec.final_norm and f"{spec.final_norm.name}.weight"
 
     def resolve_tied_head(self, spec: ModelSpec) -> ModelSpec:
         """Return the spec as it is, since no stored head can contradict it."""
@@ -75,6 +79,8 @@ class DummyWeights:
         elif not isinstance(target, Tensor):
             values = torch.empty(*map(len, part.ranges), device=generator.device)
             method.load(target, values.normal_(0, _DEVIATION, generator=generator))
+        elif part.name == self._shrunken_norm:
+            target.fill_(1 / (_ROUTING_DEVIATION * self._spec.hidden_size))
         elif target.dim() == 1:
             target.fill_(0 if part.name.endswith("bias") else 1)
         else:
