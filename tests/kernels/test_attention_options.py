@@ -25,7 +25,7 @@ def on_gpu(*values):
 def with_sinks(scene):
     """From negligible to larger than all the other weights together."""
     sinks = torch.linspace(-4, 12, scene.limits.heads.query, device=scene.query.device)
-    scene.cache = replace(scene.cache, sinks=sinks)
+    scene.cache = replace(scene.cache, sinks=sinks.to(HALF).float())  # as a checkpoint has them
     return scene
 
 
