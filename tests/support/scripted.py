@@ -91,7 +91,9 @@ class Model:
             self.reference.save_pretrained(folder)
             config = Config(folder, **settings)
             # No model runs.
-            spec = SimpleNamespace(vision=None, encoder=None, media_feature_size=WIDTH)
+            spec = SimpleNamespace(
+                vision=None, encoder=None, media_feature_size=WIDTH, bidirectional_images=False
+            )
             checkpoint = Checkpoint(config, Path(folder), spec, {"eos_token_id": ends})
             self.tokenizer = Tokenizer(checkpoint)
         info = WorkerInfo("cpu", "float32", VOCAB, CONTEXT, 8, 64, 16, 1024, [0], 1, {}, {}, WIDTH)

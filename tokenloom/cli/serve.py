@@ -14,6 +14,7 @@ import typer
 
 from tokenloom.cli.settings import ModelArgument, with_settings
 from tokenloom.cli.terminal import note, phase
+from tokenloom.engine.models.pooling_spec import PoolingSpec
 from tokenloom.rayapp.config import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, AppConfig, HttpConfig
 
 
@@ -99,7 +100,8 @@ def serve(
         with launcher.until_signal() as received:
             _describe(url, api_key, max_open_requests)
             print(f"Ready in {time.monotonic() - started:.0f} s at {url}/v1. Try:")
-            example = _example_request(url, api_key, Path.home())  # A private folder by now.
+            # By now, the home folder is a private one.
+            example = _example_request(url, api_key, Path.home(), checkpoint.pooling)
             print(f"  {example}", flush=True)
         note("Stopping ...")
         seconds = drain_timeout if received == [signal.SIGTERM] else 0
@@ -116,9 +118,8 @@ def _describe(url: str, key: str | None, max_open_requests: int) -> None:
     for name, spent in stats["start_seconds"].items():
         note(f"    {name}: {spent:.1f} s")
     cache = stats["kv"]["total_blocks"] * stats["kv"]["block_size"]
-    note(
-        f"The context is {stats['limits']['max_model_len']} tokens, and the KV cache holds {cache}."
-    )
+    held = f", and the KV cache holds {cache}" if cache else ""
+    note(f"The context is {stats['limits']['max_model_len']} tokens{held}.")
     connections = int(os.environ.get(MAX_CONNECTIONS_VARIABLE, max_open_requests))
     if connections < max_open_requests:
         note(
@@ -127,13 +128,19 @@ def _describe(url: str, key: str | None, max_open_requests: int) -> None:
         )
 
 
-def _example_request(url: str, key: str | None, private_folder: Path) -> str:
+def _example_request(
+    url: str, key: str | None, private_folder: Path, pooling: PoolingSpec | None = None
+) -> str:
     """Return a curl command. It reads the key from a file, since output often ends up in logs."""
-    command = ["curl", f"{url}/v1/completions", "-H", "Content-Type: application/json"]
+    route, body = "v1/completions", {"prompt": "Once upon a time", "max_tokens": 32}
+    if pooling and len(pooling.labels) == 1:
+        route, body = "v1/rerank", {"query": "What draws moths?", "documents": ["Snow", "Lamps"]}
+    elif pooling:
+        route, body = "classify" if pooling.labels else "v1/embeddings", {"input": "I like moths."}
+    command = ["curl", f"{url}/{route}", "-H", "Content-Type: application/json"]
     if key:
         header = private_folder / "authorization"
         header.touch(0o600)
         header.write_text(f"Authorization: Bearer {key}\n")
         command += ["-H", f"@{header}"]
-    body = json.dumps({"prompt": "Once upon a time", "max_tokens": 32})
-    return shlex.join([*command, "-d", body])
+    return shlex.join([*command, "-d", json.dumps(body)])

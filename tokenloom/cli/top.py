@@ -131,12 +131,13 @@ def _summary(before: Snapshot, now: Snapshot) -> Table:
         (new[name] - old[name]) / seconds for name in ("output_tokens", "prompt_tokens", "pauses")
     )
     ended = (sum(new["ended"].values()) - sum(old["ended"].values())) / seconds
+    kv_use = kv["used_blocks"] / (kv["total_blocks"] or 1)  # A pooling model has no cache.
     lines = {
         "Throughput": f"{outputs:,.0f} output tokens/s, {prompts:,.0f} prompt tokens/s, "
         f"{ended:,.1f} ended/s",
         "Sequences": f"{stats['running']} running of {stats['limits']['max_batch_size']}, "
         f"{stats['waiting']} waiting, {stats['paused']} paused",
-        "KV cache": f"{kv['used_blocks'] / kv['total_blocks']:.0%} used ({kv['used_blocks']:,} of "
+        "KV cache": f"{kv_use:.0%} used ({kv['used_blocks']:,} of "
         f"{kv['total_blocks']:,} blocks), hit rate {kv['hit_rate']:.0%}",
         "Preemptions": f"{preemptions:,.1f}/s, {new['pauses']:,} in all",
         "First token": _percentiles(old["first_token_seconds"], new["first_token_seconds"]),

@@ -71,6 +71,12 @@ class Config:
     served_model_name: str | _Names | None = _setting(
         None, "The model's name in the HTTP API, or several names. Responses give the first."
     )
+    task: Literal["auto", "generate", "embed", "score"] = _setting(
+        "auto", "What the model does. auto reads that from its architecture and its modules.json."
+    )
+    truncate_inputs: bool = _setting(
+        False, "Cut a pooling model's inputs to its context, where they would be refused."
+    )
     tokenizer: str | None = _setting(None, "Another model name or folder for the tokenizer.")
     chat_template: str | None = _setting(None, "A Jinja chat template, or a file that holds one.")
     tool_call_parser: ToolCallParser = _setting(

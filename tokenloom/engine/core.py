@@ -27,6 +27,7 @@ from tokenloom.engine.messages import (
     WorkerInfo,
 )
 from tokenloom.engine.models.weight_files import FileRecord, WeightFile, combine, hold, verify
+from tokenloom.engine.pooling.scheduler import PoolingScheduler
 from tokenloom.engine.results import State
 from tokenloom.engine.sampling.beam_scheduling import beam_search_for
 from tokenloom.engine.scheduler.kv_transfer import KVExports, KVImports
@@ -321,3 +322,24 @@ class EngineCore:
     def _answer(self, call: ControlRequest, value: Any, error: RequestError | None = None) -> None:
         answer = ControlAnswer(call.number, call.name, value, error.args if error else None)
         self.scheduler.outbox.outputs.answers.append(answer)
+
+
+class PoolingCore:
+    """The engine core of a pooling model. Its only commands are control requests."""
+
+    def __init__(self, info: WorkerInfo, executor: Executor) -> None:
+        self._scheduler, self._executor = PoolingScheduler(info), executor
+
+    def run(self, frontend: FrontendLink) -> None:
+        """Take commands, run steps and send their answers, until the front end closes."""
+        scheduler, executor = self._scheduler, self._executor
+        while (commands := frontend.receive(0 if scheduler.has_texts else None)) is not None:
+            for command in commands:
+                assert isinstance(command, ControlRequest)
+                scheduler.handle(command)
+            while step := scheduler.schedule():
+                executor.launch(step)
+            if scheduler.has_texts and (output := executor.collect()):
+                scheduler.update_from_output(output)
+            if answers := scheduler.take_answers():
+                frontend.send(EngineOutputs([], [], [], [], answers))

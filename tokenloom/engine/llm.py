@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from tokenloom.engine.executor.local import ThreadTransport
     from tokenloom.engine.frontend.input_processor import ProcessedRequest
     from tokenloom.engine.frontend.output_processor import RequestState
+    from tokenloom.engine.messages import Floats
+    from tokenloom.engine.pooling.inputs import PoolingCall
 
 
 _LONG_LIST = 1000  # With more requests than this, `generate` defers full garbage collections.
@@ -49,7 +52,7 @@ class ResultFuture(Future[Result]):
 
 
 class LLM(Controls):
-    """Loads a model and generates from it. Any number of threads may call it at once."""
+    """Loads a model and runs it. Any number of threads may call it at once."""
 
     def __init__(self, model: str | os.PathLike[str] | Config, **settings: Any) -> None:
         self.config = checked_config(model, **settings)
@@ -131,6 +134,19 @@ class LLM(Controls):
         next(results := deltas())
         return results
 
+    def embed(self, texts: Any, /, **options: Any) -> "Floats":
+        """Return an embedder's vector for a text, or a row for each of several."""
+        return self._pool(self._input_processor.pooling_for("embed").embed(texts, options))
+
+    def score(self, query: Any, documents: Any, /, **options: Any) -> "Floats":
+        """Return each document's relevance to the query, or to its own if `query` is a list."""
+        inputs = self._input_processor.pooling_for("score")
+        return self._pool(inputs.score(query, documents, options))
+
+    def classify(self, texts: Any, /, **options: Any) -> "Floats":
+        """Return the probability of each label for a text, or a row for each of several."""
+        return self._pool(self._input_processor.pooling_for("classify").classify(texts, options))
+
     def close(self) -> None:
         """End the requests that are left, and free the model's memory."""
         self._finalizer()
@@ -142,6 +158,23 @@ class LLM(Controls):
         if kind is not None and self._finalizer.detach():
             self._transport.close(failing=True)
         self.close()
+
+    def _pool(self, call: "PoolingCall") -> "Floats":
+        """Run a call's texts, and tokenize the next ones meanwhile."""
+        pending: deque[Future[Any]] = deque()
+        try:
+            while call.has_chunks or pending:
+                while call.wants_chunk:
+                    pending.append(self._client.ask_threadsafe("pool", *call.next_chunk()))
+                call.outputs.append(pending[0].result(call.seconds_left))
+                pending.popleft()
+        except TimeoutError:
+            raise call.timed_out() from None
+        finally:  # Neither a refused text nor Ctrl-C may leave the others running.
+            if pending:
+                with suppress(RequestError):
+                    self._client.ask_threadsafe("drop_call", call.id, call.priority)
+        return call.result()
 
     def _run_all(
         self, requests: Sequence[RequestLike | None], fields: dict[str, Any], return_errors: bool

@@ -10,6 +10,7 @@ from tokenloom.engine.messages import SamplingParams
 from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.models.model import VisionLanguageModel
 from tokenloom.engine.multimodal.worker import MediaEmbeddings, Positions, PromptTable
+from tokenloom.engine.pooling.worker import PoolingWorker
 from tokenloom.engine.sampling import beam_search, logprobs, registry
 from tokenloom.engine.sampling.callbacks import CallbackProcessor
 from tokenloom.engine.sampling.sampler import GumbelSampler, HostTokens
@@ -30,7 +31,8 @@ def build_worker(
     gpu: int | None = None,
 ) -> Worker:
     """Start a worker on the calling thread. `Worker` describes the arguments."""
-    return Worker(checkpoint, partial(build_plugins, checkpoint), serving, rendezvous, gpu)
+    kind = PoolingWorker if checkpoint.pooling else Worker
+    return kind(checkpoint, partial(build_plugins, checkpoint), serving, rendezvous, gpu)
 
 
 def build_plugins(checkpoint: Checkpoint, context: WorkerContext) -> Plugins:

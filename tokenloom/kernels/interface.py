@@ -83,6 +83,9 @@ class Kernels(Protocol):
         The sum is multiplied by the norm's `sum_scale`, if it has one.
         """
 
+    def normalize_in_place(self, x: Tensor, norm: Norm) -> None:
+        """Overwrite `x`, which must be contiguous, with norm(x)."""
+
     def normalize_projections(
         self,
         qkv: Tensor,

@@ -71,7 +71,9 @@ def _bind_model(
         if model.accelerator_type
         else {}
     )
-    placement = cluster.with_gpus_of(kind).place(model.config, model.gpus_per_node)
+    placement = cluster.with_gpus_of(kind).place(
+        model.engine_config, model.gpus_per_node, model.gpu_fraction
+    )
     own, *workers = placement.bundles
     options: dict[str, Any] = {}
     if model.autoscaling:

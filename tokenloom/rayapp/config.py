@@ -20,7 +20,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, inspect
 
-from tokenloom.engine.config import CACHE_SIZES, VLLM_NAMES, Config, checked_config
+from tokenloom.engine.config import CACHE_SIZES, VLLM_NAMES, Config, checked_config, world_size
 from tokenloom.engine.errors import ConfigError, quoted, unknown_name
 from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.python_values import builtin
@@ -34,6 +34,7 @@ NO_API_KEY = (
     "allow_no_key: all) to leave every route open; api in place of all keeps /admin closed"
 )
 _AUTOSCALING_POLICY = "tokenloom.rayapp.cluster.autoscaling:replicas_wanted"
+_USED_OF_A_FRACTION = 0.9  # as of a whole GPU
 _DAY = 86400
 _NO_LIMIT = 1 << 40
 _MAX_DELAY = 30 * _DAY
@@ -202,6 +203,7 @@ class DeploymentConfig:
 
     config: Config
     gpus_per_node: int | None = _setting(None, ge=1, le=_NO_LIMIT)
+    gpu_fraction: float = _setting(1.0, ge=0.01, le=1)
     accelerator_type: str | None = _setting(
         None, pattern=r"^[A-Za-z0-9_.-]+\Z", description="one of Ray's names, such as H100"
     )
@@ -226,6 +228,13 @@ class DeploymentConfig:
         model = cls(checked_config(**{"model": None, **settings}), **own)
         if model.router == "prefix" and not model.config.prefix_cache:
             raise ConfigError("the prefix router needs the prefix_cache, which is off")
+        if model.gpu_fraction < 1 and world_size(model.config) > 1:
+            raise ConfigError("gpu_fraction cannot go with tp or pp: each rank needs a whole GPU")
+        if (share := model.config.gpu_memory_utilization or 0) > model.gpu_fraction:
+            raise ConfigError(
+                f"gpu_memory_utilization {share:g} is above gpu_fraction {model.gpu_fraction:g}: "
+                "both are fractions of the whole GPU"
+            )
         if model.accelerator_type and model.config.device == "cpu":
             raise ConfigError("accelerator_type names a GPU, but device is 'cpu'")
         try:
@@ -254,6 +263,8 @@ class DeploymentConfig:
                 f"{use} needs a GPU, and the cluster has none; set device to 'cuda' to wait for "
                 "one, or to 'cpu' to emulate its rounding slowly"
             )
+        if self.prefill and checkpoint.pooling:
+            raise ConfigError("prefill is for models that generate, and this one only pools")
         if self.prefill and spec.encoder:
             raise ConfigError("prefill is for decoder-only models, and this one has an encoder")
         if not spec.same_rope(self.config.max_model_len, self.parts[-1].config.max_model_len):
@@ -271,6 +282,16 @@ class DeploymentConfig:
             prefill=self.prefill and self.prefill.on_device(device),
             found_no_gpu=device == "cpu",
         )
+
+    @property
+    def engine_config(self) -> Config:
+        """The engine's settings, under which it keeps to its fraction of the GPU's memory."""
+        config = self.config
+        sized = any(getattr(config, name) for name in CACHE_SIZES)
+        if self.gpu_fraction == 1 or config.device != "cuda" or sized:
+            return config
+        share = self.gpu_fraction * _USED_OF_A_FRACTION
+        return checked_config(config, gpu_memory_utilization=share)
 
     @property
     def parts(self) -> "list[DeploymentConfig]":

@@ -114,11 +114,11 @@ def test_a_layer_of_experts_applies_the_norms_that_follow_it(tiny, monkeypatch, 
 def test_a_decoder_saved_without_its_head_loads_if_its_embeddings_are_tied(tiny, tmp_path):
     folder = shutil.copytree(tiny("llama-tied"), tmp_path / "model")
     hf.AutoModel.from_pretrained(tiny("llama-tied")).save_pretrained(folder)
-    with LLM(folder, dtype="float32", kv_cache_tokens=64) as llm:
+    with LLM(folder, task="generate", dtype="float32", kv_cache_tokens=64) as llm:
         result = llm.generate("Hi", max_tokens=2, temperature=0, logprobs=3)
     assert_greedy_matches(tiny("llama-tied"), result)
     with pytest.raises(ConfigError, match="'LlamaModel' has no output head"):
-        opened(folder, tie_word_embeddings=False)
+        LLM(folder, task="generate", hf_overrides={"tie_word_embeddings": False})
 
 
 def test_pooling_and_further_templates_are_fetched_but_no_other_subfolder(tiny, tmp_path):

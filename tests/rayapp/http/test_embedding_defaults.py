@@ -33,7 +33,7 @@ def embed(tiny, tmp_path):
         for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(json.dumps(content))
-        with LLM(folder, dtype="float32", kv_cache_tokens=256) as llm:
+        with LLM(folder, task="generate", dtype="float32", kv_cache_tokens=256) as llm:
             async with bridged(llm) as server:
                 sent = [{"input": "A Moth"} | body for body in bodies]
                 return [(await server.http.post("/v1/embeddings", json=b)).json() for b in sent]

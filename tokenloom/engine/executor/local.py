@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from tokenloom.engine.config import world_size
-from tokenloom.engine.core import EngineCore
+from tokenloom.engine.core import EngineCore, PoolingCore
 from tokenloom.engine.frontend.client import EngineClient
 from tokenloom.engine.frontend.input_processor import InputProcessor
 from tokenloom.engine.messages import Command, EngineOutputs, WorkerInfo
@@ -146,7 +146,11 @@ class ThreadTransport:
 
     def _serve(self, checkpoint: Checkpoint) -> None:
         with closing(build_worker(checkpoint)) as worker:
-            core = EngineCore(worker.info, checkpoint.config, worker)
+            core: EngineCore | PoolingCore = (
+                PoolingCore(worker.info, worker)
+                if checkpoint.pooling
+                else EngineCore(worker.info, checkpoint.config, worker)
+            )
             self._payloads = worker.payloads
             self._started.set_result(worker.info)
             core.run(self)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from tokenloom.engine.config import Config
-from tokenloom.engine.core import EngineCore, Executor
+from tokenloom.engine.core import EngineCore, Executor, PoolingCore
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.executor.distributed import RankError
 from tokenloom.engine.messages import (
@@ -119,6 +119,19 @@ class Supervisor:
         logger.error("%s; replacing the workers", error)
         self.core.on_workers_lost()
         self._on_loss(str(error))
+
+
+class PoolingSupervisor:
+    """Stands in for `Supervisor` where no state is worth saving: a lost worker ends the engine."""
+
+    def __init__(self, info: WorkerInfo, workers: Workers) -> None:
+        self.core, self._workers = PoolingCore(info, workers), workers
+
+    def using(self, work: Callable[[Any], Any]) -> Any:
+        return work(self._workers)
+
+    def check(self) -> bool:
+        return False
 
 
 class CrashIsolation:

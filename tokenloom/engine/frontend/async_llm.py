@@ -6,10 +6,10 @@ anything that could take long goes to a thread.
 
 import asyncio
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -22,8 +22,10 @@ from tokenloom.engine.frontend.input_processor import (
     ProcessedRequest,
 )
 from tokenloom.engine.frontend.output_processor import RequestState
+from tokenloom.engine.messages import Floats
 from tokenloom.engine.multimodal.inputs import has_media
 from tokenloom.engine.payloads import WorkerPayload
+from tokenloom.engine.pooling.inputs import PoolingCall
 from tokenloom.engine.request import SLOW, Request, checked_id, fields_with
 from tokenloom.engine.results import Result, State
 from tokenloom.engine.text.tokenizer import Tokenizer
@@ -86,6 +88,7 @@ class AsyncLLM:
         self._input_threads = ThreadPoolExecutor(thread_name_prefix="input_processor")
         self._control_threads = ThreadPoolExecutor(_CONTROL_THREADS, "controls")
         self._used = False
+        self._open_texts = 0  # of a pooling model's calls
         self._refusal: RequestError | None = None
 
     @property
@@ -114,7 +117,7 @@ class AsyncLLM:
         else:
             processed = await self._process_on_thread(request, self.process, *arguments)
         if not from_handle:
-            self._check_priority(processed)
+            self._check_priority(processed.engine_request.priority)
         updated, first = asyncio.Event(), True
 
         def on_update(state: RequestState) -> None:
@@ -141,7 +144,7 @@ class AsyncLLM:
         arguments = requests, streamed, time.monotonic() - WAITED.get(), check_size
         all_processed = await self._process_on_thread(requests[0], self._process_all, *arguments)
         for processed in all_processed:
-            self._check_priority(processed)
+            self._check_priority(processed.engine_request.priority)
         updated: asyncio.Queue[RequestState] = asyncio.Queue()
         queued: set[RequestState] = set()
 
@@ -172,6 +175,40 @@ class AsyncLLM:
             self.count_open(-len(all_processed))
             for state in live:
                 self._leave(state)
+
+    async def pool(self, call: PoolingCall, from_handle: bool = False) -> Floats:
+        """Run a pooling model's call, and return its answer.
+
+        A thread tokenizes one chunk of texts at a time, so long calls take turns there too.
+        """
+        if self.failure:
+            raise RequestError(*self.failure.args)
+        if not from_handle:
+            self._check_priority(call.priority)
+        call.check_room(self._open_texts, self.client.max_live)
+        on_thread = partial(asyncio.get_running_loop().run_in_executor, self._input_threads)
+        pending: deque[Future[Any]] = deque()
+        self.count_open(1)
+        self._open_texts += call.count
+        try:
+            async with asyncio.timeout(call.seconds_left):
+                while call.has_chunks or pending:
+                    while call.wants_chunk:
+                        chunk = (
+                            call.next_chunk() if call.is_short else await on_thread(call.next_chunk)
+                        )
+                        pending.append(self.client.ask("pool", *chunk))
+                    call.outputs.append(await asyncio.wrap_future(pending[0]))
+                    pending.popleft()
+            return call.result() if len(call.outputs) < 2 else await on_thread(call.result)
+        except TimeoutError:
+            raise call.timed_out() from None
+        finally:
+            self.count_open(-1)
+            self._open_texts -= call.count
+            if pending:
+                with suppress(RequestError):
+                    self.client.ask("drop_call", call.id, call.priority)
 
     def process(
         self, request: Request, streamed: bool, arrival: float, check_size: SizeCheck = None
@@ -231,8 +268,7 @@ class AsyncLLM:
         """End every request with this message, and stop the scheduler and the workers."""
         self.transport.close(message)
 
-    def _check_priority(self, processed: ProcessedRequest) -> None:
-        priority = processed.engine_request.priority
+    def _check_priority(self, priority: int) -> None:
         if priority < 0 and not self.input_processor.allows_negative_priority:
             expected = "0 or more over HTTP, unless the server sets allow_negative_priority"
             raise invalid("priority", priority, expected)

@@ -91,6 +91,11 @@ class EngineClient:
         """The number of sequences that are running or waiting."""
         return len(self._samples)
 
+    @property
+    def max_live(self) -> int | None:
+        """The most sequences that may be running or waiting, if there is a limit."""
+        return self._max_live
+
     def process(self, request: Request, streamed: bool) -> ProcessedRequest:
         """Validate and tokenize a request on this thread, and give the workers its payload."""
         return self.send_payload(self.input_processor.process(request, streamed))

@@ -31,6 +31,7 @@ from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.multimodal.inputs import MediaPayload, PromptTablePayload
 from tokenloom.engine.multimodal.processor import MultimodalProcessor, returned_features
 from tokenloom.engine.payloads import WorkerPayload
+from tokenloom.engine.pooling.inputs import PoolingInputs
 from tokenloom.engine.request import Request, check_conflicts, checked_fields, scores_only
 from tokenloom.engine.sampling.requests import CallbackPayload, GrammarPayload, VocabularyPayload
 from tokenloom.engine.spec_decode.requests import DraftLogitsPayload, DraftRequests
@@ -116,6 +117,7 @@ class InputProcessor:
         self._sampling_params = SamplingParamsBuilder(checkpoint, tokenizer, info)
         self._defaults = GenerationDefaults(checkpoint, info, self._sampling_params.max_beam_width)
         self.embedding_defaults = read_embedding_defaults(checkpoint.folder)
+        self.pooling = PoolingInputs(checkpoint, tokenizer, info) if checkpoint.pooling else None
         self._drafts = DraftRequests(checkpoint.config, info)
         self._grammars = GrammarBuilder(tokenizer, info.vocab_size, self.end_ids)
         self._pinned_blocks = sum(
@@ -127,6 +129,8 @@ class InputProcessor:
         self, request: Request, streamed: bool, arrival: float | None = None
     ) -> ProcessedRequest:
         """Prepare a request to run, or refuse it. `arrival` is on the monotonic clock."""
+        if self.pooling:
+            raise self.pooling.refusal("generate")
         arrival = time.monotonic() if arrival is None else arrival
         request, info = validate_request(request), self.info
         check_conflicts(request)
@@ -183,12 +187,23 @@ class InputProcessor:
     def described(self) -> dict[str, Any]:
         """Return the model's limits and capabilities, for the control call `info`."""
         return described(self._checkpoint, self.info) | {
+            "pooling": self.pooling and self.pooling.described(),
             "media": list(self.media.loader.types),
             "max_beam_width": self._sampling_params.max_beam_width,
             "max_draft_len": self._drafts.most,
             "batched_logits_processor": self.has_batched_processor,
             "replicate_logits_processor": self.replicates_processors,
         }
+
+    def pooling_for(self, call: str) -> PoolingInputs:
+        """Return what prepares `embed`, `score` or `classify`, unless the model generates."""
+        if self.pooling is None:
+            message = (
+                f"{call} needs a pooling model, and this one generates; if it was trained for "
+                f"that, start it with task={'embed' if call == 'embed' else 'score'!r}"
+            )
+            raise RequestError("unsupported", "model", message)
+        return self.pooling
 
     def check_processor(self, field: str, name: str) -> None:
         """Refuse a name that is not in the setting `logits_processors`."""

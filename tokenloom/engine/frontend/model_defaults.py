@@ -4,15 +4,22 @@
 sentence-transformers, which say how a text becomes an embedding.
 """
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenloom.engine.errors import ConfigError, RequestError, invalid, quoted
 from tokenloom.engine.messages import WorkerInfo
-from tokenloom.engine.models.checkpoint import Checkpoint, read_json
+from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.models.hf_config import HFConfig
+from tokenloom.engine.models.pooling_files import (
+    MODEL_FILE,
+    TEXT_FILE,
+    module_config,
+    pooling_modes,
+    read_modules,
+    read_optional,
+)
 from tokenloom.engine.request import (
     EXCLUSIONS,
     NEEDS,
@@ -123,8 +130,7 @@ def _read_fields(entries: dict[str, Any], vocab_size: int) -> dict[str, Any]:
     return fields
 
 
-_MODES = {"mean": "mean", "mean_tokens": "mean", "lasttoken": "last"}
-_FLAG = "pooling_mode_"  # Older files have a flag for each mode, in place of `pooling_mode`.
+_MODES: dict[tuple[str, ...], str] = {("mean",): "mean", ("lasttoken",): "last"}
 
 
 @dataclass(frozen=True)
@@ -167,27 +173,25 @@ def read_embedding_defaults(folder: Path) -> EmbeddingDefaults:
 
 
 def _read_embedding_files(folder: Path) -> EmbeddingDefaults:
-    modules = _modules(folder)
+    modules = {module.kind: module for module in read_modules(folder)}
     for kind in sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
         raise ConfigError(f"modules.json has a {quoted(kind)} module, which is not supported")
     if "Pooling" not in modules:
         return EmbeddingDefaults()
-    name = f"{modules['Pooling']}/config.json"
-    if not (folder / name).exists():
-        raise ConfigError(f"the checkpoint lacks {quoted(name)}, which modules.json names")
-    pooling = read_json(folder / name)
-    mode = _pooling_mode(name, pooling)
-    model = _read_optional(folder, "config_sentence_transformers.json")
-    text = _read_optional(folder, "sentence_bert_config.json")
+    pooling = module_config(folder, modules["Pooling"])
+    name, modes = pooling.file, pooling_modes(pooling)
+    if (mode := _MODES.get(modes)) is None:
+        raise ConfigError(f"{name}: the pooling mode {quoted(modes)} needs task 'embed'")
+    model, text = read_optional(folder, MODEL_FILE), read_optional(folder, TEXT_FILE)
     prompt = ""
     if prompt_name := model.get("default_prompt_name", str, ""):
         prompt = HFConfig(model.get("prompts", dict), file=model.file).get(prompt_name, str, "")
-    if prompt and mode == "mean" and pooling.get("include_prompt") is False:
+    if prompt and mode == "mean" and pooling.entries.get("include_prompt") is False:
         raise ConfigError(f"{name}: include_prompt false is not supported with a default prompt")
     for option in "processing_kwargs", "model_args", "tokenizer_args", "config_args":
         text.require(option, {})
     text.require("transformer_task", "feature-extraction")
-    usual_length = _read_optional(folder, "tokenizer_config.json").get("model_max_length", int, 0)
+    usual_length = read_optional(folder, "tokenizer_config.json").get("model_max_length", int, 0)
     return EmbeddingDefaults(
         pooling=mode,
         # A vector's length matters only to a similarity other than the cosine.
@@ -199,29 +203,3 @@ def _read_embedding_files(folder: Path) -> EmbeddingDefaults:
         as_chat="message" in text.get("modality_config", dict, {}),
         max_length=text.get("max_seq_length", int, usual_length) or None,
     )
-
-
-def _modules(folder: Path) -> dict[str, str]:
-    """Return the folder of each module in modules.json, by the name of its class."""
-    if not (path := folder / "modules.json").exists():
-        return {"Pooling": "1_Pooling"} if (folder / "1_Pooling").is_dir() else {}
-    try:
-        listed = json.loads(path.read_bytes())
-        return {module["type"].rpartition(".")[2]: module["path"] for module in listed}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        raise ConfigError("modules.json must list objects with a type and a path") from None
-
-
-def _pooling_mode(name: str, pooling: dict[str, Any]) -> str:
-    """Return the request's `pooling` for the mode that the file `name` asks for."""
-    flagged = [k.removeprefix(_FLAG) for k, on in pooling.items() if k.startswith(_FLAG) and on]
-    asked = pooling.get("pooling_mode") or flagged or "mean"
-    mode = asked[0] if isinstance(asked, list) and len(asked) == 1 else asked
-    if not isinstance(mode, str) or mode not in _MODES:
-        raise ConfigError(f"{name}: the pooling mode {quoted(mode)} is not supported")
-    return _MODES[mode]
-
-
-def _read_optional(folder: Path, name: str) -> HFConfig:
-    """Read a JSON file of the checkpoint, or return an empty config if it is missing."""
-    return HFConfig(read_json(folder / name) if (folder / name).exists() else {}, file=name)

@@ -1,6 +1,5 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and checks its config."""
 
-import json
 import logging
 import os
 from collections.abc import Sequence
@@ -14,17 +13,24 @@ from safetensors import SafetensorError, safe_open
 
 from tokenloom.engine.config import Config, expects_loras, speculation_of
 from tokenloom.engine.errors import ConfigError, quoted
-from tokenloom.engine.models.hf_config import HFConfig, OverriddenEntries
+from tokenloom.engine.models.hf_config import HFConfig, OverriddenEntries, read_json
 from tokenloom.engine.models.layer_specs import LatentAttentionSpec
+from tokenloom.engine.models.pooling_files import read_pooling_model
+from tokenloom.engine.models.pooling_spec import PoolingSpec
 from tokenloom.engine.models.quantization.config import Quantization, read_quantization
 from tokenloom.engine.models.registry import UnknownArchitectureError, read_spec
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.models.transformers_backend.spec import TransformersSpec
 from tokenloom.engine.models.weight_files import WeightFile
 
+__all__ = ["Checkpoint", "find_folder", "read_json", "safetensors_in"]
 logger = logging.getLogger(__name__)
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
-_NESTED_FILES = ["*_Pooling/config.json", "additional_chat_templates/*.jinja"]
+_NESTED_FILES = [
+    *(f"*_{module}/config.json" for module in ("Pooling", "LogitScore", "Dense", "LayerNorm")),
+    *(f"*_{module}/model.safetensors" for module in ("Dense", "LayerNorm")),
+    "additional_chat_templates/*.jinja",
+]
 _WHOLE, _SHARDS = "model.safetensors", "model[-_]*.safetensors"
 _INDEX = f"{_WHOLE}.index.json"
 # The files that tokenizers, chat templates, media processors and pooling are built from.
@@ -51,6 +57,7 @@ class Checkpoint:
     tokenizer_source: Path | None = None  # the folder of the `tokenizer` setting
     draft: "Checkpoint | None" = None  # the draft model's, if speculative decoding has one
     opened: Sequence[WeightFile] | None = None  # read in place of the folder's weight files
+    pooling: PoolingSpec | None = None  # None for a model that generates
 
     @classmethod
     def open(cls, config: Config, weights_only: bool = False) -> "Checkpoint":
@@ -62,7 +69,11 @@ class Checkpoint:
         folder = _fetch_metadata(config.model, config.revision)
         stored = read_json(folder / "config.json")
         entries = OverriddenEntries(stored, config.hf_overrides or {})
-        given, spec = _find_quantization(entries, folder), _describe(config, stored, entries)
+        given, tokenizer, pooled = _find_quantization(entries, folder), None, None
+        if not weights_only:
+            tokenizer = _fetch_metadata(config.tokenizer, None) if config.tokenizer else None
+            pooled = read_pooling_model(config, HFConfig(entries), folder, tokenizer or folder)
+        spec, pooling = pooled or (_describe(config, stored, entries), None)
         quantization = read_quantization(given) if given else None
         if quantization and config.quantization:
             quantization = quantization.with_fp8_inputs()
@@ -74,10 +85,9 @@ class Checkpoint:
                 generation[name] = entries.get(name)
         if not isinstance(spec, TransformersSpec):  # whose overrides transformers reads
             entries.check_all_read()
-        if weights_only:
-            return cls(config, folder, spec, generation, quantization)
-        tokenizer = _fetch_metadata(config.tokenizer, None) if config.tokenizer else None
-        return cls(config, folder, spec, generation, quantization, tokenizer, _open_draft(config))
+        draft = None if weights_only else _open_draft(config)
+        generation = {} if pooling else generation
+        return cls(config, folder, spec, generation, quantization, tokenizer, draft, None, pooling)
 
     def on_this_node(self) -> "Checkpoint":
         """Find the same folders here, which for a hub model means fetching the same commit."""
@@ -313,17 +323,6 @@ def _indexed(index: Path) -> list[str]:
     if not (isinstance(files, dict) and all(isinstance(name, str) for name in files.values())):
         raise ConfigError(f"{index} must have a weight_map from tensors to files")
     return sorted(set(files.values()))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Read a file that must hold a JSON object."""
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, a BOM and UTF-16 are understood
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} must hold a JSON object")
-    return content
 
 
 def find_folder(name: str, revision: str | None, patterns: list[str]) -> Path:

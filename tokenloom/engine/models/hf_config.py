@@ -1,7 +1,9 @@
 """Reads a checkpoint's JSON files with type checks, and applies `hf_overrides` to config.json."""
 
+import json
 from copy import deepcopy
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenloom.engine.errors import ConfigError, quoted
@@ -22,6 +24,17 @@ _SUPERSEDED = {
     "feed_forward_proj": ("dense_act_fn", "is_gated_act"),
     "torch_dtype": ("dtype",),
 }
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold a JSON object."""
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, a BOM and UTF-16 are understood
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object")
+    return content
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,11 @@ class Tokenizer:
             checkpoint.config, self._hf_tokenizer, [*self._special.values()], placeholders
         )
 
+    @property
+    def hf_tokenizer(self) -> Any:
+        """transformers' tokenizer, for a pooling model's batches. It must not be changed."""
+        return self._hf_tokenizer
+
     def _media_placeholders(self, checkpoint: Checkpoint) -> list[str]:
         """Return the texts of the model's image and video placeholder tokens."""
         if checkpoint.spec.vision is None:

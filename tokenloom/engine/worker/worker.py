@@ -28,12 +28,14 @@ from tokenloom.engine.messages import (
 from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.models.loader import ModelLoader, WeightUpdater
 from tokenloom.engine.models.model import CheckedModel
+from tokenloom.engine.payloads import PayloadStore
 from tokenloom.engine.worker.hooks import Plugins, WorkerContext
 from tokenloom.engine.worker.kv_transfer import KVConnector
 from tokenloom.engine.worker.memory import Limits, MemoryProfiler, resolve_limits, select_gpu
 from tokenloom.engine.worker.model_runner import LaunchedStep, ModelRunner
 from tokenloom.engine.worker.state_memory import state_bytes
 from tokenloom.kernels import kernels_for
+from tokenloom.kernels.interface import Kernels
 from tokenloom.kernels.transfer import set_thread_device
 from tokenloom.parallel.process_groups import PeerError, Rendezvous
 
@@ -52,6 +54,9 @@ class Worker:
     `serving` picks default limits that suit streamed replies. `rendezvous` links it to the other
     ranks, if there are any, and `gpu` is the index of its device.
     """
+
+    payloads: PayloadStore
+    kv_connector: KVConnector
 
     def __init__(
         self,
@@ -79,8 +84,6 @@ class Worker:
                 reason = ". ".join(str(error).split(". ")[:3])
                 raise ConfigError(f"the model does not fit on the GPU: {reason}") from None
             raise
-        self.payloads = self.runner.payloads
-        self.kv_connector = KVConnector(self.runner, checkpoint.spec, self.world)
 
     @torch.inference_mode()
     def launch(self, step: SchedulerOutput) -> None:
@@ -166,14 +169,14 @@ class Worker:
         runner, drafter, drafting = self.runner, self.runner.drafter, speculation_of(config)
         block_bytes = runner.kv.block_bytes
         with self._phase("size the KV cache"):
-            step_seconds = _CPU_STEP_SECONDS
+            step_seconds = None
             host_blocks = min(gather(memory.host_blocks(config, block_bytes)))
             if host_blocks:
                 runner.kv.add_host_cache(host_blocks)
             if gpu:
                 gather(None)
                 torch.cuda.empty_cache()
-                step_seconds = round(_STEP_TIMEOUT_FACTOR * _warm_up(runner, limits))
+                step_seconds = _warm_up(runner, limits)
                 for component in runner.plugins.components:
                     component.profile_run()
                 if drafting:
@@ -190,31 +193,42 @@ class Worker:
                 runner.capture_graphs()
                 torch.cuda.synchronize()
             sizes["other_bytes"] = memory.used() - sum(sizes.values())
-        all_sizes, stages = gather(sizes), self.world.pp
+        all_sizes = gather(sizes)
+        self.payloads, self.kv_connector = runner.payloads, KVConnector(runner, spec, self.world)
         return WorkerInfo(
-            device=device,
-            dtype=str(limits.dtype).removeprefix("torch."),
-            vocab_size=spec.vocab_size,
-            max_model_len=limits.max_model_len,
-            max_batch_size=limits.max_batch_size,
-            max_num_tokens=limits.max_num_tokens,
-            block_size=limits.block_size,
+            **self._common_info(checkpoint, limits, step_seconds),
             blocks=blocks,
             windows=runner.kv.windows,
-            steps_in_flight=stages + gpu,  # a CPU cannot plan one step while it runs another
             memory={name: sum(rank[name] for rank in all_sizes) for name in sizes},
-            start_seconds=self._seconds,
-            hidden_size=spec.hidden_size,
-            stages=stages,
             host_blocks=host_blocks,
             draft_depth=drafting.depth if drafting else 0,
             draft_costs=runner.plugins.draft_costs,
             max_encoder_len=limits.max_encoder_len,
             max_encoder_tokens=limits.max_encoder_tokens,
             snapshot_pages=runner.kv.snapshot_pages,
-            step_timeout=config.step_timeout or max(step_seconds, _SILENCE_SECONDS),
-            silence_timeout=config.step_timeout or _SILENCE_SECONDS,
         )
+
+    def _common_info(
+        self, checkpoint: Checkpoint, limits: Limits, step_seconds: float | None
+    ) -> dict[str, Any]:
+        """Return the fields of `WorkerInfo` that any model has. Only a GPU has timed its step."""
+        config, spec, gpu = checkpoint.config, checkpoint.spec, limits.device.type == "cuda"
+        timeout = round(_STEP_TIMEOUT_FACTOR * step_seconds) if step_seconds else _CPU_STEP_SECONDS
+        return {
+            "device": torch.cuda.get_device_name() if gpu else "CPU",
+            "dtype": str(limits.dtype).removeprefix("torch."),
+            "vocab_size": spec.vocab_size,
+            "hidden_size": spec.hidden_size,
+            "max_model_len": limits.max_model_len,
+            "max_batch_size": limits.max_batch_size,
+            "max_num_tokens": limits.max_num_tokens,
+            "block_size": limits.block_size,
+            "stages": self.world.pp,
+            "steps_in_flight": self.world.pp + gpu,  # a CPU cannot plan a step while it runs one
+            "start_seconds": self._seconds,
+            "step_timeout": config.step_timeout or max(timeout, _SILENCE_SECONDS),
+            "silence_timeout": config.step_timeout or _SILENCE_SECONDS,
+        }
 
     def _check_alike(self, ranks: list[list[str]]) -> None:
         """Refuse ranks with different limits, which would hang in their first collective."""
@@ -252,18 +266,28 @@ class Worker:
         if limits.fp8_kv:
             self.runner.kv.set_scales(loader.kv_scales(layers))
         gather(None)  # here and later: no rank enters a collective that another will not reach
-        if limits.device.type != "cuda":
-            loader.load()
-        else:
-            torch.cuda.synchronize()  # other streams now write to memory that this one has reused
-            with ThreadPoolExecutor(1, initializer=self.adopt_thread) as background:
-                loading = background.submit(loader.load)
-                with kernels.compiling():
-                    _warm_up(self.runner, limits)
-                    self.runner.compile_kernels()
-                loading.result()
-            torch.cuda.synchronize()
+
+        def run_every_kernel() -> None:
+            _warm_up(self.runner, limits)
+            self.runner.compile_kernels()
+
+        self._load_and_compile(loader, kernels, run_every_kernel)
         return limits, loader.weights.nbytes + self.runner.drafter.weight_bytes
+
+    def _load_and_compile(
+        self, loader: ModelLoader, kernels: Kernels, run_every_kernel: Callable[[], None]
+    ) -> None:
+        """Load the weights and, on a GPU, compile the kernels meanwhile."""
+        if self._device.type != "cuda":
+            loader.load()
+            return
+        torch.cuda.synchronize()  # other streams now write to memory that this one has reused
+        with ThreadPoolExecutor(1, initializer=self.adopt_thread) as background:
+            loading = background.submit(loader.load)
+            with kernels.compiling():
+                run_every_kernel()
+            loading.result()
+        torch.cuda.synchronize()
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

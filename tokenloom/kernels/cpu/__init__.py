@@ -26,6 +26,7 @@ class TorchKernels:
     gather_tokens = staticmethod(tokens.gather_tokens)
     embed = staticmethod(tokens.embed)
     normalize = staticmethod(linear.normalize)
+    normalize_in_place = staticmethod(linear.normalize_in_place)
     normalize_projections = staticmethod(linear.normalize_projections)
     apply_token_bitmask = staticmethod(sampling.apply_token_bitmask)
     select_beams = staticmethod(sampling.select_beams)

@@ -83,6 +83,11 @@ def normalize_projections(
         x.copy_(x * (mean + norm.eps).rsqrt() * norm.weight)
 
 
+def normalize_in_place(x: Tensor, norm: Norm) -> None:
+    """Implement `Kernels.normalize_in_place`."""
+    x.copy_(normalize(x, norm))
+
+
 def activate(x: Tensor, activation: Activation) -> Tensor:
     """Return the activation of `x`, which is half as wide if the activation is gated."""
     if activation.gated:

@@ -18,7 +18,7 @@ from tokenloom.kernels.gpu import (
 from tokenloom.kernels.gpu.attention.projection_norm import normalize_projections
 from tokenloom.kernels.gpu.attention.rope import rope_and_store
 from tokenloom.kernels.gpu.device import Gpu, Hardware
-from tokenloom.kernels.gpu.linear.elementwise import normalize
+from tokenloom.kernels.gpu.linear.elementwise import normalize, normalize_in_place
 from tokenloom.kernels.interface import Attention
 from tokenloom.kernels.latent import LatentHeads
 
@@ -40,6 +40,7 @@ class TritonKernels:
         self.gather_tokens = partial(tokens.gather_tokens, gpu)
         self.embed = partial(tokens.embed, gpu)
         self.normalize = partial(normalize, gpu)
+        self.normalize_in_place = partial(normalize_in_place, gpu)
         self.normalize_projections = partial(normalize_projections, gpu)
         self.apply_token_bitmask = partial(sampling.apply_token_bitmask, gpu)
         self.select_beams = partial(sampling.select_beams, gpu)

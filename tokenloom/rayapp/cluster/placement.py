@@ -33,11 +33,13 @@ class Placement:
 
     config: Config
     ranks_per_bundle: int  # It divides tp.
+    gpu_fraction: float = 1.0  # of each worker
 
     @property
     def worker(self) -> Resources:
         """The resources of one worker."""
-        return {"CPU": _WORKER_CPUS} | ({"GPU": 1.0} if self.config.device == "cuda" else {})
+        gpu = {"GPU": self.gpu_fraction} if self.config.device == "cuda" else {}
+        return {"CPU": _WORKER_CPUS} | gpu
 
     @property
     def bundles(self) -> list[Resources]:
@@ -87,14 +89,16 @@ class Cluster:
         nodes = [node if kind.keys() <= node.keys() else node | {"GPU": 0} for node in self.nodes]
         return replace(self, nodes=nodes, name=" with ".join([self.name, *kind]))
 
-    def place(self, config: Config, gpus_per_node: int | None) -> Placement:
+    def place(
+        self, config: Config, gpus_per_node: int | None, gpu_fraction: float = 1
+    ) -> Placement:
         """Return the placement that splits each tensor-parallel group over the fewest nodes."""
         sizes = [size for size in range(config.tp, 0, -1) if config.tp % size == 0]
         if self.can_grow or gpus_per_node:
             largest = max((node.get("GPU", 0) for node in self.nodes), default=0)
             limit = gpus_per_node or largest or _USUAL_GPUS_PER_NODE
             sizes = [next(size for size in sizes if size <= limit)]
-        placements = [Placement(config, size) for size in sizes]
+        placements = [Placement(config, size, gpu_fraction) for size in sizes]
         placement = next(filter(self._fits, placements), placements[-1])
         self._check(placement)
         return placement

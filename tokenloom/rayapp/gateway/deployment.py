@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
+from tokenloom.engine.messages import Floats
 from tokenloom.engine.request import RequestLike
 from tokenloom.engine.results import Result
 from tokenloom.rayapp.cluster.ray_internals import ServeState
@@ -16,13 +17,13 @@ from tokenloom.rayapp.config import DeploymentConfig, HttpConfig
 from tokenloom.rayapp.gateway.proxy import build_gateway_app
 from tokenloom.rayapp.gateway.replica_pool import ReplicaPool
 from tokenloom.rayapp.http.directory import Directory
-from tokenloom.rayapp.replica.handle_api import addressed, with_control_calls
+from tokenloom.rayapp.replica.handle_api import PoolingMethods, addressed, with_control_calls
 from tokenloom.rayapp.replica.heap import collect_seldom, keep_trimmed
 from tokenloom.rayapp.replica.watchdog import run_watchdog
 
 
 @with_control_calls
-class Gateway:
+class Gateway(PoolingMethods):
     """Routes requests for several models, a model that scales to zero, or a prefix router."""
 
     async def __init__(  # type: ignore[misc]
@@ -49,6 +50,14 @@ class Gateway:
             async for result in response:
                 yield result
 
+    async def _pool(self, name: str, texts: tuple[Any, ...], options: dict[str, Any]) -> Floats:
+        pool = self.directory.find(options.pop("model", None))
+        async with pool.lease({"timeout": options.get("timeout")}, time.monotonic()) as replica:
+            handle = pool.handle.options(method_name=name, session_id=replica.info.id)
+            with _forwarded(pool, handle.remote(*texts, **options)) as response:
+                rows: Floats = await response
+                return rows
+
     @asynccontextmanager
     async def _call(
         self, method: str, given: RequestLike | None, fields: dict[str, Any]
@@ -60,10 +69,17 @@ class Gateway:
             handle = pool.handle.options(
                 method_name=method, stream=method == "stream", session_id=replica.info.id
             )
-            response = handle.remote(request, _waited=time.monotonic() - arrival)
-            try:
-                with pool.translate_errors():
-                    yield response
-            except BaseException:
-                response.cancel()
-                raise
+            waited = time.monotonic() - arrival
+            with _forwarded(pool, handle.remote(request, _waited=waited)) as response:
+                yield response
+
+
+@contextmanager
+def _forwarded(pool: ReplicaPool, response: Any) -> Iterator[Any]:
+    """Cancel a replica's response if the caller leaves or fails."""
+    try:
+        with pool.translate_errors():
+            yield response
+    except BaseException:
+        response.cancel()
+        raise

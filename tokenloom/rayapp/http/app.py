@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from tokenloom.engine.errors import RequestError, quoted
 from tokenloom.engine.frontend.async_llm import AsyncLLM
 from tokenloom.rayapp.config import HttpConfig
-from tokenloom.rayapp.http import admin, native, openapi
+from tokenloom.rayapp.http import admin, native, openapi, scoring
 from tokenloom.rayapp.http.anthropic import routes as messages
 from tokenloom.rayapp.http.directory import Directory, ServedModel
 from tokenloom.rayapp.http.errors import OPENAI_ERRORS, ErrorFormat
@@ -23,7 +23,8 @@ from tokenloom.rayapp.http.routing import ModelRoutes, Route, Server
 
 # Every module that declares routes. Paths are matched in this order, so the busiest come first.
 ROUTE_MODULES = (
-    completions, responses, messages, embeddings, transcriptions, native, models, admin, openapi,
+    completions, responses, messages, embeddings, scoring, transcriptions, native, models, admin,
+    openapi,
 )  # fmt: skip
 
 

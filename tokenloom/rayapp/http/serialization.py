@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgpack
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -128,6 +129,25 @@ def check_json_size(answer_bytes: int) -> None:
 def json_in_slices(value: Any) -> bytes:
     """Encode a value as JSON without holding the GIL for long."""
     return _join_yielding_gil(_json_parts(value))
+
+
+def listing_in_slices(head: Json, key: str, items: Iterator[Json]) -> bytes:
+    """Encode `head` with a list under `key`, without holding the GIL for long.
+
+    msgspec writes a float in a tenth of the time that `json` takes.
+    """
+
+    def parts() -> Iterator[bytes]:
+        yield to_json(head | {key: []})[:-2].encode()
+        for at, item in enumerate(items):
+            yield b"," if at else b""
+            try:
+                yield msgspec.json.encode(item)
+            except UnicodeEncodeError:  # A client's own value may hold a lone surrogate.
+                yield json_in_slices(item)
+        yield b"]}"
+
+    return _join_yielding_gil(parts())
 
 
 def events_in_slices(bodies: list[Any], named: bool = False) -> bytes:

@@ -1,7 +1,7 @@
 """Writes responses and event streams to a connection. Every protocol uses these."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from starlette.responses import Response
@@ -9,9 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.results import Result
-from tokenloom.rayapp.http.serialization import EVENTS, JSON, to_json
+from tokenloom.rayapp.http.serialization import EVENTS, JSON, Json, listing_in_slices, to_json
 
 DONE = b"data: [DONE]\n\n"
+_INLINE_VALUES = 4096
 _WRITE_BYTES = 1 << 20  # The server and its proxy copy each message on the event loop.
 
 
@@ -28,6 +29,13 @@ class LargeResponse(Response):
 
 def json_response(body: Any, status: int = 200) -> Response:
     return Response(to_json(body), status, media_type=JSON)
+
+
+async def listing_response(head: Json, key: str, items: Iterator[Json], values: int) -> Response:
+    """Answer with `head` and a list of items. If those hold many values, a thread encodes them."""
+    if values <= _INLINE_VALUES:
+        return Response(listing_in_slices(head, key, items), media_type=JSON)
+    return LargeResponse(await asyncio.to_thread(listing_in_slices, head, key, items), JSON)
 
 
 async def open_stream(send: Send, media_type: str = EVENTS) -> None:

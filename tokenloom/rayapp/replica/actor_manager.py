@@ -65,15 +65,18 @@ class ActorManager:
             self._held_files = model_held + draft_held
             self._checkpoint, self._weights = checkpoint, WeightRecords(model, draft)
             path = f"{folder}/scheduler"
-            await self._scheduler.start.remote(info, config, workers, path)
+            await self._scheduler.start.remote(
+                info, config, workers, path, bool(checkpoint.pooling)
+            )
             name, *aliases = config.served_names
             input_processor = InputProcessor(checkpoint, tokenizer, info)
             self._delivery = PayloadDelivery(self.workers)
             engine = AsyncLLM(name, tokenizer, input_processor, self._delivery, aliases)
             await asyncio.get_running_loop().create_unix_connection(lambda: engine.transport, path)
         timeout = 60 + 3 * (time.monotonic() - began)  # for new workers to start
-        monitors = self._replace_lost_workers(engine, timeout), self._watch_scheduler(engine)
-        self._tasks = [asyncio.create_task(monitor) for monitor in monitors]
+        self._tasks = [asyncio.create_task(self._watch_scheduler(engine))]
+        if not checkpoint.pooling:
+            self._tasks.append(asyncio.create_task(self._replace_lost_workers(engine, timeout)))
         try:
             await engine.ask("pin_prefixes", input_processor.prefix_requests())
         except RequestError as error:

@@ -24,7 +24,7 @@ import ray
 from tokenloom.engine.config import Config
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.executor.distributed import DistributedExecutor, RankError, serve_steps
-from tokenloom.engine.executor.supervisor import Supervisor
+from tokenloom.engine.executor.supervisor import PoolingSupervisor, Supervisor
 from tokenloom.engine.messages import CODEC, Command, EngineOutputs, WorkerInfo
 from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.models.weight_files import FileRecord, WeightFile, fingerprint, open_files
@@ -161,7 +161,9 @@ class WorkerActor:
             self._started.set_exception(error)
             Future().result()  # Stay alive, or Ray would report the exit in place of the error.
             raise
-        self._payloads, self._kv_connector = worker.payloads, worker.kv_connector
+        self._payloads = worker.payloads
+        if not self._checkpoint.pooling:
+            self._kv_connector = worker.kv_connector
         gc.freeze()
         self._started.set_result((worker.info, listener.address))
         serve_steps(worker, Channel(listener.accept(), CODEC), on_lost=end_process)
@@ -184,14 +186,20 @@ class SchedulerActor:
     Its methods may run side by side. `receive` and `send` are the loop's link to the front end.
     """
 
-    def start(self, info: WorkerInfo, config: Config, workers: list[Address], path: str) -> None:
+    def start(
+        self, info: WorkerInfo, config: Config, workers: list[Address], path: str, pooling: bool
+    ) -> None:
         """Connect to the workers, listen for the replica at `path`, and start the loop."""
         self._info, listener = info, Listener.at_path(path)
         self._losses: SimpleQueue[str] = SimpleQueue()
         self._replacements: Queue[list[Address] | str] = Queue()
-        self._supervisor = supervisor = Supervisor(
-            info, config, self._connect(workers), self._losses.put
+        executor = self._connect(workers)
+        supervisor: Supervisor | PoolingSupervisor = (
+            PoolingSupervisor(info, executor)
+            if pooling
+            else Supervisor(info, config, executor, self._losses.put)
         )
+        self._supervisor = supervisor
         self._iterated_at = time.monotonic()
         gc.freeze()  # A full collection of all that was imported would stall every stream.
 
@@ -224,6 +232,7 @@ class SchedulerActor:
     def receive(self, timeout: float | None) -> list[Command]:
         supervisor, self._iterated_at = self._supervisor, time.monotonic()
         if not self._replacements.empty():
+            assert isinstance(supervisor, Supervisor)
             supervisor.resume(partial(self._connect, self._replacements.get()))
             self._replacements.task_done()
             timeout = 0

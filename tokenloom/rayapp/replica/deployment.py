@@ -14,6 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from tokenloom.engine.errors import ConfigError, RequestError
 from tokenloom.engine.frontend.async_llm import WAITED
 from tokenloom.engine.frontend.controls import CONTROL_CALLS, Lasts, Reach, adapter_topic
+from tokenloom.engine.messages import Floats
 from tokenloom.engine.request import Request, RequestLike
 from tokenloom.engine.results import Result
 from tokenloom.rayapp.cluster.changes import (
@@ -35,7 +36,12 @@ from tokenloom.rayapp.observability.metrics import RayMetrics
 from tokenloom.rayapp.observability.request_log import show_requests
 from tokenloom.rayapp.replica.actor_manager import ActorManager, model_files
 from tokenloom.rayapp.replica.disaggregation import Export, Importer, announce_to, export
-from tokenloom.rayapp.replica.handle_api import FastLogits, addressed, with_control_calls
+from tokenloom.rayapp.replica.handle_api import (
+    FastLogits,
+    PoolingMethods,
+    addressed,
+    with_control_calls,
+)
 from tokenloom.rayapp.replica.heap import collect_seldom, keep_trimmed
 from tokenloom.rayapp.replica.internal_server import InternalServer
 from tokenloom.rayapp.replica.lifecycle import Drain, Outage, UserConfig
@@ -45,7 +51,7 @@ _RECORD = "model_record"  # The registry's key for what the first replica read.
 
 
 @with_control_calls
-class Replica:
+class Replica(PoolingMethods):
     """One replica of a model. It runs the front end, and owns a scheduler and its workers."""
 
     async def __init__(  # type: ignore[misc]
@@ -258,6 +264,13 @@ class Replica:
         self._check_started()
         WAITED.set(fields.pop("_waited", 0.0))
         return FastLogits((await addressed(self.directory, given, fields))[1])
+
+    async def _pool(self, name: str, texts: tuple[Any, ...], options: dict[str, Any]) -> Floats:
+        self._check_started()
+        self.directory.find(options.pop("model", None))
+        prepare = getattr(self._engine.input_processor.pooling_for(name), name)
+        call = await asyncio.to_thread(lambda: prepare(*texts, options))  # It may copy an array.
+        return await self._engine.pool(call, from_handle=True)
 
     def _check_started(self) -> None:
         if self._outage:

@@ -11,6 +11,7 @@ import ray
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frontend.controls import CONTROL_CALLS
+from tokenloom.engine.messages import Floats
 from tokenloom.engine.request import Request, RequestLike, python_request
 from tokenloom.engine.results import Output, Result
 from tokenloom.rayapp.http.directory import Directory, Model
@@ -33,6 +34,23 @@ async def addressed(
     if adapter and request.lora != adapter:
         raise RequestError("conflict", "lora", "model and lora name different adapters")
     return model, request
+
+
+class PoolingMethods:
+    """The calls of a pooling model. They are `LLM`'s, and also take `model`."""
+
+    async def embed(self, texts: Any, /, **options: Any) -> Floats:
+        return await self._pool("embed", (texts,), options)
+
+    async def score(self, query: Any, documents: Any, /, **options: Any) -> Floats:
+        return await self._pool("score", (query, documents), options)
+
+    async def classify(self, texts: Any, /, **options: Any) -> Floats:
+        return await self._pool("classify", (texts,), options)
+
+    async def _pool(self, name: str, texts: tuple[Any, ...], options: dict[str, Any]) -> Floats:
+        """Make the call with this name on the model that `options` names."""
+        raise NotImplementedError
 
 
 def with_control_calls(deployment: Deployment) -> Deployment:

@@ -18,7 +18,7 @@ from tokenloom.engine.models.layer_specs import (
 )
 from tokenloom.engine.models.spec import EncoderSpec, ModelSpec, WeightNames
 
-_ACTIVATIONS: dict[str, ActivationName] = {
+ACTIVATIONS: dict[str, ActivationName] = {
     "gelu": "GELU", "relu": "RELU", "gelu_new": "GELU_TANH", "gelu_pytorch_tanh": "GELU_TANH",
 }  # fmt: skip
 _NAMES = WeightNames(
@@ -61,7 +61,7 @@ def layers(
     config: HFConfig, stack: str, residual: Callable[[Any, NormSpec], Residual[Any]]
 ) -> tuple[LayerSpec, ...]:
     """Describe the layers of the "encoder" or "decoder". `residual` places each module's norm."""
-    config.require("activation_function", *_ACTIVATIONS)
+    config.require("activation_function", *ACTIVATIONS)
     hidden_size, heads = config.get("d_model", int), _heads(config)
 
     def attention(name: str) -> Residual[AttentionSpec]:
@@ -82,7 +82,7 @@ def layers(
             name,
             hidden_size,
             inner_size=config.get(f"{stack}_ffn_dim", int),
-            activation=_ACTIVATIONS[config.get("activation_function", str, "gelu")],
+            activation=ACTIVATIONS[config.get("activation_function", str, "gelu")],
             bias=True,
             in_names=("fc1",),
             out_name="fc2",

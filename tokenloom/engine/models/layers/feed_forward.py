@@ -50,6 +50,20 @@ class MLP:
         self._down.add_to(hidden, self._up(hidden, norm, self._activation))
 
 
+class GatedGeluMLP(MLP):
+    """A gated MLP with the exact GELU. The kernels gate only by its approximation."""
+
+    def __call__(self, hidden: Tensor, norm: Norm | None, tokens: Tokens) -> Tensor:
+        return self._down(self._gated(hidden, norm))
+
+    def add_to(self, hidden: Tensor, norm: Norm | None, tokens: Tokens) -> None:
+        self._down.add_to(hidden, self._gated(hidden, norm))
+
+    def _gated(self, hidden: Tensor, norm: Norm | None) -> Tensor:
+        gate, up = self._up(hidden, norm).chunk(2, 1)
+        return torch.nn.functional.gelu(gate).mul_(up)
+
+
 class MoE:
     """A mixture of experts. One fused kernel call routes the tokens and runs their experts.
 

@@ -17,10 +17,11 @@ from tokenloom.engine.models.layer_specs import (
     Residual,
 )
 from tokenloom.engine.models.layers.attention import Attend, CrossAttention, SelfAttention
-from tokenloom.engine.models.layers.feed_forward import MLP, FeedForward, MoE
+from tokenloom.engine.models.layers.feed_forward import MLP, FeedForward, GatedGeluMLP, MoE
 from tokenloom.engine.models.layers.latent_attention import LatentAttention
 from tokenloom.engine.models.layers.linear import BuildContext, RowParallelLinear
 from tokenloom.engine.models.layers.recurrent import Recur, RecurrentMixer
+from tokenloom.engine.models.pooling_spec import GatedGeluSpec
 from tokenloom.kernels.data import LayerCache, Norm, Tokens
 from tokenloom.kernels.recurrent import LayerState
 
@@ -77,6 +78,7 @@ _MIXERS: dict[type, Callable[[Any, BuildContext], Mixer]] = {
 }
 _FEED_FORWARDS: dict[type, Callable[[Any, BuildContext], FeedForward]] = {
     MLPSpec: MLP,
+    GatedGeluSpec: GatedGeluMLP,
     MoESpec: MoE,
     BranchesSpec: Branches,
 }
@@ -87,6 +89,7 @@ class TransformerLayer:
 
     def __init__(self, spec: LayerSpec, index: int, context: BuildContext) -> None:
         self._normalize = context.kernels.normalize
+        self._normalize_in_place = context.kernels.normalize_in_place
         self._probe_names = [f"layers.{index}.{x}" for x in ("attention", "cross_attention", "mlp")]
         self.mixer: Mixer | None = None
         self.cross_attention: CrossAttention | None = None
@@ -145,7 +148,7 @@ class TransformerLayer:
             output = self._feed_forward(hidden, norms.input, tokens)
             self._normalize(output, norms.output, residual=hidden)
         if norms.post is not None:
-            hidden.copy_(self._normalize(hidden, norms.post))
+            self._normalize_in_place(hidden, norms.post)
 
     def _mix(self, mixer: Mixer, hidden: Tensor, cache: Cache | None, backends: Backends) -> Tensor:
         backend = backends.recur if isinstance(cache, LayerState) else backends.attend
@@ -158,7 +161,7 @@ class TransformerLayer:
         else:
             self._normalize(mixer.out_projection(mixed), norms.output, residual=hidden)
         if norms.post is not None:
-            hidden.copy_(self._normalize(hidden, norms.post))
+            self._normalize_in_place(hidden, norms.post)
 
 
 class Norms:

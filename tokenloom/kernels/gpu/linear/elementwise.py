@@ -28,6 +28,11 @@ def normalize(gpu: Gpu, x: Tensor, norm: Norm, residual: Tensor | None = None) -
     return out
 
 
+def normalize_in_place(gpu: Gpu, x: Tensor, norm: Norm) -> None:
+    """Implement `Kernels.normalize_in_place`. A program reads its whole row before it writes."""
+    _launch_normalize(gpu, x, norm, x, None, add=False)
+
+
 def quantize(gpu: Gpu, x: Tensor, norm: Norm | None) -> ScaledMatrix:
     """Return norm(x) in FP8, with one scale for each row."""
     out = ScaledMatrix(torch.empty_like(x, dtype=FP8), x.new_empty(x.shape[0], dtype=torch.float32))

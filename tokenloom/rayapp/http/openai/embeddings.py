@@ -1,4 +1,7 @@
-"""`/v1/embeddings`: runs a request with `pooling` for each input, and returns their vectors."""
+"""`/v1/embeddings`: an embedder's vectors, or the pooled hidden states of a model that generates.
+
+The latter runs a request with `pooling` for each input.
+"""
 
 import asyncio
 import base64
@@ -14,6 +17,7 @@ from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.frontend.async_llm import AsyncLLM, RefusalOfOne
 from tokenloom.engine.frontend.input_processor import validate_request
 from tokenloom.engine.frontend.model_defaults import EmbeddingDefaults
+from tokenloom.engine.pooling.inputs import OPTIONS
 from tokenloom.engine.request import Request, Trait, fields_with
 from tokenloom.engine.results import Result
 from tokenloom.engine.validation import boolean, checked_object, integer
@@ -22,11 +26,14 @@ from tokenloom.rayapp.http.directory import FrontEnd, check_model
 from tokenloom.rayapp.http.generation import prompt_tokens, response_model, response_on_a_thread
 from tokenloom.rayapp.http.openai.requests import check_no_request_id, check_repeated
 from tokenloom.rayapp.http.routing import ModelChoice, ModelRoutes, Shape, described_as
+from tokenloom.rayapp.http.scoring import check_count, options_of, usage
 from tokenloom.rayapp.http.serialization import MAX_JSON_ARRAY_BYTES, Json
-from tokenloom.rayapp.http.streaming import whole_results
+from tokenloom.rayapp.http.streaming import listing_response, whole_results
 
 MAX_INPUTS = 2048  # the same as OpenAI's limit
 Encoding = Literal["float", "base64"]
+_EMBEDDERS_OWN = "prompt", "prompt_name", "truncation_side"
+_NO_EFFECT_ON_EMBEDDERS = "user", "request_id", "client_id", "cache_salt"
 routes = ModelRoutes()
 
 
@@ -38,6 +45,9 @@ class EmbeddingRequest(ModelChoice, kw_only=True):
     encoding_format: Encoding | None = None
     dimensions: int | None = None
     normalize: bool | None = None
+    prompt: str | None = None
+    prompt_name: str | None = None
+    truncation_side: Literal["left", "right"] | None = None
     user: Annotated[Any, Meta(description="Has no effect.")] = None
 
 
@@ -83,8 +93,8 @@ class EmbeddingWriter:
             for at, result in enumerate(results)
         ]
         tokens = sum(prompt_tokens(result.aux) for result in results)
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return {"object": "list", "data": data, "model": self._model, "usage": usage}
+        counts = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": data, "model": self._model, "usage": counts}
 
     def translate_error(self, error: RequestError) -> RequestError:
         field, message = error.field, error.message
@@ -98,8 +108,7 @@ class EmbeddingWriter:
         vector = result.embedding[: self._dimensions].astype(np.float64)
         if self._normalize:
             vector /= np.linalg.norm(vector) or 1
-        floats = vector.astype("<f4")
-        return base64.b64encode(floats.tobytes()).decode() if self._encoding == "base64" else floats
+        return as_base64(vector) if self._encoding == "base64" else vector.astype("<f4")
 
 
 @routes.post("/v1/embeddings", EmbeddingRequest, Embeddings, example={"input": ["Moth", "Lamp"]})
@@ -107,6 +116,8 @@ async def create_embeddings(engine: AsyncLLM, http: HttpRequest) -> Response:
     """Embed one input or several."""
     raw, client_id = await http.body(), http.headers.get("x-request-id") or None
     body = await run_parser(lambda: json_fields(raw), len(raw))
+    if engine.input_processor.pooling:
+        return await _from_an_embedder(engine, body)
     writer = await asyncio.to_thread(prepare_embeddings, engine, body, client_id)
     try:
         async with engine.run_all(writer.requests(), streamed=False) as results:
@@ -116,13 +127,51 @@ async def create_embeddings(engine: AsyncLLM, http: HttpRequest) -> Response:
     return await response_on_a_thread(lambda: writer.response_body(whole))
 
 
+async def _from_an_embedder(engine: AsyncLLM, body: Json) -> Response:
+    check_model(body, engine)
+    inputs = engine.input_processor.pooling_for("embed")
+    names = "input", "encoding_format", *OPTIONS["embed"], *_NO_EFFECT_ON_EMBEDDERS
+    if body.get("pooling") == "+".join(inputs.spec.modes).removesuffix("token"):
+        del body["pooling"]  # It asks for what happens anyway.
+    for name in sorted(body.keys() & set(EmbeddingRequest.request_fields) - set(names)):
+        message = f"{name} applies only to a model that generates: start it with task='generate'"
+        raise RequestError("unsupported", name, message)
+    body = checked_object("body", body, names)
+    encode: Any = as_base64 if _encoding(body) == "base64" else np.ndarray.tolist
+    if (given := required(body, "input")) == []:
+        raise invalid("input", given, "text or token ids, and not empty")
+    check_count(
+        call := inputs.embed(given, options_of("embed", body), "input"), "input", MAX_INPUTS
+    )
+    rows = np.atleast_2d(await engine.pool(call))
+    head = {"object": "list", "model": engine.model_name, "usage": usage(call)}
+    data = (
+        {"object": "embedding", "index": at, "embedding": encode(row)}
+        for at, row in enumerate(rows)
+    )
+    return await listing_response(head, "data", data, rows.size)
+
+
+def _encoding(body: Json) -> str:
+    if (encoding := body.get("encoding_format", "float")) not in get_args(Encoding):
+        raise invalid("encoding_format", encoding, "'float' or 'base64'")
+    return str(encoding)
+
+
+def as_base64(vector: np.ndarray) -> str:
+    """Encode a vector as little-endian float32."""
+    return base64.b64encode(vector.astype("<f4", copy=False).tobytes()).decode()
+
+
 def prepare_embeddings(engine: FrontEnd, body: Json, client_id: str | None) -> EmbeddingWriter:
     """Validate a body, and apply the checkpoint's sentence-transformers settings to it."""
     width = engine.input_processor.info.hidden_size
     check_model(body, engine)
     body = checked_object("body", body, EmbeddingRequest.field_names())
-    if (encoding := body.get("encoding_format", "float")) not in get_args(Encoding):
-        raise invalid("encoding_format", encoding, "'float' or 'base64'")
+    encoding = _encoding(body)
+    for name in sorted(body.keys() & _EMBEDDERS_OWN):
+        message = f"{name} applies only to an embedder: start the model with task='embed'"
+        raise RequestError("unsupported", name, message)
     # A body that names its pooling asks for plain hidden states, whatever the checkpoint says.
     defaults = (
         EmbeddingDefaults() if "pooling" in body else engine.input_processor.embedding_defaults
