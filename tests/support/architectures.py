@@ -1,12 +1,29 @@
-"""A tiny random checkpoint of any causal architecture of transformers, and its comparison."""
+"""A tiny random checkpoint of any causal architecture of transformers, and its comparison.
+
+Run it to sweep them all, and to write the lists of docs/transformers.md.
+"""
+
+import re
+import textwrap
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 import transformers as hf
+from huggingface_hub.errors import StrictDataclassError
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.oracle import random_ids
+from tokenloom import LLM, Config
+from tokenloom.engine.errors import ConfigError
+from tokenloom.engine.models.checkpoint import Checkpoint
 
+CAUSAL = dict(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)  # architectures by `model_type`
+PAGE = Path(__file__).parents[2] / "docs" / "transformers.md"
+LISTS = re.compile(r"(?<=<!-- sweep -->\n).*(?=<!-- end of sweep -->)", re.DOTALL)
 SETTINGS = {
     "model_impl": "transformers", "dtype": "float32", "block_size": 16, "kv_cache_tokens": 1024,
     "max_num_tokens": 48, "max_batch_size": 8, "max_model_len": 256,
@@ -117,3 +134,40 @@ def assert_equals_transformers(llm, folder):
     hit = llm.generate([*prompts[-1], *random_ids(9, 0)], max_tokens=6, **GREEDY)
     assert results[-1].aux.steps > 6 + 2 and hit.aux.cached_tokens == 144
     assert_equal_logprobs(plain_model(folder), [*results, hit])
+
+
+@cache
+def refusal(model_type):
+    """Return the error that refuses an architecture, or None once it has equalled transformers."""
+    with TemporaryDirectory() as folder:
+        try:
+            config, tiny = tiny_config(model_type), True
+        except StrictDataclassError:  # Its sizes depend on one another. A refusal needs no weights.
+            config, tiny = hf.CONFIG_MAPPING[model_type](), False
+        config.save_pretrained(folder)
+        try:
+            Checkpoint.open(Config(folder, **SETTINGS))
+            assert tiny, f"{model_type} is not refused, and needs an entry in _SPECIAL"
+            llm = LLM(write(config, folder), **SETTINGS)
+        except ConfigError as error:
+            return str(error)
+        with llm:
+            assert_equals_transformers(llm, folder)
+    return None
+
+
+def lists():
+    """Write the docs' lists of the model types that run, and of those that are refused."""
+    runs = [name for name in CAUSAL if refusal(name) is None]
+    refused = [name for name in CAUSAL if name not in runs]
+    paragraphs = (
+        f"With transformers {hf.__version__}, these {len(runs)} values of `model_type` run:",
+        ", ".join(f"`{name}`" for name in runs),
+        f"These {len(refused)} are refused, though some have a native family:",
+        ", ".join(f"`{name}`" for name in refused),
+    )
+    return "\n\n".join(textwrap.fill(one, 160, break_on_hyphens=False) for one in paragraphs) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(LISTS.sub(lists(), PAGE.read_text()))

@@ -48,7 +48,8 @@ class TransformersSpec(ModelSpec):
         return list(self.experts)
 
     def layers_by_stage(self, stages: int) -> list[range]:
-        assert stages == 1
+        if stages > 1:
+            raise ConfigError(f"the transformers back end cannot have pp {stages}; use tp")
         return [range(self.num_layers)]
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:

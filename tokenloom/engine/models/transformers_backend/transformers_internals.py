@@ -196,8 +196,9 @@ def renamer(config: str) -> Callable[[str], str | None]:
         experts, _, stack = name.rpartition(".")
         if not (expert and (layers := _stacked_layers(converter, stack))):
             raise ConfigError(
-                f"transformers rearranges {stored!r} as it loads it, which the transformers back "
-                "end does not; save the model with save_original_format=False, and load that"
+                f"the transformers back end cannot run {type(model).__name__} from these files: "
+                f"transformers rearranges {stored!r} as it loads it; have it save the model with "
+                "save_original_format=False, and load that"
             )
         layer = layers[converter.source_patterns.index(pattern)]
         return f"{experts}.{expert[2]}.{layer}.{expert[3]}"
