@@ -11,7 +11,7 @@ from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.llm import LLM
 from tokenloom.engine.results import Result, State
 from tokenloom.engine.validation import checked_text
-from tokenloom.rayapp.http.chat import as_object
+from tokenloom.rayapp.http.chat.requests import as_object
 from tokenloom.rayapp.http.errors import OPENAI_ERRORS, status_of
 from tokenloom.rayapp.http.generation import BodyWriter, Prepare, new_id
 from tokenloom.rayapp.http.openai.completions import prepare_chat, prepare_completion

@@ -229,6 +229,14 @@ async def test_cached_tokens_are_counted_apart_from_the_input():
     assert (usage.output_tokens, usage.output_tokens_details.thinking_tokens) == (9, 4)
 
 
+@in_a_loop
+async def test_a_format_that_cannot_be_enforced_is_refused_with_advice_that_can_be_followed():
+    form = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
+    async with serving(model(), None) as server:
+        reply = await server.http.post(URL, json=BASE | {"output_config": {"format": form}})
+    assert reply.json()["error"]["message"].endswith("cannot be enforced; leave it out")
+
+
 def user(block):
     return {"messages": [{"role": "user", "content": [block]}]}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.engine.errors import invalid
+from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.request import as_request
 from tokenloom.engine.validation import boolean, checked_json, checked_text
 from tokenloom.rayapp.http.anthropic.types import (
@@ -15,7 +15,7 @@ from tokenloom.rayapp.http.anthropic.types import (
     MessagesRequest,
 )
 from tokenloom.rayapp.http.bodies import required
-from tokenloom.rayapp.http.chat import (
+from tokenloom.rayapp.http.chat.requests import (
     ChatBuilder,
     as_object,
     check_fields,
@@ -36,6 +36,7 @@ from tokenloom.rayapp.http.serialization import Json
 _ROLES = ("user", "assistant", "system")
 _THINKING_TYPES = ("enabled", "adaptive", "between_tools", "disabled")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_FORMAT_FIELDS = ("output_config.format", "output_format")  # The second was its name in beta.
 # Claude Code starts its system prompt with such a block. It is not meant for the model, and it
 # differs between conversations, so that they would share no cached prefix.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -47,6 +48,14 @@ class MessagesCall(ApiRequest):
 
     shows_thinking: bool
     eager_tools: frozenset[str]  # the tools whose input is streamed before it is known to be JSON
+
+    def translate_error(self, error: RequestError) -> RequestError:
+        error = super().translate_error(error)
+        if error.field not in _FORMAT_FIELDS:
+            return error
+        # This API's formats are always strict, so its clients lack that way out.
+        message = error.message.replace(", or set strict to false", "")
+        return RequestError(error.code, error.field, message)
 
 
 def parse_request(body: Json, client_id: str | None = None) -> MessagesCall:
@@ -248,12 +257,8 @@ def _adapt_output(body: Json, names: dict[str, str]) -> None:
     set_field(body, "stop", body.pop("stop_sequences", None), "stop_sequences", names)
     config = as_object("output_config", body.pop("output_config", {}))
     set_field(body, "reasoning_effort", config.get("effort"), "output_config.effort", names)
-    # The second is the name that the field had in beta.
-    forms = {
-        "output_config.format": config.get("format"),
-        "output_format": body.pop("output_format", None),
-    }
-    for field, given in forms.items():
+    forms = config.get("format"), body.pop("output_format", None)
+    for field, given in zip(_FORMAT_FIELDS, forms, strict=True):
         if given is not None:
             form = as_object(field, given)
             if form.get("type") != "json_schema" or "schema" not in form:

@@ -14,7 +14,7 @@ from tokenloom.rayapp.http.anthropic.types import (
     TokenCount,
 )
 from tokenloom.rayapp.http.anthropic.writer import MessageWriter
-from tokenloom.rayapp.http.chat import unsupported
+from tokenloom.rayapp.http.chat.requests import unsupported
 from tokenloom.rayapp.http.directory import FrontEnd, check_model
 from tokenloom.rayapp.http.generation import GenerationResponse, prepared
 from tokenloom.rayapp.http.routing import ModelRoutes

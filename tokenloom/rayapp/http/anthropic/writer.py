@@ -9,7 +9,8 @@ from tokenloom.engine.errors import RequestError
 from tokenloom.engine.results import Aux, Result
 from tokenloom.rayapp.http.anthropic.requests import MessagesCall
 from tokenloom.rayapp.http.anthropic.types import MessageError
-from tokenloom.rayapp.http.chat import Block, BlockWriter, Kind, packed_reasoning
+from tokenloom.rayapp.http.chat.requests import packed_reasoning
+from tokenloom.rayapp.http.chat.writer import Block, BlockWriter, Kind
 from tokenloom.rayapp.http.directory import FrontEnd
 from tokenloom.rayapp.http.errors import ErrorFormat, error_details, status_of
 from tokenloom.rayapp.http.generation import new_id, prompt_tokens
@@ -30,9 +31,8 @@ _DELTAS = {
     Kind.TEXT: ("text_delta", "text"),
     Kind.CALL: ("input_json_delta", "partial_json"),
 }
-_KEEP_ALIVE_PIECES = (
-    16  # While a block's text is held back, one piece in so many is an empty delta.
-)
+# While a block's text is held back, one piece in so many is sent as an empty delta.
+_KEEP_ALIVE_PIECES = 16
 
 
 class AnthropicErrors(ErrorFormat):

@@ -15,7 +15,7 @@ from tokenloom.engine.validation import (
     integer,
 )
 from tokenloom.rayapp.http.bodies import required
-from tokenloom.rayapp.http.chat import (
+from tokenloom.rayapp.http.chat.requests import (
     ChatBuilder,
     as_object,
     check_fields,

@@ -6,7 +6,8 @@ from typing import Any
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.results import Result, State
-from tokenloom.rayapp.http.chat import Block, BlockWriter, Kind, packed_reasoning
+from tokenloom.rayapp.http.chat.requests import packed_reasoning
+from tokenloom.rayapp.http.chat.writer import Block, BlockWriter, Kind
 from tokenloom.rayapp.http.directory import FrontEnd
 from tokenloom.rayapp.http.errors import ErrorFormat, status_of
 from tokenloom.rayapp.http.generation import new_id, prompt_tokens
