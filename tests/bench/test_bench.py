@@ -1,6 +1,7 @@
 import asyncio
 import json
 import math
+from dataclasses import replace
 from itertools import pairwise
 from unittest import mock
 
@@ -13,7 +14,7 @@ from tokenloom.bench import agents
 from tokenloom.bench.offline import timed_run
 from tokenloom.bench.server import Server
 from tokenloom.bench.timings import Timing, poisson_offsets, summarize
-from tokenloom.bench.workloads import BenchRequest
+from tokenloom.bench.workloads import BenchRequest, make_requests
 
 
 def test_figures_follow_from_the_timings():
@@ -34,6 +35,12 @@ def test_poisson_gaps_are_exponential():
 def test_a_run_that_gave_too_few_tokens_gives_no_figure(llm):
     with pytest.raises(ConfigError, match="12 of 20 tokens"):
         timed_run(llm, [BenchRequest([5] * 500, 20)])
+
+
+def test_the_schema_workload_runs_to_its_full_length_inside_its_grammar(llm):
+    (request, *_) = make_requests("schema", 0)
+    _, (result,) = timed_run(llm, [replace(request, prompt=[5] * 8)])
+    assert result.outputs[0].text.lstrip().startswith("[") and result.aux.output_tokens == 128
 
 
 def test_the_isolation_benchmark_has_a_row_for_every_field():

@@ -18,14 +18,7 @@ def timed_run(llm: LLM, batch: list[BenchRequest]) -> tuple[float, list[Result]]
     The time runs from building the requests until their text is available.
     """
     started = time.perf_counter()
-    results = llm.generate(
-        [
-            Request(
-                request.prompt, max_tokens=request.max_tokens, ignore_eos=True, **request.sampling
-            )
-            for request in batch
-        ]
-    )
+    results = llm.generate([Request(request.prompt, **request.fields()) for request in batch])
     seconds = time.perf_counter() - started
     for request, result in zip(batch, results, strict=True):
         if (count := result.aux.output_tokens) != request.max_tokens:
