@@ -12,6 +12,7 @@ from typing import Any
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models.checkpoint import Checkpoint, read_json
 from tokenloom.engine.text.chat_template import ChatTemplate
+from tokenloom.engine.text.tiktoken_model import write_tokenizer_json
 from tokenloom.engine.text.token_cache import MIN_SEGMENT, TokenCache
 
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model")
@@ -204,6 +205,9 @@ def _from_pretrained(folder: Path, class_name: str | None) -> Any:
     # This class runs tokenizer.json as it is. A model's own class keeps only its vocabulary.
     generic = transformers.PreTrainedTokenizerFast
     has_json = (folder / "tokenizer.json").exists()
+    if not has_json and (folder / "tiktoken.model").exists():
+        write_tokenizer_json(folder)  # This folder is only a mirror of the checkpoint's.
+        return generic.from_pretrained(folder)
     if (folder / "tekken.json").exists():
         # AutoTokenizer would pick mistral-common, which has neither Jinja templates nor a backend.
         # These options give the same tokens as it does.
@@ -235,7 +239,7 @@ def _find_unreadable_file(folder: Path) -> str | None:
                 read_json(path)
             except ConfigError as error:
                 return str(error)
-    if (folder / "tokenizer.json").exists():
+    if (folder / "tokenizer.json").exists() or (folder / "tiktoken.model").exists():
         return None
     from sentencepiece import SentencePieceProcessor
 
