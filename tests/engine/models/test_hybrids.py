@@ -90,12 +90,16 @@ def test_on_uneven_ranks_and_on_stages_that_keep_nothing(tiny, family, tp, pp):
     "family", [pytest.param(one, marks=[pytest.mark.slow] * (one != "qwen3.5")) for one in HYBRIDS]
 )
 def test_on_the_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
+    assert_the_interpreter_matches(tiny(family), monkeypatch)
+
+
+def assert_the_interpreter_matches(folder, monkeypatch):
     monkeypatch.setattr(
         "tokenloom.engine.worker.worker.kernels_for", lambda _, vocab: triton_kernels(vocab)
     )
-    with LLM(tiny(family), **SMALL | {"max_num_tokens": 8}) as llm:
+    with LLM(folder, **SMALL | {"max_num_tokens": 8}) as llm:
         results = llm.generate([PROMPT[:3], PROMPT[3:12]], **GREEDY | {"max_tokens": 2})
-    assert_all_match(tiny(family), results)
+    assert_all_match(folder, results)
 
 
 @pytest.mark.parametrize(

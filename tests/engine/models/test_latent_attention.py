@@ -14,12 +14,16 @@ from tests.engine.kv_cache.test_hybrid_models import (
     assert_logprobs_match,
 )
 from tests.engine.models.quantization.test_hybrids import assert_same_scores
-from tests.engine.models.test_hybrids import assert_all_match, spec_of, with_config
+from tests.engine.models.test_hybrids import (
+    assert_all_match,
+    assert_the_interpreter_matches,
+    spec_of,
+    with_config,
+)
 from tests.engine.sampling.test_beam_search import assert_as_transformers
 from tests.support import adapters, checkpoints, fp8, quantized
 from tests.support.oracle import assert_greedy_matches, random_ids
 from tests.support.thread_world import parallel_llm
-from tests.support.triton_kernels import triton_kernels
 from tokenloom import LLM, Config, ConfigError, RequestError
 from tokenloom.engine.models.checkpoint import Checkpoint
 
@@ -68,12 +72,7 @@ def test_on_several_ranks(tiny, family, tp, pp):
     [pytest.param(one, marks=[pytest.mark.slow] * (one != "deepseek-v3")) for one in FAMILIES],
 )
 def test_on_the_triton_kernels_in_the_interpreter(tiny, monkeypatch, family):
-    monkeypatch.setattr(
-        "tokenloom.engine.worker.worker.kernels_for", lambda _, vocab: triton_kernels(vocab)
-    )
-    with LLM(tiny(family), **SMALL | {"max_num_tokens": 8}) as llm:
-        results = llm.generate([PROMPT[:2], PROMPT[2:5]], **GREEDY | {"max_tokens": 2})
-    assert_all_match(tiny(family), results)
+    assert_the_interpreter_matches(tiny(family), monkeypatch)
 
 
 def test_a_token_takes_the_bytes_that_the_paper_gives(tmp_path):

@@ -90,6 +90,21 @@ def sparse_layers(config: HFConfig, dense: int) -> list[bool]:
     return [index >= dense for index in range(config.get("num_hidden_layers", int))]
 
 
+def router(config: HFConfig, name: str) -> RouterSpec:
+    """Describe the router of the mixture of experts with that name."""
+    return RouterSpec(
+        f"{name}.gate",
+        top_k=config.get("num_experts_per_tok", int),
+        renormalize=config.get("norm_topk_prob", bool, True),
+        sigmoid=True,
+        bias_name=f"{name}.gate.e_score_correction_bias",
+        groups=config.get("n_group", int, 1),
+        top_groups=config.get("topk_group", int, 1),
+        scale=config.get("routed_scaling_factor", float, 1.0),
+        float32=True,
+    )
+
+
 def _attention(config: HFConfig, layer: str, rope: RopeSpec, rope_dim: int) -> LatentAttentionSpec:
     name, bias = f"{layer}.self_attn", config.get("attention_bias", bool, False)
     head_dim = config.get("qk_nope_head_dim", int) + rope_dim
@@ -130,18 +145,7 @@ def _moe(config: HFConfig, layer: str) -> MoESpec:
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     name = f"{layer}.mlp"
-    router = RouterSpec(
-        f"{name}.gate",
-        top_k=config.get("num_experts_per_tok", int),
-        renormalize=config.get("norm_topk_prob", bool, True),
-        sigmoid=True,
-        bias_name=f"{name}.gate.e_score_correction_bias",
-        groups=config.get("n_group", int, 1),
-        top_groups=config.get("topk_group", int, 1),
-        scale=config.get("routed_scaling_factor", float, 1.0),
-        float32=True,
-    )
     hidden, inner = config.get("hidden_size", int), config.get("moe_intermediate_size", int)
     experts = ExpertsSpec(f"{name}.experts", config.get("n_routed_experts", int), hidden, inner)
     shared = config.get("n_shared_experts", int, 1) * inner
-    return MoESpec(router, experts, MLPSpec(f"{name}.shared_experts", hidden, shared))
+    return MoESpec(router(config, name), experts, MLPSpec(f"{name}.shared_experts", hidden, shared))

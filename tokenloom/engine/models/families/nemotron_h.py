@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tokenloom.engine.errors import ConfigError, quoted
-from tokenloom.engine.models.families import llama
+from tokenloom.engine.models.families import deepseek, llama
 from tokenloom.engine.models.hf_config import HFConfig
 from tokenloom.engine.models.layer_specs import (
     AttentionSpec,
@@ -18,7 +18,6 @@ from tokenloom.engine.models.layer_specs import (
     NormSpec,
     RecurrentSpec,
     Residual,
-    RouterSpec,
 )
 from tokenloom.engine.models.spec import ModelSpec, WeightNames
 
@@ -117,17 +116,7 @@ def _moe(config: HFConfig, name: str) -> MoESpec:
     config.require("n_shared_experts", 1)
     shared = _mlp(config, f"{name}.shared_experts", "moe_shared_expert_intermediate_size")
     hidden_size, latent_size = shared.hidden_size, config.get("moe_latent_size", int, 0)
-    router = RouterSpec(
-        f"{name}.gate",
-        top_k=config.get("num_experts_per_tok", int, 2),
-        renormalize=config.get("norm_topk_prob", bool, True),
-        sigmoid=True,
-        bias_name=f"{name}.gate.e_score_correction_bias",
-        groups=config.get("n_group", int, 1),
-        top_groups=config.get("topk_group", int, 1),
-        scale=config.get("routed_scaling_factor", float, 1.0),
-        float32=True,
-    )
+    router = deepseek.router(config.with_defaults(num_experts_per_tok=2), name)
     experts = ExpertsSpec(
         f"{name}.experts",
         count=config.get("n_routed_experts", int, 8),

@@ -85,7 +85,7 @@ class PlannedAttention:
         exact = Shape(tokens, len(plan.decode), len(plan.prefill), len(plan.shared))
         for shape in self.graph_shapes:
             if shape.tokens >= tokens and bool(shape.prefill_items) == bool(exact.prefill_items):
-                if all(available >= needed for available, needed in zip(shape, exact, strict=True)):
+                if all(room >= needed for room, needed in zip(shape[:4], exact[:4], strict=True)):
                     return shape
                 if shape.tokens > 2 * max(tokens, 16):
                     break

@@ -104,7 +104,7 @@ def expanded_attention(
         _columns(own, CONTENT, TILE_CONTENT),
     )
     if TILE_REST:
-        queries += (_columns(own + TILE_CONTENT, CONTENT - TILE_CONTENT, TILE_REST),)
+        query_rest = _columns(own + TILE_CONTENT, CONTENT - TILE_CONTENT, TILE_REST)
     dims = tl.arange(0, TILE_VALUE)[None, :]
     carries = offsets < tl.where(begin > 0, count, 0)
     row_max = tl.load(carried_lses + first_row + offsets * HEADS, carries, NO_SCORE)
@@ -123,10 +123,12 @@ def expanded_attention(
             _columns(source, CONTENT, TILE_CONTENT),
         )
         if TILE_REST:
-            tiles += (_columns(source + TILE_CONTENT, CONTENT - TILE_CONTENT, TILE_REST),)
+            key_rest = _columns(source + TILE_CONTENT, CONTENT - TILE_CONTENT, TILE_REST)
         scores = tl.zeros((TILE_QUERIES, TILE_KEYS), tl.float32)
-        for part in tl.static_range(len(tiles)):
+        for part in tl.static_range(2):
             scores = tl.dot(queries[part], tl.trans(tiles[part]), scores, input_precision="ieee")
+        if TILE_REST:
+            scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
         visible = key_lanes[None, :] <= (position - start + offsets)[:, None]
         scores = tl.where(visible, scores, -float("inf"))
         value_tile = _columns(source + CONTENT, VALUE, TILE_VALUE)
