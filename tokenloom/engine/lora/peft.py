@@ -25,7 +25,8 @@ from tokenloom.engine.lora.adapter import (
     Pair,
     Saved,
 )
-from tokenloom.engine.models.checkpoint import find_folder, read_json
+from tokenloom.engine.models.checkpoint import find_folder
+from tokenloom.engine.models.hf_config import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _LORA_MATRIX = re.compile(r"(.+)\.(?:lora_([AB])\.weight|lora_embedding_([AB]))")

@@ -23,7 +23,6 @@ from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.models.transformers_backend.spec import TransformersSpec
 from tokenloom.engine.models.weight_files import WeightFile
 
-__all__ = ["Checkpoint", "find_folder", "read_json", "safetensors_in"]
 logger = logging.getLogger(__name__)
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _NESTED_FILES = [

@@ -156,6 +156,7 @@ def _unsupported_setting(config: Config) -> str | None:
     given = {
         "tp or pp above 1: add replicas instead": world_size(config) > 1,
         "LoRA adapters: merge them into its weights": expects_loras(config),
+        "model_impl 'transformers': it runs only natively": config.model_impl == "transformers",
         "speculation: leave it out": config.speculation,
         "prefixes: give a request's prompt or prompt_name instead": config.prefixes,
         "kv_cache_dtype 'fp8': it has no KV cache": config.kv_cache_dtype == "fp8",

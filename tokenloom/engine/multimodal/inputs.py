@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.messages import Floats, Ints
-from tokenloom.engine.models.checkpoint import read_json
+from tokenloom.engine.models.hf_config import read_json
 from tokenloom.engine.python_values import as_array
 from tokenloom.engine.request import Request
 from tokenloom.engine.validation import (

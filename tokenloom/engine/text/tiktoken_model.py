@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken
 
-from tokenloom.engine.models.checkpoint import read_json
+from tokenloom.engine.models.hf_config import read_json
 
 _UPPER, _LOWER = (
     rf"[{one}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for one in (r"\p{Lu}\p{Lt}", r"\p{Ll}")

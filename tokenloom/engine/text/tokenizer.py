@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.engine.errors import ConfigError
-from tokenloom.engine.models.checkpoint import Checkpoint, read_json
+from tokenloom.engine.models.checkpoint import Checkpoint
+from tokenloom.engine.models.hf_config import read_json
 from tokenloom.engine.text.chat_template import ChatTemplate
 from tokenloom.engine.text.tiktoken_model import write_tokenizer_json
 from tokenloom.engine.text.token_cache import MIN_SEGMENT, TokenCache
