@@ -10,6 +10,7 @@ from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImagePr
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 
 from tests.support.checkpoints import byte_tokenizer
+from tests.support.fp8 import DEVICE
 
 IMAGE, START, END = 259, 260, 261
 _S, _F = "sliding_attention", "full_attention"
@@ -86,7 +87,7 @@ def write(name, folder):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         auto = hf.AutoModelForImageTextToText if images else hf.AutoModelForCausalLM
-        with torch.device("cuda" if name.startswith("wide") else "cpu"):
+        with torch.device(DEVICE if name.startswith("wide") else "cpu"):
             model = auto.from_config(kind(**deepcopy(entries)))
         for key, tensor in model.state_dict().items():
             _randomize(key, tensor)
@@ -99,7 +100,9 @@ def write(name, folder):
 
 
 def _randomize(key, tensor):
-    if tensor.dim() > 1:
+    if key.endswith("router.proj.weight"):  # Its input is scaled down to a length of 1.
+        tensor.normal_(0, 2)
+    elif tensor.dim() > 1:
         tensor.normal_(0, (0.3 if "embed_tokens" in key else 1.5) / tensor.shape[-1] ** 0.5)
     elif not tensor.dim():  # the bounds of a clipped linear layer
         tensor.uniform_(1, 2).mul_(-1 if key.endswith("min") else 1)

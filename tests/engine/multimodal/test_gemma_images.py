@@ -16,7 +16,7 @@ from tests.support.thread_world import parallel_llm
 from tests.support.vision import assert_matches, chat, clip, random_image, reference
 from tokenloom import LLM, Request, RequestError
 
-FAMILIES = ["gemma3-images", "moe-images", "small-images", "unified-images"]
+FAMILIES = ["gemma3-images", "moe-images", "small-images"]
 SETTINGS = {
     "dtype": "float32", "block_size": 16, "kv_cache_tokens": 1024, "max_num_tokens": 80,
     "max_batch_size": 8, "max_model_len": 384,
@@ -39,12 +39,8 @@ def engine(folder):
 
 def checked(llm, folder, turns, **fields):
     results = llm.generate([chat(*turn) for turn in turns], **GREEDY | fields)
-    # Only with a static cache does transformers keep Unified's global layers causal, as it
-    # documents and as it always does for Gemma 4.
-    options = {"cache_implementation": "static", "disable_compile": True}
-    options = options if "unified" in folder.name else {}
     for turn, result in zip(turns, results, strict=True):
-        assert_matches(folder, gemma.inputs_for(folder, *turn), result, **options)
+        assert_matches(folder, gemma.inputs_for(folder, *turn), result)
     return results
 
 
@@ -52,6 +48,21 @@ def checked(llm, folder, turns, **fields):
 def test_images_that_a_step_s_budget_would_cut(folder, engine, name):
     """Gemma 3's line breaks around an image merge with the template's, and with each other."""
     checked(engine(name), folder(name), [(WIDE, TALL, "\n\n?"), (TEXT, TALL, " or ", WIDE)])
+
+
+def test_unified_sees_ahead_only_in_its_local_layers(folder):
+    """That is the mask that transformers documents and makes for it, but not its default one."""
+    path, turn = folder("unified-images"), (TEXT, TALL, " or ", WIDE)
+    with LLM(path, **SETTINGS) as llm:
+        result = llm.generate(chat(*turn), **GREEDY)
+    model, inputs = reference(path), gemma.inputs_for(path, *turn)
+    embeddings = model.get_input_embeddings()(inputs["input_ids"])
+    inputs["attention_mask"] = model.create_masks_for_generate(
+        model.config, embeddings, None, None, None, inputs["mm_token_type_ids"]
+    )
+    with torch.no_grad():
+        expected = model(**inputs).logits[0, -1]
+    np.testing.assert_allclose(result.outputs[0].logits[0], expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("name", FAMILIES[:2])

@@ -40,7 +40,9 @@ class SelfAndCrossAttention:
         lengths = np.maximum(self._kv.cross_lengths.host[batch.slots, 0], 1)
         table = self._kv.host_tables[-1]
         across = replace(batch, lengths=lengths, table=table, min_computed=lengths - 1)
-        return Shape(*map(max, self._self.plan(batch), self._cross.plan(across)))
+        own, cross = self._self.plan(batch), self._cross.plan(across)
+        tokens, decode, prefill, shared = map(max, own[:4], cross[:4])
+        return Shape(tokens, decode, prefill, shared)
 
     def __call__(
         self,

@@ -41,7 +41,7 @@ _ACTIVATIONS: dict[str, Function] = {
 class Tower(Protocol):
     """A vision encoder, with its projection to the decoder's hidden size."""
 
-    def __call__(self, pixels: Tensor) -> Tensor:
+    def __call__(self, pixels: Tensor, /) -> Tensor:
         """Encode normalized [frames, height, width, 3] as [rows, `media_feature_size`]."""
 
 
