@@ -132,10 +132,10 @@ def namespace(name: str, count: int) -> dict:
 
 def repeated_settings() -> dict:
     """Return a stream that fails at once, and repeats each of its settings three times."""
-    large = {"a": [[1]] * 200_000}
+    large = {"a": [1] * 300_000}
     settings = dict.fromkeys(("metadata", "reasoning", "text"), large)
     fails = {"stream": True, "timeout": 0.001, "truncate_prompt_tokens": 64}
-    return {"input": "Hi", "instructions": "é " * 2_000_000} | settings | fails
+    return {"input": "Hi", "instructions": "é " * 1_000_000} | settings | fails
 
 
 def blocks(block: dict, count: int) -> dict:
