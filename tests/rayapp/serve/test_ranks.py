@@ -40,7 +40,7 @@ def test_two_by_two_outlives_an_idle_worker_gives_one_ranks_tokens_and_ends_whol
     eventually(lambda: not own & actors("WorkerActor", "SchedulerActor"))
 
 
-@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("load_format", [pytest.param("auto", marks=pytest.mark.slow), "dummy"])
 def test_a_stream_of_a_quantized_mixture_outlives_a_killed_worker(
     deploy, tiny, tmp_path, load_format
 ):
