@@ -88,6 +88,7 @@ def tiny_config(model_type, **changes):
     if "kv_lora_rank" in entries:  # Latent attention has a key for each query head.
         entries = {name: entries[name] for name in entries.keys() - {"head_dim"}}
         entries["num_key_value_heads"] = 4
+    entries["architectures"] = [CAUSAL[model_type]]
     return config_class(**entries | _SPECIAL.get(model_type, {}) | changes)
 
 
@@ -143,7 +144,7 @@ def refusal(model_type):
         try:
             config, tiny = tiny_config(model_type), True
         except StrictDataclassError:  # Its sizes depend on one another. A refusal needs no weights.
-            config, tiny = hf.CONFIG_MAPPING[model_type](), False
+            config, tiny = hf.CONFIG_MAPPING[model_type](architectures=[CAUSAL[model_type]]), False
         config.save_pretrained(folder)
         try:
             Checkpoint.open(Config(folder, **SETTINGS))

@@ -77,6 +77,17 @@ def test_batched_chunked_and_cached_prompts_equal_transformers(saved, started, m
     assert started[0].capturable
 
 
+def test_a_model_that_amplifies_rounding_passes_the_check(saved, started, tmp_path):
+    """Some real models have such biases, and attention scores in the thousands."""
+    model = plain_model(saved("starcoder2"))
+    for name, bias in model.state_dict().items():
+        if name.endswith(("q_proj.bias", "k_proj.bias")):
+            bias.view(-1, 8)[:, -1] = 200  # the dimensions that RoPE turns most slowly
+    model.save_pretrained(tmp_path)
+    LLM(tmp_path, tokenizer=saved("starcoder2"), **SETTINGS | {"dtype": "bfloat16"}).close()
+    assert started
+
+
 def test_auto_prefers_a_native_family(saved, llm):
     assert llm.info()["model"]["model_impl"] == "native"
     with LLM(saved("olmo"), kv_cache_tokens=512) as other:

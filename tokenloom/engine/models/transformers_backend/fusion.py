@@ -153,10 +153,11 @@ def _by_token(heads: Tensor) -> Tensor:
     return heads.transpose(1, 2).flatten(2)
 
 
-def close(found: object, expected: object) -> bool:
-    """Compare row by row, to float32's precision. It tells GELU from its approximation."""
+def close(found: object, expected: object, tolerance: float = 1e-5) -> bool:
+    """Compare row by row. The default tolerance tells GELU from its approximation."""
     if not (isinstance(found, Tensor) and isinstance(expected, Tensor)):
         return False
     if found.shape != expected.shape:
         return False
-    return bool(((found - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all())
+    error, size = (one.double().norm(dim=-1) for one in (found - expected, expected))
+    return bool((error <= tolerance * size).all())

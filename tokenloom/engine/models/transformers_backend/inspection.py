@@ -69,11 +69,10 @@ def describe(
             f"not what transformers {hf.VERSION} has as the causal language model of model_type "
             f"{quoted(model_type)}, and code in a checkpoint is never run"
         )
-    config = _as_json(entries.entries)
     try:
         with _explaining("it fails when it is traced"):
             _check_overrides(stored, overrides)
-            return _describe(architecture, config, entries.dtype, max_model_len)
+            return _describe(architecture, _as_json(entries.entries), entries.dtype, max_model_len)
     except (_Refusal, ConfigError) as error:
         raise refusal(architecture, str(error)) from error.__cause__
 
@@ -94,7 +93,7 @@ def _as_json(entries: dict[str, Any]) -> str:
     def kept(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return {k: kept(v) for k, v in value.items() if k.lstrip("_") not in _DROPPED_ENTRIES}
+        return {k: kept(v) for k, v in value.items() if str(k).lstrip("_") not in _DROPPED_ENTRIES}
 
     return json.dumps(kept(entries), sort_keys=True)
 
@@ -202,16 +201,17 @@ def _checked_trace(model: hf.CausalLM, context: int) -> Trace:
     for call in sequence.attentions:
         _check_attention(call, context)
     reached = [one[:, :, 1:] for call in sequence.attentions for one in call.qkv]
-    if any(one.isnan().any() for one in (*reached, sequence.calls[model][0].output.logits[:, 1:])):
+    if any(one.isnan().any() for one in (*reached, sequence.logits[:, 1:])):
         raise _Refusal("its tokens affect one another outside attention, which needs a state")
-    if sequence.counts_positions:
+    first = min(5, context - 1)
+    near = tracer.tokens([first] * 6)
+    if sequence.ranges > near.ranges:
         raise _Refusal("it derives positions from the length of its input, not from position_ids")
     plain = tracer.sequence()
     if not _same_tokens(plain, tracer.tokens(plain.positions[0].tolist())):
         raise _Refusal("its tokens' positions do not count from 0, or depend on other tokens")
-    first = min(5, context - 1)
-    near = tracer.tokens([first] * 6)
-    far = tracer.tokens([first, context // 2, 0, context - 1, context // 7, context - 1])
+    spread = first, context // 2, 0, context - 1, context // 7, context - 1
+    far = tracer.tokens(spread, detailed=True)
     if not len(near.attentions) == len(far.attentions) == len(sequence.attentions):
         raise _Refusal("the layers that it runs depend on its input")
     for short, long in zip(near.attentions, far.attentions, strict=True):
@@ -229,11 +229,11 @@ def _checked_trace(model: hf.CausalLM, context: int) -> Trace:
 def _same_tokens(sequence: Trace, tokens: Trace) -> bool:
     """Return whether the tables and attention were given the same in both passes."""
     found, due = (
-        [*trace.lookups(), *(one.transpose(1, 2) for call in trace.attentions for one in call.qkv)]
+        [*trace.lookups, *(one.transpose(1, 2) for call in trace.attentions for one in call.qkv)]
         for trace in (tokens, sequence)
     )
     return len(found) == len(due) and all(
-        a.numel() == b.numel() and fusion.close(a.reshape(b.shape).float(), b.float())
+        a.numel() == b.numel() and fusion.close(a.reshape(b.shape).float(), b.float(), 1e-3)
         for a, b in zip(found, due, strict=True)
     )
 

@@ -1,13 +1,16 @@
 """The `Model` that runs transformers' code, and the check that it must pass at start."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -29,12 +32,13 @@ from tokenloom.engine.models.transformers_backend import host_syncs
 from tokenloom.engine.models.transformers_backend import transformers_internals as hf
 from tokenloom.engine.models.transformers_backend.modules import Installer, Step
 from tokenloom.engine.models.transformers_backend.spec import TransformersSpec, refusal
-from tokenloom.kernels.data import Tokens
+from tokenloom.kernels.data import FP8, Tokens
 
 logger = logging.getLogger(__name__)
 _CHECKED_TOKENS = 16  # They fit the smallest KV block.
 # The relative error that rounding may cause in one layer, by the bytes of the narrowest type.
-_TOLERANCES = {4: 1e-3, 2: 0.1, 1: 0.3}
+_TOLERANCES = {4: 1e-3, 2: 0.03, 1: 0.1}
+_NOISE_FACTOR = 4
 # The share of tokens that must be within it. Rounding may send a few to other experts.
 _AGREEING = 0.75
 
@@ -102,25 +106,10 @@ class TransformersModel:
         return logits[:, 0].float().contiguous()
 
     def check(self, run: RunPrompt, longest: int, fp8_kv: bool) -> None:
-        """Refuse the model unless a short prompt gives what its plain forward pass does.
-
-        Each layer is compared, and then continues from the plain pass's values. So rounding errors
-        do not add up, and the tolerance need not grow with the depth. See `CheckedModel`.
-        """
+        """Compare a short prompt with the plain forward pass, and watch for waits on the device."""
         count, device = min(_CHECKED_TOKENS, longest), self._weights.device
         ids = np.random.default_rng(0).integers(self._spec.vocab_size, size=longest, dtype=np.int32)
-        expected: list[Tensor] = []
-        with self._refusing_failures(), self._plain(), self._hooked(partial(_record, expected)):
-            prompt = torch.from_numpy(ids[None, :count]).to(device, torch.int64)
-            logits = self._model(**hf.inputs(prompt)).logits[0]
-        pairs: list[tuple[str, Tensor, Tensor]] = []
-        with self._hooked(partial(_replace, iter(expected), pairs)):
-            pairs.append(("the logits", self.logits(run(ids[:count])), logits))
-        quantized = any(one is not self._weights.unquantized for one, _ in self._weights.matrices)
-        itemsize = 1 if fp8_kv or quantized else self._weights.unquantized.dtype.itemsize
-        for name, found, due in pairs:
-            self._compare(name, found, due, _TOLERANCES[itemsize])
-
+        self._compare_with_plain(run, ids[:count], fp8_kv)
         syncs: list[str] = []
         self._guard = partial(host_syncs.watch, device, syncs)
         for length in {1, count, longest}:
@@ -132,15 +121,47 @@ class TransformersModel:
                 "GPU", self._spec.architecture, syncs[0],
             )  # fmt: skip
 
-    def _compare(self, name: str, found: Tensor, due: Tensor, tolerance: float) -> None:
-        found, due = (one.float().reshape(-1, due.shape[-1]) for one in (found, due))
-        if not due.isfinite().all():
-            raise self._refusal(f"its plain forward pass gives NaN or infinity in {name}")
-        errors = (found - due).norm(dim=1) / due.norm(dim=1).clamp(min=1e-20)
-        if not (error := float(errors.quantile(_AGREEING))) <= tolerance:
-            raise self._refusal(
-                f"on a short input it differs from its plain forward pass by {error:.1%} in {name}"
-            )
+    def _compare_with_plain(self, run: RunPrompt, ids: NDArray[np.int32], fp8_kv: bool) -> None:
+        """Compare layer by layer. Each continues from the plain pass, so errors do not add up.
+
+        Attention with large scores can amplify rounding a hundredfold. So a layer may also differ
+        by a multiple of what it does when noise of that size is added to the plain pass.
+        """
+        weights, dtype = self._weights, self._weights.unquantized.dtype
+        prompt = hf.inputs(torch.from_numpy(ids[None]).to(weights.device, torch.int64))
+        expected: list[Tensor] = []
+        with self._refusing_failures(), self._plain():
+            with self._hooked(partial(_record, expected)):
+                logits = self._model(**prompt).logits
+            with self._noisy(torch.finfo(FP8 if fp8_kv else dtype).eps / 2):
+                noise = self._errors(lambda: self._model(**prompt).logits, expected, logits)
+        errors = self._errors(lambda: self.logits(run(ids)), expected, logits)
+        quantized = any(method is not weights.unquantized for method, _ in weights.matrices)
+        tolerance = _TOLERANCES[1 if fp8_kv or quantized else dtype.itemsize]
+        for name, error in errors.items():
+            if not math.isfinite(error + noise[name]):
+                raise self._refusal(f"on a short input it gives NaN or infinity in {name}")
+            if error > tolerance + _NOISE_FACTOR * noise[name]:
+                raise self._refusal(
+                    f"on a short input it differs from its plain forward pass by {error:.1%} in "
+                    f"{name}"
+                )
+
+    def _errors(
+        self, run: Callable[[], Tensor], expected: list[Tensor], logits: Tensor
+    ) -> dict[str, float]:
+        """Return the relative error of each module's output in a pass, and of its logits."""
+        errors, outputs = dict[str, float](), iter(expected)
+
+        def compare(name: str, found: Tensor) -> Tensor:
+            if (due := next(outputs)).numel() != found.numel():  # It is padded, or a rank's share.
+                return found
+            errors[name] = max(_relative_error(found, due), errors.get(name, 0))
+            return due.reshape(found.shape).clone()
+
+        with self._hooked(compare):
+            last = _relative_error(run(), logits)
+        return errors | {"the logits": last}
 
     def _refusal(self, reason: str) -> ConfigError:
         sharded = f" with tp {self._tp}" if self._tp > 1 else ""
@@ -168,9 +189,24 @@ class TransformersModel:
     def _plain(self) -> Iterator[None]:
         """Run the model's own code, with its own attention and masks. Only matmuls stay ours."""
         self._use_our_kernels(False)
-        with hf.handled_by(self._step), sdpa_kernel(SDPBackend.MATH):
+        on_gpu = self._weights.device.type == "cuda"  # where cuDNN would take long to plan
+        with hf.handled_by(self._step), sdpa_kernel(SDPBackend.MATH) if on_gpu else nullcontext():
             yield
         self._use_our_kernels(True)
+
+    @contextmanager
+    def _noisy(self, size: float) -> Iterator[None]:
+        """Add relative noise to the output of each linear layer. All ranks add the same."""
+        generator = torch.Generator(self._weights.device).manual_seed(0)
+
+        def add(module: nn.Module, args: Any, y: Tensor) -> Tensor:
+            noise = torch.randn(y.shape, generator=generator, device=y.device)
+            return (y * (1 + size * noise)).to(y.dtype)
+
+        with ExitStack() as hooks:
+            for layer in chain(*self._spec.linears):
+                hooks.enter_context(self._installer.module(layer.name).register_forward_hook(add))
+            yield
 
     @contextmanager
     def _hooked(self, hook: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
@@ -209,11 +245,8 @@ def _record(outputs: list[Tensor], name: str, output: Tensor) -> Tensor:
     return output
 
 
-def _replace(
-    expected: Iterator[Tensor], pairs: list[tuple[str, Tensor, Tensor]], name: str, found: Tensor
-) -> Tensor:
-    """Note an output with the plain pass's, and return the latter in its place."""
-    if (due := next(expected)).numel() != found.numel():  # It is padded, or one rank's share.
-        return found
-    pairs.append((name, found, due))
-    return due.reshape(found.shape).clone()
+def _relative_error(found: Tensor, due: Tensor) -> float:
+    """Return the error that most tokens stay within, or infinity if any value is not finite."""
+    found, due = (one.double().reshape(-1, due.shape[-1]) for one in (found, due))
+    errors = (found - due).norm(dim=1) / due.norm(dim=1).clamp(min=1e-20)
+    return float(errors.quantile(_AGREEING)) if errors.isfinite().all() else math.inf

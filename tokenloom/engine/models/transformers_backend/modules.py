@@ -109,8 +109,11 @@ class Installer:
     def install(self) -> None:
         """Give every tensor its memory, and fill `fused`."""
         self._install_tables()
+        dtype = self._context.weights.unquantized.dtype
         for layers in self._spec.linears:
-            self._install_linears(layers)
+            # A model may ask for a layer in float32, as for a router.
+            if all(self.module(one.name).weight.dtype == dtype for one in layers):
+                self._install_linears(layers)
         for moe in self._spec.experts:
             module = self.module(moe.experts.name)
             self._step.experts[module] = _Experts(moe, self._context)
@@ -226,7 +229,7 @@ class Installer:
         columns, out = self._columns.get(names[0]), f"{name}.{out_name}"
         if columns is None or [one.name for one in columns.layers] != names:
             return None
-        if self._context.group.size == 1:
+        if self._context.group.size == 1 and out in self._columns:
             return columns.linear, partial(self._columns[out].linear, norm=None)
         paired = out in self._rows and all(self._style(one) == "colwise" for one in names)
         return (columns.linear, self._rows[out]) if paired else None

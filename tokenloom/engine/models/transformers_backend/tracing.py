@@ -4,7 +4,6 @@ A linear layer returns fixed random numbers, and every other weight is one const
 memory. So a pass is quick for a model of any size, and what it shows holds for any weights.
 """
 
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from tokenloom.engine.models.transformers_backend import transformers_internals 
 _CONSTANT = 0.75  # neither 0 nor 1, so that no weight goes unnoticed
 # By row. A clamp or a threshold shows only on values of its own size.
 _MAGNITUDES = torch.tensor([1, 1e4, 1e-2, 4, 30, 300])
-_SEQUENCE_LENGTH = 13  # a length that nothing else in a model is likely to have
+_SEQUENCE_LENGTH = 7
 
 
 class Call(NamedTuple):
@@ -47,19 +46,17 @@ class AttentionCall(NamedTuple):
 
 @dataclass
 class Trace:
-    """What happened in one forward pass. `calls` is in the order in which modules returned."""
+    """What happened in one forward pass."""
 
     positions: Tensor
     poisoned: bool = False
+    detailed: bool = False  # whether it has `calls`, which are in the order of their returns
     calls: dict[nn.Module, list[Call]] = field(default_factory=lambda: defaultdict(list))
     attentions: list[AttentionCall] = field(default_factory=list)
+    lookups: list[Tensor] = field(default_factory=list)  # in tables, such as one of positions
     top_k: dict[nn.Module, int] = field(default_factory=dict)  # by experts module
-    counts_positions: bool = False  # whether it numbered a sequence's tokens by itself
-
-    def lookups(self) -> list[Tensor]:
-        """Return the rows that were asked of each embedding table, such as one of positions."""
-        tables = (calls for one, calls in self.calls.items() if isinstance(one, nn.Embedding))
-        return [call.input for calls in tables for call in calls if isinstance(call.input, Tensor)]
+    ranges: int = 0  # how many it made that are as long as a traced sequence
+    logits: Tensor = field(init=False)
 
 
 class Tracer:
@@ -69,20 +66,22 @@ class Tracer:
         self._model, self._context = model, context
         self._masks: list[tuple[Tensor, int | str]] = []
         self._inputs: list[tuple[Any, ...]] = []
+        self._noise: dict[int, Tensor] = {}  # by size; each module reads from its own offset
+        self._offsets = {module: index for index, module in enumerate(model.modules())}
         self._length = min(_SEQUENCE_LENGTH, context)
         for path, tensor in model.state_dict().items():
             hf.set_tensor(model, path, torch.tensor(_CONSTANT).expand(tensor.shape))
-        for path, module in model.named_modules():
+        for module in model.modules():
             if shape := hf.linear_shape(module):
-                module.forward = partial(self._linear, path, shape[0])
+                module.forward = partial(self._random, module, shape[0])
             module.register_forward_pre_hook(self._enter, with_kwargs=True)
             module.register_forward_hook(self._leave, with_kwargs=True)
         model.get_input_embeddings().register_forward_hook(self._embed)
         hf.set_attention(model, hf.TRACED)
 
-    def tokens(self, positions: Sequence[int]) -> Trace:
+    def tokens(self, positions: Sequence[int], detailed: bool = False) -> Trace:
         """Run tokens as a step does: each as a sequence of its own."""
-        return self._run(Trace(torch.tensor(positions)[:, None]))
+        return self._run(Trace(torch.tensor(positions)[:, None], detailed=detailed))
 
     def sequence(self) -> Trace:
         """Run one sequence as the plain forward pass does, which numbers the tokens itself."""
@@ -93,65 +92,70 @@ class Tracer:
         return self._run(Trace(torch.arange(self._length).repeat(2, 1), poisoned=True))
 
     def mask(self, mask_function: Callable[..., Tensor], **given: Any) -> Tensor:
-        """Stand in for a mask. It is recognized by its identity, so any change to it shows."""
+        """Stand in for a mask. Attention must get this very tensor, unchanged."""
         mask = torch.zeros(given["batch_size"], 1, given["q_length"], given["kv_length"])
         self._masks.append((mask, _window(mask_function, self._context, given.get("local_size"))))
         return mask
 
     def attend(self, module: nn.Module, qkv: tuple[Tensor, ...], mask: Any, options: Any) -> Tensor:
         query, _, value = qkv
-        window = next(
-            (found for one, found in self._masks if one is mask and not one.any()),
-            "a mask of its own",
-        )
-        out = self._random(
-            "attention", query.transpose(1, 2).flatten(2), query.shape[1] * value.shape[3]
-        )
-        out = out.unflatten(2, (query.shape[1], -1))
+        windows = (window for one, window in self._masks if one is mask and not one.any())
+        heads, rows = query.shape[1], query.transpose(1, 2).flatten(2)
+        out = self._random(module, heads * value.shape[3], rows).unflatten(2, (heads, -1))
+        window = next(windows, "a mask of its own")
         self._trace.attentions.append(
-            AttentionCall(module, _copy(qkv), window, options, out.clone())
+            AttentionCall(module, _copy(qkv), window, options, _copy(out))
         )
         return out
 
     def run_experts(self, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         self._trace.top_k[module] = ids.shape[-1]
-        return self._random("experts", x, x.shape[-1]) + 0 * weights.sum(-1, keepdim=True)
+        return self._random(module, x.shape[-1], torch.cat([x, weights], -1))
 
     def _run(self, trace: Trace, give_positions: bool = True) -> Trace:
         self._trace, self._masks, positions = trace, [], trace.positions
         ids = 3 + torch.arange(positions.numel()).view_as(positions)
         with torch.no_grad(), hf.handled_by(self), _RangeWatch(trace):
-            self._model(**hf.inputs(ids, positions if give_positions else None))
+            trace.logits = self._model(
+                **hf.inputs(ids, positions if give_positions else None)
+            ).logits
+        self._trace = Trace(positions)  # The hooks keep this object until a garbage collection.
+        self._noise.clear()
         return trace
 
     def _embed(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        output = self._random("embedding", output, output.shape[-1])
+        output = self._random(module, output.shape[-1], output)
         if self._trace.poisoned:
             output[:, 0] = torch.nan
         return output
 
-    def _linear(self, path: str, outputs: int, x: Tensor) -> Tensor:
-        return self._random(path, x, outputs)
-
-    def _random(self, seed: str, x: Tensor, width: int) -> Tensor:
+    def _random(self, module: nn.Module, width: int, x: Tensor) -> Tensor:
         """Return a row of random numbers for each row of `x`, or of NaN if that has any."""
         rows = x.shape[:-1].numel()
-        generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
-        y = torch.randn(rows, width, generator=generator)
-        if not self._trace.poisoned:  # An overflow could give NaN too.
-            y *= _MAGNITUDES.repeat(rows)[:rows, None]
-        return y.view(*x.shape[:-1], width).masked_fill_(x.isnan().any(-1, True), torch.nan)
+        if (size := rows * width) not in self._noise:
+            generator = torch.Generator().manual_seed(0)
+            self._noise[size] = torch.randn(size + len(self._offsets), generator=generator)
+        noise = self._noise[size].narrow(0, self._offsets[module], size)
+        if self._trace.poisoned:  # Its values stay small, since an overflow could give NaN too.
+            factors = torch.where(x.sum(-1).isnan(), torch.nan, 1.0)
+        else:
+            factors = _MAGNITUDES.repeat(rows)[:rows]
+        return (noise.view(rows, width) * factors.reshape(rows, 1)).view(*x.shape[:-1], width)
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._inputs.append((_copy(args), {name: _copy(one) for name, one in kwargs.items()}))
+        if isinstance(module, nn.Embedding):
+            self._trace.lookups += [one for one in args[:1] if isinstance(one, Tensor)]
+        if self._trace.detailed:
+            self._inputs.append((_copy(args), {name: _copy(one) for name, one in kwargs.items()}))
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        args, kwargs = self._inputs.pop()
-        self._trace.calls[module].append(Call(args, kwargs, _copy(output)))
+        if self._trace.detailed:
+            args, kwargs = self._inputs.pop()
+            self._trace.calls[module].append(Call(args, kwargs, _copy(output)))
 
 
 class _RangeWatch(TorchFunctionMode):
-    """Notices a range as long as the sequence, from which a model would derive positions."""
+    """Counts the ranges as long as the sequence, from which a model could derive positions."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -159,7 +163,7 @@ class _RangeWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func is torch.arange and len(result) == _SEQUENCE_LENGTH:
-            self._trace.counts_positions = True
+            self._trace.ranges += 1
         return result
 
 
