@@ -248,8 +248,6 @@ def _check_settings(config: Config, spec: ModelSpec) -> None:
         raise ConfigError("prefixes cannot go with an encoder, whose input shapes all of the KV")
     if expects_loras(config) and spec.encoder:
         raise ConfigError("an encoder-decoder model takes no adapters: merge them into its weights")
-    if isinstance(spec, TransformersSpec) and config.pp > 1:
-        raise ConfigError(f"the transformers back end cannot have pp {config.pp}; use tp")
     if isinstance(spec, TransformersSpec) and expects_loras(config):
         raise ConfigError(
             "the transformers back end takes no adapters: merge them into the weights"

@@ -1,7 +1,7 @@
 """Vision towers that run transformers' own modules, on weights that our loader fills.
 
-This is the only part of a worker that imports transformers, which takes seconds. So it is imported
-only by the rank that builds such a tower.
+Importing transformers takes seconds, and in a worker only this module and the transformers back end
+do it. So it is imported only by the rank that builds such a tower.
 """
 
 import json
