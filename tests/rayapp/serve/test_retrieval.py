@@ -1,4 +1,4 @@
-"""examples/retrieval.yaml under `serve deploy`: three real models behind one URL and one handle."""
+"""Pooling models on Ray: examples/retrieval.yaml under `serve deploy`, and a lost worker."""
 
 import os
 import signal
@@ -6,10 +6,14 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import numpy as np
 import pytest
 import yaml
 
+from tests.support.handles import actors, application
+from tests.support.pooling import TEXTS, checkpoint
 from tests.support.servers import ROOT, eventually, fetch
+from tokenloom import LLM
 from tokenloom.rayapp.launcher import free_ports
 
 pytestmark = [pytest.mark.ray, pytest.mark.hub]
@@ -73,3 +77,17 @@ def test_the_example_answers_a_question_from_documents(head, tmp_path):
     source, answer = run(sys.executable, ROOT / "examples/retrieval.py", url).split("answer:")
     assert "cat named Biscuit" in source and "Biscuit" in answer
     run(sys.executable, "-c", THROUGH_THE_HANDLE, f"127.0.0.1:{gcs}")
+
+
+@pytest.mark.slow
+def test_an_embedder_whose_worker_is_lost_is_replaced(others):
+    def embedded():
+        with suppress(Exception):  # The old replica refuses, until Serve has taken it out.
+            return [handle.embed.remote(TEXTS).result()]
+
+    settings = {"model": str(checkpoint("Bert")), "dtype": "float32"}
+    with application("embedder") as deploy, LLM(**settings) as llm:
+        handle, expected = deploy(settings), llm.embed(TEXTS)
+        np.testing.assert_allclose(embedded()[0], expected, atol=1e-5)
+        (actors("WorkerActor") - others).pop().kill()
+        np.testing.assert_allclose(eventually(embedded, 180, every=1)[0], expected, atol=1e-5)
