@@ -3,6 +3,7 @@
 Run it to sweep them all, and to write the lists of docs/transformers.md.
 """
 
+import json
 import re
 import textwrap
 from functools import cache
@@ -30,6 +31,7 @@ SETTINGS = {
 }  # fmt: skip
 GREEDY = {"temperature": 0, "logprobs": 5, "ignore_eos": True}
 LAYERS = 4
+_UNBUILDABLE = "transformers cannot build it"
 # Each value, with the names that configs have for it. No factor is 1, and no limit is out of reach.
 _ENTRIES = [
     (272, "vocab_size vocab_size_per_layer_input"),
@@ -66,6 +68,15 @@ _MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _SPECIAL = {
     **dict.fromkeys(["gemma3_text", "gemma3n_text", "gemma4_text", "gemma4_unified_text"], _MIXED),
     **dict.fromkeys(["kolibri1", "ministral", "mellum", "laguna"], _MIXED),
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [4, 2, 2],
+            }
+        }
+    },
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 2.5, "rope_theta": 1e4},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_top_k": 2},
@@ -74,6 +85,7 @@ _SPECIAL = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8, "num_layers": 2, "zero_expert_num": 2},
+    "reformer": {"axial_pos_embds": False},
     "whisper": {"begin_suppress_tokens": None},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
@@ -142,18 +154,31 @@ def refusal(model_type):
     """Return the error that refuses an architecture, or None once it has equalled transformers."""
     with TemporaryDirectory() as folder:
         try:
-            config, tiny = tiny_config(model_type), True
-        except StrictDataclassError:  # Its sizes depend on one another. A refusal needs no weights.
-            config, tiny = hf.CONFIG_MAPPING[model_type](architectures=[CAUSAL[model_type]]), False
-        config.save_pretrained(folder)
+            (config := tiny_config(model_type)).save_pretrained(folder)
+            error = _refusal_of_config(folder)
+        except StrictDataclassError:
+            error = _UNBUILDABLE
+        if error and _UNBUILDABLE in error:  # A refusal needs no weights, and so no tiny config.
+            defaults = {"model_type": model_type, "architectures": [CAUSAL[model_type]]}
+            Path(folder, "config.json").write_text(json.dumps(defaults))
+            error = _refusal_of_config(folder)
+            assert error, f"{model_type} is not refused, and needs an entry in _SPECIAL"
+        if error:
+            return error
         try:
-            Checkpoint.open(Config(folder, **SETTINGS))
-            assert tiny, f"{model_type} is not refused, and needs an entry in _SPECIAL"
             llm = LLM(write(config, folder), **SETTINGS)
         except ConfigError as error:
             return str(error)
         with llm:
             assert_equals_transformers(llm, folder)
+    return None
+
+
+def _refusal_of_config(folder):
+    try:
+        Checkpoint.open(Config(folder, **SETTINGS))
+    except ConfigError as error:
+        return str(error)
     return None
 
 

@@ -82,7 +82,7 @@ class DummyWeights:
         elif part.name == self._shrunken_norm:
             target.fill_(1 / (_ROUTING_DEVIATION * self._spec.hidden_size))
         elif target.dim() == 1:
-            target.fill_(0 if part.name.endswith("bias") else 1)
+            target.fill_(0 if part.name.endswith("bias") else 1 + part.offset)
         else:
             routes = self._spec.moe_modules and part.name == f"{self._spec.embedding.name}.weight"
             target.normal_(0, _ROUTING_DEVIATION if routes else _DEVIATION, generator=generator)

@@ -88,6 +88,11 @@ def test_a_model_that_amplifies_rounding_passes_the_check(saved, started, tmp_pa
     assert started
 
 
+def test_dummy_weights_pass_the_check_with_norms_that_add_one(saved, started):
+    LLM(saved("gemma"), load_format="dummy", **SETTINGS).close()
+    assert started
+
+
 def test_auto_prefers_a_native_family(saved, llm):
     assert llm.info()["model"]["model_impl"] == "native"
     with LLM(saved("olmo"), kv_cache_tokens=512) as other:

@@ -169,7 +169,7 @@ def _describe(
         body=names[body],
         linears=_grouped(linears, trace, mlps),
         experts=tuple(experts),
-        norms=tuple(x for one in ran if (x := fusion.recognize_norm(names[one], one, trace))),
+        norms=tuple(filter(None, (fusion.recognize_norm(names[one], one, trace) for one in ran))),
         mlps=tuple(mlps),
         fused_attentions=frozenset(one.name for one in fused if one),
         parameters=sum(x.numel() for one in counted for x in one.parameters(recurse=False)),

@@ -165,7 +165,9 @@ class Installer:
             name, spec.vocab_size, spec.hidden_size, context
         )
         if not spec.head.tied:
-            head_table = VocabParallelEmbedding(HEAD_WEIGHT, *head.weight.shape, context)
+            head_table = VocabParallelEmbedding(
+                HEAD_WEIGHT, spec.vocab_size, head.in_features, context
+            )
 
         def look_up(module: nn.Module, ids: Tensor) -> Tensor:
             if step.plain:
@@ -291,7 +293,7 @@ class _Columns:
         self._input = x if self._outputs else None
         if style.startswith("colwise") and (self._step.plain or style != "colwise"):
             y = _gather(y, self._shares[index], self.layers[index].outputs, self._group)
-        return (y.contiguous() if self._step.plain else y).unflatten(0, x.shape[:-1])
+        return (y.contiguous() if self._step.plain else y).view(*x.shape[:-1], -1)
 
 
 class _Experts:
@@ -332,13 +334,13 @@ class _Experts:
 def _mlp(
     up: ColumnParallelLinear, down: Callable[[Tensor], Tensor], activation: Activation, x: Tensor
 ) -> Tensor:
-    return down(up(_rows(x), None, activation)).unflatten(0, x.shape[:-1])
+    return down(up(_rows(x), None, activation)).view(*x.shape[:-1], -1)
 
 
 def _row_parallel(linear: RowParallelLinear, x: Tensor) -> Tensor:
     if x.shape[-1] > len(inputs := linear.inputs):
         x = x[..., inputs.start : inputs.stop]
-    return linear(_rows(x)).unflatten(0, x.shape[:-1])
+    return linear(_rows(x)).view(*x.shape[:-1], -1)
 
 
 def _gather(part: Tensor, share: range, total: int, group: Group) -> Tensor:

@@ -101,7 +101,8 @@ class Tracer:
         query, _, value = qkv
         windows = (window for one, window in self._masks if one is mask and not one.any())
         heads, rows = query.shape[1], query.transpose(1, 2).flatten(2)
-        out = self._random(module, heads * value.shape[3], rows).unflatten(2, (heads, -1))
+        out = self._random(module, heads * value.shape[3], rows)
+        out = out.view(*rows.shape[:2], heads, -1)
         window = next(windows, "a mask of its own")
         self._trace.attentions.append(
             AttentionCall(module, _copy(qkv), window, options, _copy(out))

@@ -138,7 +138,7 @@ def apply_gate(experts: Any, x: Tensor) -> Tensor:
     return y
 
 
-def linear_shape(module: nn.Module) -> tuple[int, int, bool] | None:
+def linear_shape(module: Any) -> tuple[int, int, bool] | None:
     """Return a plain linear layer's outputs, inputs and whether it is stored transposed."""
     if type(module) is nn.Linear:
         return module.out_features, module.in_features, False
