@@ -208,13 +208,24 @@ class Installer:
             self._release(self.module(layer.name))
 
     def _style(self, name: str) -> str:
-        if (size := self._context.group.size) == 1:
+        if self._context.group.size == 1:
             return ""
         style = hf.parallel_style(self._model, self._paths[name])
         owners = (one for one in self._spec.attentions if name.startswith(f"{one.name}."))
-        if style == "colwise" and any(one.kv_heads % size for one in owners):
-            return "colwise_gather_output"  # Equal shares would cut a head.
+        if style == "colwise" and not all(map(self._shards_by_head, owners)):
+            return "colwise_gather_output"
         return style
+
+    def _shards_by_head(self, attention: AttentionSpec) -> bool:
+        """Return whether ranks get whole heads, and the plan shards nothing that we keep whole."""
+        module, path = self.module(attention.name), self._paths[attention.name]
+        style = partial(hf.parallel_style, self._model)
+        tensors = (name for name, _ in module.named_parameters(recurse=False) if name != "sinks")
+        return not (
+            attention.kv_heads % self._context.group.size
+            or any(style(f"{path}.{name}") == "colwise" for name in tensors)
+            or any(style(f"{path}.{name}") == "unit_colwise" for name, _ in module.named_children())
+        )
 
     def _is_gate(self, layers: Sequence[LinearSpec]) -> bool:
         """Return whether these layers are too small or too sensitive to be quantized."""
