@@ -283,11 +283,13 @@ def dequantized(rounded):
 def assert_rounds(got, exact, format):
     """Each value is the FP8 value nearest to one within 0.3% of its row's typical size.
 
-    Rounding errs by 2.6% on average, so that is a tight bound on the values before it.
+    Rounding errs by 2.6% on average, so that is a tight bound on the values before it. A value that
+    lies a distance d from a boundary, and was rounded across it, errs by 2d more than it had to.
     """
     slack = 3e-3 * exact.square().mean(1, keepdim=True).sqrt()
     excess = ((got - exact).abs() - (ROUNDINGS[format](exact) - exact).abs()).clamp(min=0)
-    assert (excess.square().mean(1, keepdim=True).sqrt() < slack).all()
+    distances = (excess / 2).square().mean(1, keepdim=True).sqrt()
+    assert (distances < slack).all(), float((distances / slack).max())
 
 
 def assert_matches_in_fp8(format, hidden, norm, moe, twin):
