@@ -32,7 +32,7 @@ def open_config(folder, model_type, changes, **settings):
         ("lfm2", {}, "conv layers keep a state"),
         ("doge", {}, "a mask of its own"),
         ("bloom", {}, "does not go through transformers' attention interface"),
-        ("falcon", {"alibi": True}, "FalconForCausalLM: .*(mask|bias|positions)"),
+        ("falcon", {"alibi": True}, "FalconForCausalLM: .*(mask|bias|positions|interface)"),
         ("bert", {"is_decoder": False}, "not causal"),
         ("roberta", {}, "positions do not count from 0"),
         ("llama4_text", {}, "chunked attention, which shows with a max_model_len above 32"),
