@@ -176,6 +176,8 @@ def renamer(config: str) -> Callable[[str], str | None]:
     converters = [one for one in transforms if isinstance(one, WeightConverter)]
     known = {short_name(model, path): name for path, name in tensor_names(model).items()}
     computed = {short_name(model, path) for path, _ in model.named_non_persistent_buffers()}
+    # The modules of the experts interface, whose tensors we hold by expert.
+    ours = {short_name(model, x) for x, one in model.named_modules() if hasattr(one, "has_gate")}
     unused = [r"rotary_emb\.inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
 
     def rename(stored: str) -> str | None:
@@ -194,7 +196,7 @@ def renamer(config: str) -> Callable[[str], str | None]:
             return known[name]
         converter = next(one for one in converters if pattern in one.source_patterns)
         experts, _, stack = name.rpartition(".")
-        if not (expert and (layers := _stacked_layers(converter, stack))):
+        if not (expert and experts in ours and (layers := _stacked_layers(converter, stack))):
             raise ConfigError(
                 f"the transformers back end cannot run {type(model).__name__} from these files: "
                 f"transformers rearranges {stored!r} as it loads it; have it save the model with "
