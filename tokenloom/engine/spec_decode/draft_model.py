@@ -70,6 +70,7 @@ class DraftModelDrafter(Drafter):
 
     def compile_kernels(self) -> None:
         self._forward.compile_kernels()
+        self._forward.compile_large_steps()  # It catches up on prompts in steps of any size.
         for rows in 1, 16, 32, 64, 128, 256:
             self._sample(min(rows, self._max_sequences))
 

@@ -90,7 +90,7 @@ class AttentionByKind:
         shape: Shape,
         rope: RopeArgs | None = None,
     ) -> torch.Tensor:
-        if cache.kind:
+        if cache.kind and shape.other_kinds:  # Warm-up also runs shapes with no items of any kind.
             shape = Shape(shape.tokens, *shape.other_kinds[cache.kind - 1])
         return self._backends[cache.kind](x, cache, tokens, shape, rope)
 
@@ -120,6 +120,7 @@ class ForwardPass:
         self.graphs = CudaGraphs(self._run_for_graph)
         # Attention in both directions is another kernel, for which text should not pay.
         self._graphs_take_media = not spec.bidirectional_images
+        self._has_experts = bool(spec.moe_modules)
         self.attention_limits = AttentionLimits(
             heads=model.heads[0],
             block_size=limits.block_size,
@@ -192,12 +193,20 @@ class ForwardPass:
         return self._graphs_take_media and shape.prefill_items > 0
 
     def compile_kernels(self) -> None:
-        """Call every kernel that the CUDA graphs use, so that it is compiled."""
+        """Call every kernel that steps short of the largest use, so that it is compiled."""
         for shape in self.attention.graph_shapes:
             self._run_for_graph(shape)
+        if self._has_experts:  # Each gets few of a step's tokens, so their tiles grow late.
+            self.compile_large_steps()
         if not self._graphs_take_media:
             self._inputs.has_media = True
             self.run_eagerly(max(self.attention.graph_shapes, key=lambda one: one.prefill_items))
+
+    def compile_large_steps(self) -> None:
+        """Run steps that fit no graph. Each tile serves at least one doubling of their tokens."""
+        tokens = self.attention_limits.max_graph_tokens
+        while (tokens := 2 * tokens) < len(self.hidden):
+            self.run_eagerly(Shape(tokens))
 
     def capture_graphs(self) -> None:
         """Capture a graph of the current variant for each shape that steps are padded to."""

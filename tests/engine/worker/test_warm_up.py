@@ -1,0 +1,110 @@
+"""What only a GPU's worker does at start, with an H100's kernels on tensors that have no memory."""
+
+from dataclasses import replace
+from functools import partial
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from tests.support.offline_compiler import META, kernels_for_card
+from tokenloom import Config
+from tokenloom.engine.lora.worker import LoRAGraphs
+from tokenloom.engine.messages import SchedulerOutput
+from tokenloom.engine.models.checkpoint import Checkpoint
+from tokenloom.engine.models.loader import ModelLoader
+from tokenloom.engine.plugins import build_plugins
+from tokenloom.engine.worker.memory import resolve_limits
+from tokenloom.engine.worker.model_runner import ModelRunner
+from tokenloom.parallel.process_groups import Rendezvous
+
+LARGEST_STEP = 8192
+CONFIGS = {  # The defaults of the first two are gpt-oss-120b's and MiniMax M2's.
+    "GptOss": lambda: hf.GptOssConfig(num_hidden_layers=2),
+    "MiniMaxM2": lambda: hf.MiniMaxM2Config(num_hidden_layers=2),
+    "Gemma4": lambda: hf.Gemma4TextConfig(num_hidden_layers=6, hidden_size_per_layer_input=0),
+    "Glm4MoeLite": lambda: hf.Glm4MoeLiteConfig(num_hidden_layers=2),
+    "Llama": lambda: hf.LlamaConfig(num_hidden_layers=2, max_position_embeddings=8192),
+    "Mistral": lambda: hf.MistralConfig(
+        num_hidden_layers=2, hidden_size=2048, intermediate_size=8192, sliding_window=None
+    ),
+}
+
+
+def described(name, folder):
+    config = CONFIGS[name]()
+    config.architectures = [f"{name}ForCausalLM"]
+    config.save_pretrained(folder / name)
+    (folder / name / "tokenizer.json").write_text("{}")
+    return str(folder / name)
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Warm a runner up, and return it with the set that collects the kernel variants it calls."""
+    monkeypatch.setattr(ModelLoader, "load", lambda loader: None)
+    monkeypatch.setattr(torch.cuda, "Stream", MagicMock())
+    monkeypatch.setattr(torch.cuda, "Event", MagicMock())
+
+    def start(name, **settings):
+        variants, rendezvous = set(), Rendezvous.alone()
+        settings |= {"load_format": "dummy", "device": "cpu", "dtype": "bfloat16"}
+        config = Config(described(name, tmp_path), max_model_len=LARGEST_STEP, **settings)
+        checkpoint = Checkpoint.open(config)
+        spec = checkpoint.spec
+        limits = replace(
+            resolve_limits(config, spec), device=META, max_num_tokens=LARGEST_STEP, block_size=64
+        )
+        kernels = kernels_for_card(
+            90, lambda kernel, _, constants: variants.add((kernel.fn.__name__, *constants.items()))
+        )
+        rendezvous.connect(torch.device("cpu"))
+        model = ModelLoader(checkpoint, META, limits.dtype).build(
+            kernels, rendezvous.groups.tensor, range(spec.num_layers), LARGEST_STEP, LARGEST_STEP
+        )
+        plugins = partial(build_plugins, checkpoint)
+        runner = ModelRunner(checkpoint, model, spec, kernels, limits, rendezvous, plugins)
+        with kernels.compiling():
+            for length in LARGEST_STEP, 4:  # as the worker's warm-up does
+                run_prompt(runner.forward, length)
+            runner.compile_kernels()
+        return runner, variants
+
+    return start
+
+
+def run_prompt(forward, length):
+    slots, counts, sample_rows = np.array([[0], [length], [1]], np.int32)
+    forward._inputs._lengths[0] = 0
+    step = SchedulerOutput([], [], [], [], slots, counts, sample_rows)
+    _, shape = forward.plan(step, np.zeros((1, LARGEST_STEP), np.int32))
+    forward.run_eagerly(shape)
+
+
+@pytest.mark.parametrize("name", ["GptOss", "MiniMaxM2", "Gemma4", "Glm4MoeLite", "Llama"])
+def test_no_prompt_compiles_a_kernel_while_serving(start, name):
+    runner, variants = start(name)
+    compiled = set(variants)
+    for length in 1, 3, 50, 200, 500, 700, 1000, 1400, 2000, 3000, 5000:
+        run_prompt(runner.forward, length)
+    assert variants - compiled == set()
+
+
+def test_a_draft_model_compiles_no_kernel_while_it_catches_up(start, tmp_path):
+    draft = described("Mistral", tmp_path)
+    runner, variants = start("Llama", speculation={"method": "draft_model", "model": draft})
+    compiled = set(variants)
+    for length in 1, 50, 130, 170, 200, 256, 300, 600, 1100, 2048:
+        run_prompt(runner.drafter._forward, length)
+    assert variants - compiled == set()
+
+
+@pytest.mark.parametrize("name", ["Gemma4", "Glm4MoeLite", "Llama"])
+def test_warm_up_compiles_the_kernels_of_adapters(start, name):
+    runner, variants = start(name, max_loras=1)
+    (graphs,) = (one for one in runner.plugins.components if isinstance(one, LoRAGraphs))
+    graphs._profiled = False  # as on a GPU
+    graphs.profile_run()
+    assert {"_shrink", "_expand"} <= {name for name, *_ in variants}
