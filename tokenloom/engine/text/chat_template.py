@@ -17,15 +17,7 @@ from typing import Any, get_args
 from tokenloom.engine.config import Config
 from tokenloom.engine.errors import ConfigError, RequestError, quoted
 from tokenloom.engine.request import Effort, Request
-from tokenloom.engine.text.chat_history import (
-    TemplateSupport,
-    Tool,
-    Turn,
-    adapt_chat,
-    adapt_tools,
-    as_parts,
-    with_tools_written,
-)
+from tokenloom.engine.text.chat_history import adapt_chat, adapt_tools, as_parts, with_tools_written
 from tokenloom.engine.text.escaping import Escaper, markers_in
 from tokenloom.engine.text.parsing.formats import (
     PROMPTED,
@@ -36,6 +28,7 @@ from tokenloom.engine.text.parsing.formats import (
     detect_tool_format,
 )
 from tokenloom.engine.text.parsing.tool_calls import ToolUse
+from tokenloom.engine.text.template_support import TemplateSupport, Tool, Turn
 from tokenloom.engine.validation import checked_text
 
 # The variables in which templates take each of a request's hints.
