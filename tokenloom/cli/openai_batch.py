@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenloom.cli.batch_files import Row
+from tokenloom.engine.config import served_names
 from tokenloom.engine.errors import RequestError, invalid
 from tokenloom.engine.llm import LLM
 from tokenloom.engine.results import Result, State
@@ -32,7 +33,7 @@ class _FrontEnd:
     """As much of an `LLM` as a protocol needs."""
 
     def __init__(self, llm: LLM) -> None:
-        self.model_name, *aliases = llm.config.served_names
+        self.model_name, *aliases = served_names(llm.config)
         self.aliases: Sequence[str] = aliases
         self.tokenizer, self.input_processor = llm._client.tokenizer, llm._input_processor
 

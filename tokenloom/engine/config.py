@@ -220,12 +220,6 @@ class Config:
             vars(self).setdefault("prefix_cache", False)
         speculation_of(self)  # Raises if the setting is invalid.
 
-    @property
-    def served_names(self) -> list[str]:
-        """Every name of the model in the HTTP API, with the main one first."""
-        names = self.served_model_name or self.model
-        return [names] if isinstance(names, str) else list(dict.fromkeys(names))
-
     def problems(self) -> list[str]:
         """Return a message for each conflict between the settings."""
         return [message for message, _ in self._conflicts()]
@@ -279,6 +273,12 @@ def checked_config(model: "str | os.PathLike[str] | Config | None", **settings: 
     if problems := config.problems():
         raise ConfigError("; ".join(problems))
     return config
+
+
+def served_names(config: Config) -> list[str]:
+    """Return every name of the model in the HTTP API, with the main one first."""
+    names = config.served_model_name or config.model
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 def world_size(config: Config) -> int:

@@ -20,7 +20,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, inspect
 
-from tokenloom.engine.config import CACHE_SIZES, VLLM_NAMES, Config, checked_config, world_size
+from tokenloom.engine.config import (
+    CACHE_SIZES,
+    VLLM_NAMES,
+    Config,
+    checked_config,
+    served_names,
+    world_size,
+)
 from tokenloom.engine.errors import ConfigError, quoted, unknown_name
 from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.python_values import builtin
@@ -301,7 +308,7 @@ class DeploymentConfig:
     @property
     def name(self) -> str:
         """The model's main name in requests."""
-        return self.config.served_names[0]
+        return served_names(self.config)[0]
 
     @property
     def deployment(self) -> str:
@@ -343,9 +350,9 @@ class AppConfig:
                 if part.deployment in names:
                     raise _name_taken(at, part.deployment)
                 names.append(part.deployment)
-            for name in served.intersection(model.config.served_names):
+            for name in served.intersection(served_names(model.config)):
                 raise _name_taken(at, name)
-            served.update(model.config.served_names)
+            served.update(served_names(model.config))
         return cls(models, http_config)
 
     @property

@@ -57,10 +57,10 @@ def test_a_new_family_needs_only_its_function_and_a_line_in_the_registry(tmp_pat
     monkeypatch.setitem(checkpoints.FAMILIES, "exaone4", lambda: config)
     folder = checkpoints.write("exaone4", tmp_path)
     with pytest.raises(ConfigError, match="'Exaone4ForCausalLM' is not supported"):
-        spec_of(folder)
+        Checkpoint.open(Config(folder, model_impl="native"))
 
     monkeypatch.setitem(FAMILIES, "Exaone4ForCausalLM", exaone4)
-    with LLM(folder, **SMALL) as llm:
+    with LLM(folder, **SMALL, model_impl="native") as llm:
         results = llm.generate([random_ids(45, 0), random_ids(7, 1)], **GREEDY)
         assert llm.info()["model"]["windows"] == [20, 0, 20]
     for result in results:

@@ -231,6 +231,8 @@ async def test_the_openapi_document_holds_to_the_routes_and_to_real_replies():
             for body, status in cases:
                 assert body is None or conforms(body, takes["schema"]) == (status == "200")
                 reply = await server.http.request(method, path.format(name="tiny"), json=body)
+                if path in ("/v1/rerank", "/v2/rerank", "/v1/score", "/classify"):
+                    status = "default"  # a chat model refuses: see test_pooling_routes.py
                 assert reply.is_success == (status == "200")
                 kind, parts = decoded(reply)
                 schema = operation["responses"][status]["content"][kind]["schema"]

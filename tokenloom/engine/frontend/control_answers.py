@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenloom.engine.config import speculation_of, world_size
+from tokenloom.engine.config import served_names, speculation_of, world_size
 from tokenloom.engine.messages import WorkerInfo
 from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.models.transformers_backend.spec import TransformersSpec
@@ -74,7 +74,7 @@ def described(checkpoint: Checkpoint, info: WorkerInfo) -> dict[str, Any]:
     tensors = {name: _tensor(spec.hidden_size) for name in ("embedding", *parts) if native}
     return {
         "model": {
-            "name": config.served_names[0],
+            "name": served_names(config)[0],
             "dtype": info.dtype,
             "quantization": stored.name if stored else config.quantization,
             "load_format": config.load_format,

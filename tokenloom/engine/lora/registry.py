@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom.engine.config import Config, expects_loras
+from tokenloom.engine.config import Config, expects_loras, served_names
 from tokenloom.engine.errors import ConfigError, RequestError, invalid, quoted, unknown_name
 from tokenloom.engine.lora.adapter import (
     MAX_NAME_LENGTH,
@@ -46,7 +46,7 @@ class LoRARegistry:
 
     def __init__(self, config: Config, spec: ModelSpec, dtype: str) -> None:
         self._config, self._base = config, BaseModelSpec(spec, dtype, config.max_lora_rank)
-        self._model_names = config.served_names
+        self._model_names = served_names(config)
         self._dir = os.path.abspath(os.path.expanduser(config.lora_dir or "."))
         self._sources: dict[str, _Source] = {}
         # For an adapter in lora_dir, this returns the digest that the first replica to read it saw.

@@ -11,6 +11,7 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from tokenloom.engine.config import served_names
 from tokenloom.engine.errors import RequestError
 from tokenloom.engine.frontend.controls import CONTROL_CALLS, Reach
 from tokenloom.engine.request import checked_id
@@ -30,7 +31,7 @@ class ReplicaPool:
 
     def __init__(self, model: DeploymentConfig, handle: DeploymentHandle[Any]) -> None:
         config = model.config
-        self.model_name, *self.aliases = config.served_names
+        self.model_name, *self.aliases = served_names(config)
         self.max_model_len = config.max_model_len  # Replicas tell the real one, and it is kept.
         self.handle = by_reference(handle)
         registry = Registry.of(handle.app_name, model.deployment)

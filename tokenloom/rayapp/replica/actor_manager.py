@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tokenloom.engine.config import CACHE_SIZES, Config, checked_config, world_size
+from tokenloom.engine.config import CACHE_SIZES, Config, checked_config, served_names, world_size
 from tokenloom.engine.errors import ConfigError, RequestError
 from tokenloom.engine.frontend.async_llm import AsyncLLM
 from tokenloom.engine.frontend.input_processor import InputProcessor
@@ -68,7 +68,7 @@ class ActorManager:
             await self._scheduler.start.remote(
                 info, config, workers, path, bool(checkpoint.pooling)
             )
-            name, *aliases = config.served_names
+            name, *aliases = served_names(config)
             input_processor = InputProcessor(checkpoint, tokenizer, info)
             self._delivery = PayloadDelivery(self.workers)
             engine = AsyncLLM(name, tokenizer, input_processor, self._delivery, aliases)

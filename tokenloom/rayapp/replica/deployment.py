@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from tokenloom.engine.config import served_names
 from tokenloom.engine.errors import ConfigError, RequestError
 from tokenloom.engine.frontend.async_llm import WAITED
 from tokenloom.engine.frontend.controls import CONTROL_CALLS, Lasts, Reach, adapter_topic
@@ -62,7 +63,7 @@ class Replica(PoolingMethods):
         prefill: DeploymentHandle[Any] | None,
     ) -> None:
         """A replica without `http_config` is behind a gateway, which takes Serve's HTTP."""
-        self.model_name, *self.aliases = config.config.served_names
+        self.model_name, *self.aliases = served_names(config.config)
         self._config, self.max_model_len = config, config.config.max_model_len
         self._state, self._ready, self._used = ServeState(), False, False
         self._importer: Importer | None = None

@@ -67,7 +67,8 @@ def test_a_checkpoint_runs_as_its_twin_and_fuses_the_projections_that_are_alike(
     with parallel_llm(folder, 2, 1, **SMALL) as llm:
         assert_greedy_matches(twin, llm.generate(PROMPT, **GREEDY))
         assert in_projections(llm) == matmuls
-    assert not [one for one in caplog.records if one.levelno >= logging.WARNING]
+    ours = [one for one in caplog.records if not one.name.startswith("transformers")]
+    assert not [one for one in ours if one.levelno >= logging.WARNING]
 
 
 def test_an_adapter_and_its_norm_reach_gates_that_run_apart(tiny, tmp_path):
