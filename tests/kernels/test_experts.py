@@ -36,6 +36,7 @@ SHAPES = {
     "squares-relu": Mixture(2, 1, 128, 384, 0, False, RELU2, (1, 1)),
     "odd": Mixture(5, 2, 68, 21, 1, True),
     "grouped": Mixture(15, 3, 144, 48, 2, False, RELU2, (5, 2)),
+    "unpadded-groups": Mixture(8, 2, 64, 32, groups=(2, 1)),
     "many": Mixture(512, 22, 32, 16, 1, False, RELU2, (1, 1)),
     "clamped": Mixture(5, 2, 192, 96, clamp=Clamp(0.75, 1.702)),
     "gpt-oss-part": Mixture(8, 4, 2880, 2880, clamp=Clamp(1.5, 1.702)),
@@ -403,7 +404,7 @@ def test_all_tokens_may_choose_the_same_experts():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
-@pytest.mark.parametrize("shape", ["ragged", "grouped"])
+@pytest.mark.parametrize("shape", ["ragged", "grouped", "unpadded-groups"])
 def test_nan_stays_in_its_own_token_and_padding_reaches_none(shape):
     hidden, norm, moe = scene(shape, 6, HALF)
     expected, _ = expected_of(hidden, norm, moe)

@@ -1,7 +1,7 @@
-"""Gives Triton's interpreter three things that the kernels have from the GPU, and more speed.
+"""Gives Triton's interpreter four things that the kernels have from the GPU, and more speed.
 
-Its own FP8 neither rounds to even nor saturates, it cannot add through a tensor descriptor, and it
-runs no inline PTX.
+Its own FP8 neither rounds to even nor saturates, it cannot add through a tensor descriptor, it runs
+no inline PTX, and its argmax raises on a row of NaN, which padding may hold.
 """
 
 from dataclasses import replace
@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 from tests.support import ptx
 
 _TYPES = {tl.float8e4nv: torch.float8_e4m3fn, tl.float16: torch.float16, tl.float32: torch.float32}
-_convert_float = interpreter._convert_float
+_convert_float, _plain_min_max = interpreter._convert_float, interpreter.ReduceOps.min_max
 
 
 def _convert(data, source, target, rounding):
@@ -31,6 +31,14 @@ def _add(builder, kind, descriptor, value, offsets):
     pointers, mask = descriptor.materialize_pointers(offsets)
     old = interpreter._interpreter.load(pointers.data, mask.data, value.data, value.data.dtype)
     interpreter._interpreter.store(pointers.data, old + value.data, mask.data)
+
+
+def _min_max(reduction, values, val_reduce_op, idx_reduce_op=None):
+    def argmax(data, **options):
+        return np.argmax(np.where(np.isnan(data), -np.inf, data), **options)
+
+    index = argmax if idx_reduce_op is np.nanargmax else idx_reduce_op
+    return _plain_min_max(reduction, values, val_reduce_op, index)
 
 
 def _spare_idle_work():
@@ -57,5 +65,6 @@ def _spare_idle_work():
 def complete():
     _spare_idle_work()
     interpreter._convert_float = _convert
+    interpreter.ReduceOps.min_max = _min_max
     interpreter.InterpreterBuilder.create_descriptor_reduce = _add
     interpreter.InterpreterBuilder.create_inline_asm = ptx.inline_asm
