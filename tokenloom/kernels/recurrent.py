@@ -21,7 +21,7 @@ from torch import Tensor
 from tokenloom.kernels.data import Norm
 
 L2_NORM_EPS = 1e-6  # Added to the squared length of Gated DeltaNet's queries and keys.
-_STATE_ALIGNMENT = 128  # bytes
+STATE_ALIGNMENT = 128  # bytes
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class RecurrentHeads:
     def state_bytes(self, dtype: torch.dtype) -> int:
         """Return the size of one sequence's state in one layer of a model of this dtype."""
         size = self.matrix_bytes + self.conv_width * self.channels * dtype.itemsize
-        return math.ceil(size / _STATE_ALIGNMENT) * _STATE_ALIGNMENT
+        return math.ceil(size / STATE_ALIGNMENT) * STATE_ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class RecurrentStates:
     ) -> "RecurrentStates":
         """Lay the states over the start of each row of `memory`, uint8 [slots, bytes].
 
-        A row must start at a multiple of 128 bytes.
+        A row must start at a multiple of `STATE_ALIGNMENT`.
         """
         size = heads.state_bytes(dtype)
         rows = memory[:, : layers * size]

@@ -14,10 +14,8 @@ from torch import Tensor
 from tokenloom.engine.kv_cache.specs import CacheSpec, StateSpec, only
 from tokenloom.engine.models.spec import ModelSpec
 from tokenloom.engine.worker.memory import Limits
-from tokenloom.kernels.recurrent import RecurrentHeads, RecurrentStates
+from tokenloom.kernels.recurrent import STATE_ALIGNMENT, RecurrentHeads, RecurrentStates
 from tokenloom.kernels.transfer import upload
-
-_ROW_ALIGNMENT = 128  # bytes
 
 
 def state_bytes(specs: Sequence[CacheSpec | StateSpec], dtype: torch.dtype) -> int:
@@ -52,7 +50,7 @@ class StateMemory:
         self.specs, self._dtype = specs, limits.dtype
         self.cells = math.ceil(state_bytes(specs, limits.dtype) / cell_bytes)  # of one row
         self._cell_bytes, size = cell_bytes, self.cells * cell_bytes
-        shape = limits.max_batch_size, size + -size % _ROW_ALIGNMENT
+        shape = limits.max_batch_size, size + -size % STATE_ALIGNMENT
         self.rows = torch.empty(shape, dtype=torch.uint8, device=limits.device)[:, :size]
         self.states = self._view(self.rows)
         self._word = torch.uint8 if cell_bytes % 8 else torch.int64  # wide words copy faster

@@ -348,7 +348,7 @@ def recurrent_step(tokens: int, value_dim: int, key_dim: int) -> StepTile:
     return StepTile(min(next_power_of_2(value_dim), cells // key_dim), warps)
 
 
-def scan(hardware: Hardware, value_dim: int, itemsize: int) -> ScanTile:
+def scan(value_dim: int, itemsize: int) -> ScanTile:
     """Return the tiles for the prompts of a recurrent layer."""
     if itemsize > 2:  # Float32 uses no tensor cores.
         return ScanTile(16, 16, 1, 4)

@@ -57,7 +57,7 @@ def gemma3_text(config: HFConfig) -> ModelSpec:
     return replace(
         spec,
         embedding=replace(spec.embedding, scale=spec.hidden_size**0.5),
-        final_norm=_norm(config, "norm"),
+        final_norm=llama.zero_centred_norm(config, "norm"),
         head=replace(spec.head, soft_cap=config.get("final_logit_softcapping", float, 0.0)),
         overflows_float16=True,
     )
@@ -116,7 +116,7 @@ def _vision(config: HFConfig, placeholder: int, hidden_size: int) -> VisionSpec 
 
 def _layer(config: HFConfig, name: str, rope: RopeSpec, window: int = 0) -> LayerSpec:
     def norm(part: str, size: int | None = None) -> NormSpec:
-        return _norm(config, f"{name}.{part}", size)
+        return llama.zero_centred_norm(config, f"{name}.{part}", size)
 
     dim = llama.head_dim(config)
     attention = replace(
@@ -133,11 +133,6 @@ def _layer(config: HFConfig, name: str, rope: RopeSpec, window: int = 0) -> Laye
         Residual(attention, norm("input_layernorm"), norm("post_attention_layernorm")),
         Residual(mlp, norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")),
     )
-
-
-def _norm(config: HFConfig, name: str, size: int | None = None) -> NormSpec:
-    """Describe Gemma's RMS norm, which multiplies by 1 + weight."""
-    return replace(llama.rms_norm(config, name, size), offset=1.0)
 
 
 def rope_parameters(config: HFConfig) -> tuple[dict[str, Any], dict[str, Any]]:

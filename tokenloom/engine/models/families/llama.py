@@ -4,6 +4,7 @@ Many families keep Llama's config keys and weight names, and reuse the readers h
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tokenloom.engine.errors import ConfigError
 from tokenloom.engine.models.hf_config import HFConfig
@@ -94,6 +95,11 @@ def rms_norm(config: HFConfig, name: str, size: int | None = None) -> NormSpec:
     """Describe an RMS norm, by default over the hidden size."""
     size = size or config.get("hidden_size", int)
     return NormSpec(name, size, config.get("rms_norm_eps", float, 1e-6))
+
+
+def zero_centred_norm(config: HFConfig, name: str, size: int | None = None) -> NormSpec:
+    """Describe an RMS norm that multiplies by 1 + weight."""
+    return replace(rms_norm(config, name, size), offset=1.0)
 
 
 def rotary(config: HFConfig) -> tuple[RopeSpec, int]:

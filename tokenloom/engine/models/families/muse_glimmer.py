@@ -41,7 +41,7 @@ def muse_glimmer(config: HFConfig) -> ModelSpec:
 
 def _layer(config: HFConfig, name: str, rope: RopeSpec | None, window: int) -> LayerSpec:
     def norms(before: str, after: str) -> tuple[NormSpec, NormSpec]:
-        first = replace(llama.rms_norm(config, f"{name}.{before}_layernorm"), offset=1.0)
+        first = llama.zero_centred_norm(config, f"{name}.{before}_layernorm")
         eps = config.get("post_norm_eps", float)
         return first, replace(first, name=f"{name}.{after}_layernorm", eps=eps)
 

@@ -14,7 +14,6 @@ from tokenloom.engine.models.layer_specs import (
     LayerSpec,
     MLPSpec,
     MoESpec,
-    NormSpec,
     RecurrentSpec,
     Residual,
     RopeSpec,
@@ -52,12 +51,15 @@ def decoder(
     layers = []
     for name, attends in _attending_layers(config).items():
         mixer = _gated_attention(config, name, rope) if attends else delta_net(config, name)
-        norms = (_norm(config, f"{name}.{x}_layernorm") for x in ("input", "post_attention"))
+        norms = (
+            llama.zero_centred_norm(config, f"{name}.{x}_layernorm")
+            for x in ("input", "post_attention")
+        )
         modules = Residual(mixer, next(norms)), Residual(feed_forward(name), next(norms))
         layers.append(LayerSpec(name, *modules))
     spec = llama.causal_lm(config, layers, max_positions)
     names = replace(spec.names, ignored_prefixes=("mtp.",))  # the head that predicts drafts
-    return replace(spec, names=names, final_norm=_norm(config, "norm"))
+    return replace(spec, names=names, final_norm=llama.zero_centred_norm(config, "norm"))
 
 
 def gated_delta_net(config: HFConfig, layer: str) -> RecurrentSpec:
@@ -89,13 +91,11 @@ def moe(config: HFConfig, layer: str) -> MoESpec:
 
 def _gated_attention(config: HFConfig, layer: str, rope: RopeSpec) -> AttentionSpec:
     attention = llama.attention(config, layer, rope)
-    query, key = (_norm(config, f"{attention.name}.{x}_norm", attention.head_dim) for x in "qk")
+    query, key = (
+        llama.zero_centred_norm(config, f"{attention.name}.{x}_norm", attention.head_dim)
+        for x in "qk"
+    )
     return replace(attention, qk_norms=(query, key), gated=True)
-
-
-def _norm(config: HFConfig, name: str, size: int | None = None) -> NormSpec:
-    """Describe a zero-centred RMS norm, which multiplies by 1 + weight."""
-    return replace(llama.rms_norm(config, name, size), offset=1.0)
 
 
 def _attending_layers(config: HFConfig) -> dict[str, bool]:

@@ -48,7 +48,7 @@ class TritonRecurrence:
         self._gpu, self._limits, self._heads = gpu, limits, limits.heads
         heads = limits.heads
         self._tile_key = max(16, next_power_of_2(heads.key_dim))
-        self._scan = tiling.scan(gpu.hardware, heads.value_dim, dtype.itemsize)
+        self._scan = tiling.scan(heads.value_dim, dtype.itemsize)
         chunks = cdiv(limits.max_tokens, self._scan.chunk) + limits.slots
         self._starts = np.cumsum([1, limits.slots, limits.slots, chunks])
         self._plan = gpu.counters.new_zeros(self._starts[-1], 4)
