@@ -148,6 +148,31 @@ def test_a_usual_line_for_vllm_becomes_our_settings(line, expected):
     assert {name: found.get(name) for name in expected} == expected
 
 
+def test_paths_in_the_home_folder_are_expanded_before_ray_gets_another_home(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    found = serve(
+        "~/m --tokenizer ~/t --chat-template ~/c.jinja --lora-dir ~/d --lora-modules a=~/a b=hub/b "
+        """--media-folders ~/x,~/y /z --spec-model ~/s --prefixes '{"p": "~"}'"""
+    )
+    expected = {
+        "model": "/home/ada/m",
+        "served_model_name": "~/m",
+        "tokenizer": "/home/ada/t",
+        "chat_template": "/home/ada/c.jinja",
+        "lora_dir": "/home/ada/d",
+        "loras": {"a": "/home/ada/a", "b": "hub/b"},
+        "media_folders": ["/home/ada/x", "/home/ada/y", "/z"],
+        "speculation": {"method": "draft_model", "model": "/home/ada/s"},
+        "prefixes": {"p": "~"},
+    }
+    assert {name: found[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("given", ["http://a,http://[::1]", """'["http://a", "http://[::1]"]'"""])
+def test_an_origin_may_end_in_an_ipv6_address(given):
+    assert serve(f"m --allowed-origins {given}")["allowed_origins"] == ("http://a", "http://[::1]")
+
+
 def test_flags_without_an_effect_are_named_and_some_become_variables(capsys):
     found = serve("m --enforce-eager --swap-space 4 --download-dir /w --otlp-traces-endpoint c:1")
     assert "no effect here: --enforce-eager, --swap-space\n" in capsys.readouterr().err

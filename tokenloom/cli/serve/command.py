@@ -17,11 +17,16 @@ import typer
 
 from tokenloom.cli.settings import ModelArgument, with_settings
 from tokenloom.cli.terminal import note, phase
+from tokenloom.engine.config import Config
 from tokenloom.engine.models.specs.pooling import PoolingSpec
 from tokenloom.rayapp.config import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, AppConfig, HttpConfig
 from tokenloom.rayapp.observability import tracing
 from tokenloom.rayapp.observability.request_log import RequestPrinter
 from tokenloom.rayapp.tenants.settings import read_tenants
+
+_PATH_SETTINGS = (
+    "model", "tokenizer", "chat_template", "speculation", "loras", "lora_dir", "media_folders",
+)  # fmt: skip
 
 
 @with_settings
@@ -93,14 +98,12 @@ def serve(
     from tokenloom.rayapp import launcher
 
     started = time.monotonic()
-    paths = {"model": model} | {
-        k: settings[k] for k in ("tokenizer", "chat_template") if k in settings
-    }
+    given = vars(Config(model, **settings))
     # Expand ~ here, because Ray's processes have another home folder.
-    expanded = {name: os.path.expanduser(path) for name, path in paths.items()}
+    paths = {name: _expanded(given[name]) for name in _PATH_SETTINGS if name in given}
     if tenants and not api_key:  # This command reads /stats, which no tenant's key opens.
         api_key = secrets.token_urlsafe()
-    args = {"served_model_name": model, **settings, **expanded} | {
+    args = {"served_model_name": model, **given, **paths} | {
         "api_key": api_key,
         "admin_key": admin_key,
         "tenants": tenants and read_tenants(tenants),
@@ -141,6 +144,15 @@ def serve(
             note("Stopping ...")
         seconds = drain_timeout if received == [signal.SIGTERM] else 0
         launcher.drain(served.deployment, seconds)
+
+
+def _expanded(value: Any) -> Any:
+    """Expand a leading ~ in a path, or in each path of a list or a mapping."""
+    if isinstance(value, dict):
+        return {name: _expanded(entry) for name, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(_expanded, value))
+    return os.path.expanduser(value) if isinstance(value, str) else value
 
 
 def _describe(url: str, key: str | None, max_open_requests: int) -> None:

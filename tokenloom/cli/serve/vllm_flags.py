@@ -245,7 +245,8 @@ def _api_key(keys: list[Any], flags: Flags) -> Flags:
 
 def _allowed_origins(origins: list[Any], flags: Flags) -> Flags:
     """vLLM takes a JSON list, and we take commas."""
-    return {"allowed_origins": ",".join(str(one).strip("[]").replace('"', "") for one in origins)}
+    texts = (text.strip("[]") if text.startswith("[") else text for text in map(str, origins))
+    return {"allowed_origins": ",".join(texts).replace('"', "")}
 
 
 def _tokenizer_revision(revision: Any, flags: Flags) -> Flags:
