@@ -271,9 +271,20 @@ class EngineCore:
         return self._without_admission(self._replace_from_tensors(payloads, last, wait, version))
 
     def abandon_update(self) -> SlowCall:
-        """End an update whose last piece will not come, after the pieces that have."""
-        yield
-        self._weights.abandon()
+        """End an update whose last piece will not come, after the pieces that have.
+
+        Its caller does not wait for this, so the requests that follow it may get here first.
+        """
+        earlier = {sequence.request.key for sequence in self._state.sequences.values()}
+
+        def abandon() -> SlowCall:
+            yield
+            if self._weights.abandon():
+                for sequence in list(self._state.sequences.values()):
+                    if sequence.request.key not in earlier and not sequence.is_internal:
+                        self._weights.refuse(sequence.request)
+
+        return abandon()
 
     def keep_payloads(self, payloads: list[int]) -> None:
         """Forget the updates from memory that later ones have replaced, which are all others."""

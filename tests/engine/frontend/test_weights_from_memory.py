@@ -192,6 +192,9 @@ def test_under_torchrun_all_ranks_take_an_update_or_all_refuse_it(tiny, world):
         ({NORM: torch.full([96], -1e39, dtype=torch.float64)}, "NaN or infinite in float32"),
         ({NORM: torch.ones(96, dtype=torch.int32)}, "int32.*give floats"),
         ({KEYS: torch.ones(32, 96).to(torch.float8_e4m3fn)}, "float8_e4m3fn.*give floats"),
+        ({KEYS: torch.empty(0)}, "is empty.*gather it first"),
+        ({f"base_model.model.{NORM}": torch.ones(96)}, "PEFT's; pass the state_dict"),
+        ({KEYS.replace("weight", "lora_A.default.weight"): torch.ones(4, 96)}, "call load_lora"),
         ({NORM: torch.ones(96, device="meta")}, "not a meta"),
         ({NORM: [1.0] * 96}, "must be a torch tensor or a numpy array, not list"),
         ({5: torch.ones(96)}, "pairs of a name and a tensor"),
@@ -289,6 +292,21 @@ def test_ctrl_c_in_an_update_leaves_an_engine_that_takes_the_next(llm, models):
     assert_refuses_requests(llm)
     llm.update_weights(models[1].state_dict())
     assert_runs(llm, models[1])
+
+
+def test_a_request_right_after_ctrl_c_in_an_update_is_refused_and_earlier_ones_wait(llm, models):
+    earlier = []
+
+    def interrupted():
+        yield from islice(models[1].state_dict().items(), 9)
+        earlier.append(llm.submit(PROMPT, **GREEDY))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        llm.update_weights(interrupted())
+    assert llm.generate(PROMPT, n=2, timeout=10).error.code == "weights_incomplete"
+    llm.update_weights(models[1].state_dict())
+    assert_follows(models[1], earlier[0].result())
 
 
 def test_an_update_that_ctrl_c_stops_while_it_waits_does_not_land_later(llm, models, monkeypatch):

@@ -138,6 +138,11 @@ class TensorUpdater:
 
     def _check_values(self, name: str, canonical: str, info: TensorInfo) -> None:
         dtype = self._weights.unquantized.dtype
+        if 0 in info.shape:
+            raise ConfigError(
+                f"{quoted(name)} is empty, as FSDP and DeepSpeed leave a tensor that they have "
+                "sharded; gather it first"
+            )
         if info.largest is None:
             raise ConfigError(
                 f"{quoted(name)} is {info.dtype} {list(info.shape)}; give floats of 16 bits or "

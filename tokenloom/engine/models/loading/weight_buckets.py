@@ -18,6 +18,7 @@ NamedTensors = Iterable[Any]  # a mapping of names to tensors, or pairs of the t
 BUCKET_BYTES = 256 << 20
 # What torch.compile, DDP, FSDP and activation checkpointing add to the names of a model's tensors.
 _WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|_orig_mod\.|_(fsdp|checkpoint)_wrapped_module\.")
+_PEFT = re.compile(r"(^|\.)(base_model\.model|base_layer|lora_[AB])\.")
 
 
 class TensorInfo(NamedTuple):
@@ -104,6 +105,11 @@ def _plain_tensor(name: str, value: Any) -> "Tensor":
     def refusal(problem: str) -> RequestError:
         return RequestError("invalid_value", "weights", f"the weight {quoted(name)} {problem}")
 
+    if _PEFT.search(name):
+        raise refusal(
+            "has a name of PEFT's; pass the state_dict() of merge_and_unload(), or save the "
+            "adapter and call load_lora"
+        )
     if not hasattr(value, "shape"):
         raise refusal(f"must be a torch tensor or a numpy array, not {type(value).__name__}")
     if hasattr(value, "full_tensor"):
