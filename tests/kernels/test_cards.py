@@ -20,7 +20,7 @@ def check(capability, *cases):
         assert variant["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, variant
         if variant["kernel"] == "_packed_vector_matmul" and variant["case"].endswith("bf16"):
             assert capability != 90 or not variant["spilled_bytes"], variant
-        if variant["kernel"] in ("_grouped_matmul", "_packed_matmul"):  # See `await_sums`.
+        if variant["kernel"] in ("_grouped_matmul", "_packed_matmul"):  # See `await_dots`.
             assert not variant["registers_in_flight"], variant
         if variant["kernel"] != "prefill_attention":
             continue

@@ -392,10 +392,11 @@ class _Driver:
 
 
 def _leaves_registers_in_flight(ttgir):
-    """Whether a loop's step ends while a matmul may still read its left operand from registers."""
+    """Whether a loop's step loads while a matmul may still read its left operand from registers."""
     for block in ttgir.split("scf.yield")[:-1]:
-        *_, after = parts = re.split(r"warp_group_dot %.*dot_op.*", block)
-        if len(parts) > 1 and "pendings = 0" not in after:
+        before, *dots = re.split(r"warp_group_dot %.*dot_op.*", block.rpartition("scf.for")[2])
+        waits_first = "wgmma.wait_group" in before.partition("local_load")[0]
+        if dots and "pendings = 0" not in dots[-1] and not waits_first:
             return True
     return False
 

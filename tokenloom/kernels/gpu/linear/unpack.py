@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from tokenloom.kernels.data import FP8, PACKED_BLOCK, Encoding, PackedMatrix
 
@@ -113,6 +114,7 @@ def multiply_codes(
             following = start + TILE_IN
             next_scales = load_block_scales(scales, table_rows, following, INPUTS, GROUP, TILE_IN)
         else:
+            await_dots()
             stored = load_block_scales(scales, table_rows, start, INPUTS, GROUP, TILE_IN)
         stored_zeros = load_block_scales(zeros, table_rows, start, INPUTS, GROUP, TILE_IN)
         for block in tl.static_range(TILE_IN // BLOCK):
@@ -132,18 +134,18 @@ def multiply_codes(
                 sums += part * decode_scales(own[0])
             else:
                 sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
-        if not SCALE_SUMS:
-            sums = await_sums(sums)
     return sums * 2.0**_SHRINK if SHRUNK else sums
 
 
 @triton.jit
-def await_sums(sums):
-    """End a loop step whose dot takes its left operand from registers, by using the dot's result.
+def await_dots():
+    """Begin a loop step whose dot takes its left operand from registers: wait for the last one's.
 
-    Otherwise Triton 3.6 lets the next step overwrite them while the tensor cores may still read.
+    On Hopper, Triton would let this step overwrite them while the tensor cores may still read.
+    Waiting here, and not right after the dot, lets the step's copies be issued while it runs.
     """
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sums], tl.float32, True, 1)
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
