@@ -159,14 +159,9 @@ def single_token_attention(
     real = tl.load(count) > 0
     position, blocks = tl.load(cache_positions, real, 0), table + tl.load(slots, real, 0) * TABLE
     oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0
-    first = oldest // TILE_KEYS * TILE_KEYS
-    tiles = tl.maximum(tl.cdiv(position - first, TILE_KEYS), 1)
-    share = tl.cdiv(tiles, PARTS)
-    parts = tl.cdiv(tiles, share)
+    begin, end, parts = _split_keys(oldest, position, part, PARTS, TILE_KEYS)
     if part >= parts:  # The first part always runs, and calls `await_inputs`.
         return
-    begin = first + part * share * TILE_KEYS
-    end = tl.minimum(begin + share * TILE_KEYS, position)
 
     lanes, dims = tl.arange(0, TILE_QUERIES)[:, None], tl.arange(0, TILE_DIM)[None, :]
     key_positions = begin + tl.arange(0, TILE_KEYS)
@@ -238,6 +233,16 @@ def single_token_attention(
 
 
 @triton.jit
+def _split_keys(oldest, position, part, PARTS: tl.constexpr, TILE_KEYS: tl.constexpr):
+    """Split the keys before `position` by tiles. Return a part's range, and the number of parts."""
+    first = oldest // TILE_KEYS * TILE_KEYS
+    tiles = tl.maximum(tl.cdiv(position - first, TILE_KEYS), 1)
+    share = tl.cdiv(tiles, PARTS)
+    begin = first + part * share * TILE_KEYS
+    return begin, tl.minimum(begin + share * TILE_KEYS, position), tl.cdiv(tiles, share)
+
+
+@triton.jit
 def _rope_factors(cos_sin, norm_weight, dims, others, inside, PAIRS: tl.constexpr):
     """Return the factors of each dimension and of its RoPE partner, with the norm's weight."""
     own, other = tl.full(inside.shape, 1.0, tl.float32), tl.zeros(inside.shape, tl.float32)
@@ -291,14 +296,9 @@ def draft_attention(
     root = tl.load(cache_positions, total > 0, 0)
     blocks = table + tl.load(slots, total > 0, 0) * TABLE
     oldest = tl.maximum(root + 1 - WINDOW, 0) if WINDOW > 0 else 0
-    first = oldest // TILE_KEYS * TILE_KEYS
-    tiles = tl.maximum(tl.cdiv(root - first, TILE_KEYS), 1)
-    share = tl.cdiv(tiles, PARTS)
-    parts = tl.cdiv(tiles, share)
+    begin, end, parts = _split_keys(oldest, root, part, PARTS, TILE_KEYS)
     if part >= parts:  # The first part always runs, and calls `await_inputs`.
         return
-    begin = first + part * share * TILE_KEYS
-    end = tl.minimum(begin + share * TILE_KEYS, root)
 
     lanes, dims = tl.arange(0, TILE_QUERIES), tl.arange(0, TILE_DIM)[None, :]
     token, head = lanes // TILE_GROUP, kv_head * GROUP + lanes % TILE_GROUP
