@@ -419,6 +419,7 @@ class WorkerInfo:
     max_encoder_tokens: int = 0  # of a step
     routing: Sequence[int] = ()  # its layers of experts, and a token's choices in each
     snapshot_pages: int = 0  # that hold a copy of one recurrent state; 0 for a model without any
+    graph_sizes: Sequence[int] = ()  # ascending: the tokens to which steps with prompts are padded
 
     @property
     def pages(self) -> int:

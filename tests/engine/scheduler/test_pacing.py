@@ -139,3 +139,10 @@ def test_one_stalled_step_does_not_resize_the_later_ones(stalled):
 
     gaps, _ = beside_a_stream(client([], 4000, 4000, delay=0.1), device=Stalling())
     assert np.sort(gaps)[-2] < 0.02
+
+
+def test_a_paced_step_fills_the_graph_that_runs_it():
+    # This budget has time for about 448 tokens, which the graph of 512 would run.
+    _, sizes = beside_a_stream(client([], 8000, delay=0.1), step_time_budget=0.0137)
+    assert 512 in sizes
+    assert not [size for size in sizes[:-2] if 384 < size < 512]

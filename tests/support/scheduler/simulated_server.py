@@ -23,6 +23,7 @@ from tokenloom.engine.messages import StepOutput
 from tokenloom.engine.tenants import Tenant
 
 BLOCK = 64
+GRAPH_SIZES = 16, *range(32, 257, 32), 320, 384, 512  # the 8B shape's
 UNPACED = {"step_time_budget": 3600}
 # The front end's seconds: on its event loop for each request, and then on a thread or a wire.
 A_REQUEST, A_SCHEMA, A_NEW_TOKEN, LINK = 1.2e-3, 2e-3, 2e-6, 1e-3
@@ -55,7 +56,7 @@ class SimulatedServer:
     def __init__(self, device=LLAMA_8B, **settings):
         info = worker_info(
             max_model_len=1 << 17, max_batch_size=256, max_num_tokens=8192, block_size=BLOCK,
-            blocks=6500,
+            blocks=6500, graph_sizes=GRAPH_SIZES,
         )  # fmt: skip
         self.now, self.steps = 0.0, []  # each step's token counts
         self._device, self._scheduler = device, build_scheduler(info, Config("fake", **settings))

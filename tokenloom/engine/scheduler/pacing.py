@@ -10,6 +10,7 @@ moment. It waits for the two steps in flight, and then for its own.
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from tokenloom.engine.scheduler.batching import ChunkedPrefill, FirstComeFirstSe
 from tokenloom.engine.scheduler.slots import SlotTable
 
 MIN_CHUNK = 64  # the fewest prompt tokens to which a step is held
-TILE = 64  # A step's tokens are a multiple of this, since matmuls and graphs are padded to one.
+TILE = 64  # A step's tokens are a multiple of this, since matmuls are padded to one.
 _SAMPLES = 3  # Each estimate is a median of so many steps, so that one stall changes nothing.
 _PROBE_SECONDS = 0.5  # This often, a paced step takes the smallest chunk, to time that.
 _PROBE_TOLERANCE = 0.2  # A probe that is this much quicker than the last ones is repeated at once.
@@ -30,12 +31,6 @@ _OVERHEADS = 12  # times what a chunk costs whatever its size, such as reading m
 _WAIT_SHARE = 0.05  # of the longest that a prompt has waited, so that overload ends the pacing
 # With tenants, a step's prompt tokens take this long, unless that would waste the device.
 SHARED_STEP_SECONDS, _MIN_SHARED_CHUNK = 0.05, 1024
-
-
-def _whole_tiles(tokens: float) -> int:
-    """Round to a size of step that needs no padding. No graph for prompts has seven tiles."""
-    tiles = round(tokens / TILE)
-    return TILE * (8 if tiles == 7 else tiles)
 
 
 class _Launch(NamedTuple):
@@ -93,9 +88,10 @@ class Pacer:
     For each step, call `plan`, `token_budget`, `on_launch` and `on_step_end` in that order.
     """
 
-    def __init__(self, chunking: ChunkedPrefill, seconds: float) -> None:
-        """`seconds` is the least budget. With 0, no step is paced."""
+    def __init__(self, chunking: ChunkedPrefill, seconds: float, sizes: Sequence[int]) -> None:
+        """`seconds` is the least budget, and with 0 no step is paced. `sizes` are the graphs'."""
         self._chunking, self._seconds, self._costs = chunking, seconds, StepCosts()
+        self._graph_sizes = sizes
         self._launches: deque[_Launch | None] = deque()  # None for a step that is not timed
         self._last_end = self._last_probe = 0.0
         self._shared_chunk, self._shared_limit = _MIN_SHARED_CHUNK, 0  # the limit is 0 if unused
@@ -127,7 +123,7 @@ class Pacer:
         waited = (now := time.monotonic()) - float(table.arrival[prompts].min())
         self._budget = max(self._seconds, self._costs.efficient_seconds(), _WAIT_SHARE * waited)
         chunk = self._costs.prompt_tokens_in(self._budget)
-        tokens = min(max(_whole_tiles(len(decoding) + chunk), least), budget)
+        tokens = min(max(self._unpadded(len(decoding) + chunk), least), budget)
         if tokens == budget:
             self._limit = 0
         elif tokens < ready:
@@ -135,6 +131,11 @@ class Pacer:
             self._last_probe = now if self._is_probe else self._last_probe
         self._is_full = tokens <= ready and not self._is_probe
         return least if self._is_probe else tokens
+
+    def _unpadded(self, tokens: float) -> int:
+        """Round to whole tiles, and then fill the CUDA graph that would run so many."""
+        whole = TILE * round(tokens / TILE)
+        return next((size for size in self._graph_sizes if size >= whole), whole)
 
     def claim(self, pending: Any) -> Any:
         """Keep one long prompt from claiming the whole limit, so that short ones are admitted."""

@@ -85,7 +85,7 @@ class Scheduler:
         )
         # A pipeline sizes its own steps, and a static batch decodes beside no prompt.
         is_paced = info.stages == 1 and not self._policy.lock_step
-        self._pacer = Pacer(chunking, config.step_time_budget if is_paced else 0)
+        self._pacer = Pacer(chunking, config.step_time_budget if is_paced else 0, info.graph_sizes)
         self._batcher = batcher_for(info.stages, self._policy.lock_step)
         self.admission = Admission(info, state, self._policy, self._pacer)
         self._tenants = self.admission.tenants

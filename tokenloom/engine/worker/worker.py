@@ -220,6 +220,7 @@ class Worker:
         regions, components = (loader.weights.region, runner.kv.region), runner.plugins.components
         self._sleeper = Sleeper(limits.device, *regions, [drafter, *components], step_bytes)
         self.payloads, self.kv_connector = runner.payloads, KVConnector(runner, spec, self.world)
+        shapes = runner.forward.attention.graph_shapes
         return WorkerInfo(
             **self._common_info(checkpoint, limits, step_seconds),
             blocks=blocks,
@@ -233,6 +234,7 @@ class Worker:
             max_encoder_tokens=limits.max_encoder_tokens,
             routing=[len(moes), moes[0].router.top_k] if (moes := spec.moe_modules) else (),
             snapshot_pages=runner.kv.snapshot_pages,
+            graph_sizes=sorted({shape.tokens for shape in shapes if shape.prefill_items}),
         )
 
     def _common_info(
