@@ -115,6 +115,11 @@ def serve(line):
             {"tp": 8, "tool_call_parser": "deepseek_v3", "max_model_len": None, "max_loras": 2},
         ),
         ("e5 --runner pooling --hf-overrides.is_matryoshka true", {"task": "pooling"}),
+        (
+            "old --speculative-model [ngram] --ngram-prompt-lookup-max 3 --worker-use-ray "
+            "--ngram-prompt-lookup-min 2 --lora-dtype auto --preemption-mode recompute",
+            {"speculation": {"method": "ngram", "prompt_lookup_max": 3}},
+        ),
         ("e5 --convert embed --runner pooling", {"task": "embed"}),
         (
             """ranker --runner pooling --hf_overrides '{"is_original_qwen3_reranker": true, """
@@ -198,7 +203,9 @@ def test_flags_without_an_effect_are_named_and_some_become_variables(capsys):
         ("--lora-modules /path", "must be NAME=PATH"),
         ("--max-modle-len 8", "unknown flag 'max-modle-len'; did you mean 'max-model-len'?"),
         ("--port --enforce-eager", "--port needs a value"),
-        ("--prefix-cache=false", "takes no value"),
+        ("--prefix-cache=false", "takes no value; to turn it off, give --no-prefix-cache"),
+        ("--enable-prefix-caching False", "give --no-enable-prefix-caching"),
+        ("--calculate-kv-scales", "the checkpoint's scales apply"),
         ("--hf-overrides '{'", "--hf-overrides must be JSON"),
         ("other", "another follows"),
     ],

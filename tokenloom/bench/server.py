@@ -34,7 +34,10 @@ class Server:
         """Return the id of the first model that the server lists."""
         async with self.session() as http, http.get(f"{self._base}/models") as reply:
             await _check(reply)
-            return str((await reply.json())["data"][0]["id"])
+            try:
+                return str((await reply.json(content_type=None))["data"][0]["id"])
+            except (ValueError, LookupError, TypeError):
+                raise _failed(f"{self._base}/models lists no model that this key may use") from None
 
     async def chunks(
         self, http: aiohttp.ClientSession, route: str, body: dict[str, Any]

@@ -26,6 +26,11 @@ from tokenloom.rayapp.config import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, admin_
 
 _TIMEOUT_SECONDS = 10
 _OTHER_LINES = 14  # The lines of the screen that are not request rows.
+_REFUSALS = {  # by HTTP status
+    401: ("unauthorized", None, "the server needs its --api-key"),
+    403: ("forbidden", None, "a tenant's key opens no statistics; give the server's --api-key"),
+    404: ("model_not_found", None, "the server has no such --model, or is not tokenloom"),
+}
 
 
 class Snapshot(NamedTuple):
@@ -94,8 +99,8 @@ def _read(url: str, query: str, api_key: str | None, admin_key: str | None) -> S
     except ConfigError:
         raise
     except (OSError, ValueError, http.client.HTTPException) as error:
-        if getattr(error, "code", None) == 401:
-            raise RequestError("unauthorized", None, "the server needs its --api-key") from None
+        if status := _REFUSALS.get(getattr(error, "code", 0)):
+            raise RequestError(*status) from None
         reason = ascii(str(getattr(error, "reason", error)))[1:-1][:200]
         message = f"no statistics from {url!a}; is a server running? ({reason})"
         raise RequestError("server_error", None, message) from None

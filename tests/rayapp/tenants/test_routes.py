@@ -11,8 +11,10 @@ import pytest
 from tests.support.models.pooling import reranker
 from tests.support.scripted import HI, Scheduler, in_a_loop, model
 from tests.support.serving.bridged import bridged
-from tests.support.serving.offline_gateway import offline_gateway, store_in_memory, until
-from tokenloom import LLM, Request
+from tests.support.serving.offline_gateway import listening, offline_gateway, store_in_memory, until
+from tokenloom import LLM, Request, RequestError
+from tokenloom.cli.chat import chat
+from tokenloom.cli.top import top
 from tokenloom.engine.frontend.input_processor import validate_request
 from tokenloom.engine.sampling.requests import GrammarPayload
 from tokenloom.engine.tenants import TENANT, Tenant
@@ -196,6 +198,22 @@ async def test_a_gateway_shows_a_tenant_only_its_own_models_and_adapters(monkeyp
             assert reply.status_code == 404 and "only 'second'" in reply.text
         await http.post("/generate", json={"prompt": "Hi"}, headers=key("a"))
         assert len(replica.jobs) == 1 and not gateway.pools["first"].handle.calls
+
+
+@in_a_loop
+async def test_the_commands_say_what_a_tenants_key_does_not_open(monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_API_KEY", "sesame-a")
+    app = build_http_app(Scheduler(model(), None, 1).engine, config(a={"models": ["other"]}))
+    async with listening(app) as http:
+        url = str(http.base_url)
+        with pytest.raises(RequestError, match="lists no model that this key may use"):
+            await asyncio.to_thread(chat, url)
+        with pytest.raises(RequestError, match="a tenant's key opens no statistics"):
+            await asyncio.to_thread(top, url, api_key="sesame-a")
+        with pytest.raises(RequestError, match="no such --model"):
+            await asyncio.to_thread(top, url, api_key="operator", model="other")
+        reply = await http.post("/generate", json={"prompt": "Hi"}, headers=key("a"))
+    assert reply.status_code == 404 and "none was given" in reply.text
 
 
 @in_a_loop

@@ -30,7 +30,7 @@ class ServeCommand(TyperCommand):
     """Rewrites the arguments before typer parses them."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--help" in args:
+        if "--help" in args or "-h" in args:
             return super().parse_args(ctx, ["--help"])
         reader = FlagReader(self.params)
         flags, variables, ignored = vllm_flags.translated(reader.read(args))
@@ -92,8 +92,9 @@ class FlagReader:
             spelling, equals, text = re.sub(r"^-O(?=[0-9])", "-O=", word).partition("=")
             name, negated = self._find(spelling)
             if name in self._switches:
-                if equals:
-                    raise ConfigError(f"{spelling} is a switch, and takes no value")
+                if equals or (words and words[0].lower() in ("true", "false")):
+                    off = as_flag("no_" + _key(spelling).removeprefix("no_"))
+                    raise ConfigError(f"{spelling} takes no value; to turn it off, give {off}")
                 flags[name] = not negated
                 continue
             if not equals and (not words or words[0].startswith("--")):

@@ -31,6 +31,7 @@ RENAMED = {
     "spec_model": "speculation.model",
     "spec_tokens": "speculation.num_speculative_tokens",
     "speculative_model": "speculation.model",
+    "ngram_prompt_lookup_max": "speculation.prompt_lookup_max",
     "num_speculative_tokens": "speculation.num_speculative_tokens",
 }
 VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}
@@ -41,27 +42,31 @@ NO_EFFECT = frozenset({
     "allow_deprecated_quantization", "allowed_headers", "allowed_methods", "api_server_count",
     "async_scheduling", "attention_backend", "attention_config", "chat_template_content_format",
     "code_revision", "collect_detailed_traces", "compilation_config", "cuda_graph_sizes",
-    "cudagraph_capture_sizes", "data_parallel_backend", "decode_context_parallel_size",
-    "disable_access_log_for_endpoints", "disable_cascade_attn", "disable_chunked_mm_input",
-    "disable_custom_all_reduce", "disable_fastapi_docs", "disable_frontend_multiprocessing",
-    "disable_hybrid_kv_cache_manager", "disable_log_requests", "disable_log_stats",
-    "disable_mm_preprocessor_cache", "distributed_executor_backend", "enable_auto_tool_choice",
-    "enable_chunked_prefill", "enable_dbo", "enable_ep_weight_filter", "enable_eplb",
-    "enable_expert_parallel", "enable_flashinfer_autotune", "enable_log_requests",
-    "enable_mfu_metrics", "enable_prompt_tokens_details", "enable_reasoning",
+    "cudagraph_capture_sizes", "data_parallel_backend", "data_parallel_size_local",
+    "decode_context_parallel_size", "disable_access_log_for_endpoints", "disable_async_output_proc",
+    "disable_cascade_attn", "disable_chunked_mm_input", "disable_custom_all_reduce",
+    "disable_fastapi_docs", "disable_frontend_multiprocessing", "disable_hybrid_kv_cache_manager",
+    "disable_log_requests", "disable_log_stats", "disable_mm_preprocessor_cache",
+    "distributed_executor_backend", "enable_auto_tool_choice", "enable_chunked_prefill",
+    "enable_dbo", "enable_ep_weight_filter", "enable_eplb", "enable_expert_parallel",
+    "enable_flashinfer_autotune", "enable_log_requests", "enable_mfu_metrics",
+    "enable_offline_docs", "enable_prompt_tokens_details", "enable_reasoning",
     "enable_request_id_headers", "enable_server_load_tracking", "enable_sleep_mode",
     "enable_tokenizer_info_endpoint", "enforce_eager", "eplb_config", "fully_sharded_loras",
     "gdn_prefill_backend", "guided_decoding_backend", "ignore_patterns", "kernel_config",
-    "kv_sharing_fast_prefill", "limit_mm_per_prompt", "linear_backend",
-    "log_level", "long_prefill_token_threshold", "mamba_backend", "mamba_block_size",
-    "mamba_cache_dtype", "mamba_cache_mode", "mamba_ssm_cache_dtype", "max_cpu_loras",
-    "max_cudagraph_capture_size", "max_log_len", "max_logprobs", "max_num_partial_prefills",
+    "kv_cache_metrics", "kv_sharing_fast_prefill", "limit_mm_per_prompt", "linear_backend",
+    "log_level", "long_prefill_token_threshold", "lora_dtype", "lora_extra_vocab_size",
+    "mamba_backend", "mamba_block_size", "mamba_cache_dtype", "mamba_cache_mode",
+    "mamba_ssm_cache_dtype", "max_cpu_loras", "max_cudagraph_capture_size", "max_log_len",
+    "max_logprobs", "max_long_partial_prefills", "max_num_partial_prefills",
     "max_parallel_loading_workers", "max_seq_len_to_capture", "mm_encoder_attn_backend",
     "mm_encoder_tp_mode", "mm_processor_cache_gb", "mm_processor_cache_type",
-    "model_loader_extra_config", "moe_backend", "num_scheduler_steps", "optimization_level",
-    "performance_mode", "prefix_caching_hash_algo", "safetensors_load_strategy",
-    "scheduling_policy", "seed", "skip_mm_profiling", "stream_interval", "swap_space",
-    "trust_remote_code", "use_tqdm_on_load", "use_v2_block_manager", "uvicorn_log_level",
+    "model_loader_extra_config", "moe_backend", "ngram_prompt_lookup_min", "num_scheduler_steps",
+    "optimization_level", "performance_mode", "preemption_mode", "prefix_caching_hash_algo",
+    "safetensors_load_strategy", "scheduler_delay_factor", "scheduling_policy", "seed",
+    "show_hidden_metrics_for_version", "skip_mm_profiling", "stream_interval", "swap_space",
+    "tokenizer_pool_size", "trust_remote_code", "use_tqdm_on_load", "use_v2_block_manager",
+    "uvicorn_log_level", "worker_use_ray",
 })  # fmt: skip
 
 _QUANTIZED = (
@@ -115,6 +120,7 @@ _HF_FILES = "leave it out to use the Hugging Face files, with --chat-template if
 _DETECTED = "leave it out, and the format is detected from the chat template (docs/tools.md)"
 # The way out of each flag that is refused.
 REFUSED = {
+    "calculate_kv_scales": "leave it out, and the checkpoint's scales apply, or 1 (docs/fp8.md)",
     "config_format": _HF_FILES,
     "convert": "see docs/pooling.md for the kinds of model that run",
     "cpu_offload_gb": "the weights must fit the GPUs; use --tp, --pp or a quantized checkpoint",
@@ -159,9 +165,10 @@ REFUSED = {
 SWITCH_PREFIXES = "enable_", "disable_", "use_", "skip_"
 SWITCHES = frozenset({
     "aggregate_engine_logging", "allow_credentials", "allow_deprecated_quantization",
-    "async_scheduling", "enforce_eager", "exclude_tools_when_tool_choice_none",
-    "fully_sharded_loras", "kv_sharing_fast_prefill", "language_model_only",
-    "return_tokens_as_token_ids", "trust_remote_code",
+    "async_scheduling", "calculate_kv_scales", "enforce_eager",
+    "exclude_tools_when_tool_choice_none", "fully_sharded_loras", "kv_cache_metrics",
+    "kv_sharing_fast_prefill", "language_model_only", "return_tokens_as_token_ids",
+    "trust_remote_code", "worker_use_ray",
 })  # fmt: skip
 NOT_SWITCHES = frozenset({"disable_access_log_for_endpoints"})
 LISTS = frozenset({

@@ -141,7 +141,8 @@ def check_model(body: dict[str, Any], engine: FrontEnd) -> None:
 
 def _not_served(name: object, served: Collection[str]) -> RequestError:
     if not served:  # A tenant is not told of others' models.
-        message = f"model must be one that /v1/models lists for this key, not {quoted(name)}"
+        given = "and none was given" if name is None else f"not {quoted(name)}"
+        message = f"model must be one that /v1/models lists for this key, {given}"
         return RequestError("model_not_found", "model", message)
     message = (
         f"the model {quoted(name)} is not served here, only {', '.join(map(repr, served))}; ask "
