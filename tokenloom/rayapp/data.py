@@ -119,7 +119,7 @@ class Generate:
         # Ray blocks the event loop while its output waits, so all work is done on threads.
         self._batch_threads = ThreadPoolExecutor(_BLOCKS_AT_ONCE * _BATCHES_OF_A_BLOCK)
         self._input_threads = ThreadPoolExecutor(_INPUT_THREADS)
-        self._submitting = threading.Lock()
+        self._submitting, self._columns_fit = threading.Lock(), False
 
     async def __call__(self, batch: pa.Table) -> pa.Table:
         return await asyncio.wrap_future(self._batch_threads.submit(self._run, batch))
@@ -163,7 +163,13 @@ class Generate:
                 "give each field's column, as in columns={'prompt': 'question'}"
             )
         table = pa.table({field: batch[name] for field, name in columns.items()})
-        return [_without_nulls(row) for row in table.to_pylist(maps_as_pydicts="lossy")]
+        rows = [_without_nulls(row) for row in table.to_pylist(maps_as_pydicts="lossy")]
+        # Once any row has been of a usable kind, such rows are only bad ones, and fail alone.
+        if not self._columns_fit and len(problems := set(map(_wrong_column, rows))) == 1:
+            for problem in filter(None, problems):
+                raise ConfigError(problem.format_map(columns))
+        self._columns_fit = True
+        return rows
 
     def _submit(self, request: dict[str, Any]) -> Future[Result] | Result:
         """Start a row, or return its refusal. It waits for room while other rows run."""
@@ -177,6 +183,19 @@ class Generate:
             time.sleep(_RETRY_SECONDS)
             stats = self._llm.stats()
             alone = not (stats["running"] or stats["waiting"] or stats["paused"])
+
+
+def _wrong_column(row: dict[str, Any]) -> str | None:
+    """Describe a usual mistake in the choice of columns. A field in braces stands for its own."""
+    prompt = row.get("prompt")
+    if prompt is not None and "messages" in row:
+        return "rows have both {prompt!r} and {messages!r}; name only one of them in columns"
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+        return "the column {prompt!r} holds chats; give columns={{'messages': {prompt!r}}}"
+    for field in "messages", "tools", "media":
+        if isinstance(row.get(field), str):
+            return f"the column {{{field}!r}} holds text, and {field} is a list; decode it first"
+    return None
 
 
 def _without_nulls(value: Any) -> Any:

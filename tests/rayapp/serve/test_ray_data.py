@@ -91,6 +91,21 @@ def test_a_bad_argument_is_named_before_any_row_runs(tiny, arguments):
     assert name in f"{raised.value!r}"
 
 
+def test_columns_that_no_row_could_use_stop_the_job_but_later_such_rows_fail_alone(tiny):
+    stage, chat = built(tiny("llama"), fields=GREEDY), [{"role": "user", "content": "Hi"}]
+    wrong = {
+        "both 'prompt' and 'messages'": {"prompt": "Hi", "messages": chat},
+        "give columns={'messages': 'prompt'}": {"prompt": chat},
+        "'tools' holds text": {"messages": chat, "tools": "[]"},
+    }
+    for says, row in wrong.items():
+        with pytest.raises(ConfigError, match=says):
+            run(stage, [row, row])
+    (mixed,) = run(stage, [{"prompt": "Hi", "messages": chat}, {"messages": chat}])
+    assert [bool(error) for error in mixed["error"].to_pylist()] == [True, False]
+    assert all(run(stage, [row])[0]["error"][0].is_valid for row in wrong.values())
+
+
 def test_what_is_wrong_with_every_row_stops_the_job(stage, tiny):
     for row in {"question": "Hi"}, {"question": "Hi", "seed": 1}:
         with pytest.raises(ConfigError, match="each field's column"):
