@@ -284,6 +284,7 @@ def test_a_config_file_is_read_as_flags_which_override_it(tmp_path, encoding):
         (b"tp: 1\ntensor-parallel-size: 2", "line 2: --tp has been given already"),
         (b"prefix-cache: maybe", "line 1: --prefix-cache must be true or false"),
         (b"tp: [1, 2]", "takes one value"),
+        (b"tenants: [{name: a, key: sesame}]", "put the list in one"),
         (b"applications: []", "is for `serve deploy`"),
         (b"api-key: sesame: x", "line 1: this is not YAML"),
         (b"api-key: *sesame", "undefined alias; put quotes around the value"),

@@ -34,7 +34,14 @@ from tokenloom.engine.models.checkpoint import Checkpoint
 from tokenloom.engine.models.files.buckets import check_url
 from tokenloom.engine.python_values import builtin
 from tokenloom.engine.validation import declared_type, describe
-from tokenloom.rayapp.tenants.settings import Entries, Key, Tenants, checked_tenants, key_digest
+from tokenloom.rayapp.tenants.settings import (
+    Entries,
+    Key,
+    Tenants,
+    checked_tenants,
+    key_digest,
+    refuse_variable,
+)
 
 GATEWAY = "tokenloom-gateway"  # the name of the gateway's deployment
 ADMIN_KEY_VARIABLE, API_KEY_VARIABLE = "TOKENLOOM_ADMIN_KEY", "TOKENLOOM_API_KEY"
@@ -475,6 +482,7 @@ def _checked_digest(setting: str, variable: str, key: object) -> bytes | None:
     name, key = (variable, os.environ.get(variable)) if key is None else (setting, key)
     if key is None:
         return None
+    refuse_variable(name, key, f"put the key itself in {variable}")
     try:
         return key_digest(msgspec.convert(key, Key))
     except msgspec.ValidationError:

@@ -94,6 +94,16 @@ def test_a_bad_file_is_refused_by_its_line_without_showing_it(tmp_path, text, me
     assert SECRET not in str(caught.value)
 
 
+@pytest.mark.parametrize("key", ["${TEAM_KEY}", "${key:-none}", "$(TEAM_KEY)", "$TEAM_KEY"])
+def test_a_variable_that_nothing_has_expanded_does_not_become_a_key(key):
+    with pytest.raises(ConfigError, match=r"tenants\[0\].key holds a variable's name.*key_env"):
+        config([{"name": "a", "key": key}])
+    for kind in "api", "admin":
+        with pytest.raises(ConfigError, match=f"key itself in TOKENLOOM_{kind.upper()}_KEY"):
+            config([], **{f"{kind}_key": key})
+    assert tenant_of(config([{"name": "a", "key": "$X9f$2"}]), "$X9f$2") == Tenant("a")
+
+
 def test_a_key_that_yaml_took_for_part_of_a_settings_name_is_not_shown():
     with pytest.raises(ConfigError, match=r"unknown setting 'admin_key:\.\.\.'; did you mean"):
         AppConfig.of({"model": "m", f"admin_key:{SECRET}": None})

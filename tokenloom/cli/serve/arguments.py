@@ -152,6 +152,8 @@ class FlagReader:
             return switch
         if name in self._lists:
             return [*map(as_written, node.value if isinstance(node, yaml.SequenceNode) else [node])]
+        if name == "tenants" and not isinstance(node, yaml.ScalarNode):
+            raise ConfigError("tenants takes the path of a file; put the list in one")
         if name not in vllm_flags.NAMES and isinstance(node, yaml.SequenceNode):
             raise ConfigError(f"{as_flag(name)} takes one value, not a list")
         if name == "model" and not isinstance(node, yaml.ScalarNode):

@@ -7,6 +7,7 @@ value, or a name that is not known to be one of ours.
 import difflib
 import hashlib
 import os
+import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -43,10 +44,17 @@ _FIELDS: dict[str, tuple[Any, str]] = {
     "models": (tuple[str, ...], "a list of the names of models and adapters"),
 }
 _KEY_FIELDS = "key", "key_env", "key_sha256"
+_VARIABLE = re.compile(r"\$\{.*\}|\$\([A-Za-z_]+\w*\)|\$[A-Z]+(_[A-Z0-9]+)+")
 
 
 def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
+
+
+def refuse_variable(name: str, key: object, way_out: str) -> None:
+    """Refuse a key such as `${API_KEY}`, which anyone could guess."""
+    if isinstance(key, str) and _VARIABLE.fullmatch(key):
+        raise ConfigError(f"{name} holds a variable's name that nothing has expanded; {way_out}")
 
 
 @dataclass(frozen=True)
@@ -196,6 +204,8 @@ def _entry(place: str, given: Any) -> TenantEntry:
 def _checked(place: str, field: str, value: Any) -> Any:
     annotation, expected = _FIELDS[field]
     value = [value] if field == "models" and isinstance(value, str) else value
+    if field == "key":
+        refuse_variable(place, value, "name the key's own variable in key_env")
     if field == "name" and isinstance(value, str):  # macOS may store an accent apart.
         value = unicodedata.normalize("NFC", value)
     try:
