@@ -14,6 +14,7 @@ NOT_FINITE = (
 )
 ALL_BANNED = "all_tokens_banned", "the request's bans and constraints together leave no token"
 ASLEEP = "sleeping", None, "the engine is asleep; send the request again after wake_up"
+CANCELLED = "cancelled", None, "the request was cancelled"
 # The codes of errors that come from the replica, and not the request, so that another may take it.
 REPLICA_FAULTS = "engine_stopped", "weights_incomplete"
 _AFTER_A_KEY = re.compile(r"((?:key|token)[:= ]).+", re.IGNORECASE | re.DOTALL)

@@ -19,7 +19,7 @@ from tokenloom import Request, RequestError
 from tokenloom.engine.errors import quoted
 from tokenloom.engine.frontend.output_processor import RequestState
 from tokenloom.engine.text.chat_template import ChatTemplate
-from tokenloom.engine.text.escaping import any_of
+from tokenloom.engine.text.escaping import starts_of
 from tokenloom.rayapp.http import bodies
 from tokenloom.rayapp.http.protocols.openai.transcription_form import form_fields
 from tokenloom.rayapp.http.serialization import JSON, MSGPACK, json_in_slices
@@ -242,7 +242,7 @@ def test_a_chat_of_special_tokens_is_refused_or_truncated_without_tokenizing_it_
 @given(st.lists(st.text("<|a(", min_size=2, max_size=5)), st.text("<|a("))
 def test_the_prefix_tree_finds_the_start_of_every_special_token(tokens, text):
     starts = [at for at in range(len(text)) if text.startswith(tuple(tokens), at)]
-    assert [found.start() for found in any_of(tokens).finditer(text)] == starts
+    assert [found.start() for found in starts_of(tokens).finditer(text)] == starts
 
 
 def test_an_error_quotes_little_of_a_large_value():

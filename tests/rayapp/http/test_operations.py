@@ -27,7 +27,7 @@ from tokenloom.engine.frontend.controls import CONTROL_CALLS
 from tokenloom.rayapp.config import ADMIN_KEY_VARIABLE, HttpConfig, admin_digest
 from tokenloom.rayapp.http.app import build_http_app
 from tokenloom.rayapp.http.serialization import JSON, MSGPACK, from_msgpack
-from tokenloom.rayapp.replica.lifecycle import UserConfig
+from tokenloom.rayapp.replica.lifecycle import LimitsConfig
 
 NAME, KEY = 'a "model"\\\n} é', "sesame"
 ENDLESS = {"max_tokens": 10**5, "ignore_eos": True}
@@ -233,8 +233,8 @@ async def test_a_bad_user_config_fails_a_start_but_not_a_live_replica(own, monke
         "tokenloom.rayapp.replica.lifecycle.logger.error", lambda _, e: errors.append(e)
     )
     with pytest.raises(ConfigError, match=says):
-        await UserConfig(Engine(own)).apply(bad)
-    live = UserConfig(Engine(own))
+        await LimitsConfig(Engine(own)).apply(bad)
+    live = LimitsConfig(Engine(own))
     for config, batch in ({"max_batch_size": 1}, 1), (bad, 1), ({"max_num_tokens": 8}, 4), ({}, 4):
         await live.apply(config)
         assert own.stats()["limits"]["max_batch_size"] == batch

@@ -82,9 +82,10 @@ class EngineClient:
         self._requests: dict[str, RequestState] = {}  # by request id
         self._answers: dict[int, Future[Any]] = {}  # by the number of their control request
         self._control_numbers = itertools.count()
-        self._max_live, self._groups = input_processor.most_live, input_processor.groups
-        if serving and self._max_live is None:
-            self._max_live = input_processor.info.max_batch_size + DEFAULT_MAX_QUEUED
+        self._groups = input_processor.groups
+        self.max_live = input_processor.most_live  # the most sequences that may run or wait
+        if serving and self.max_live is None:
+            self.max_live = input_processor.info.max_batch_size + DEFAULT_MAX_QUEUED
         self._next_key = 0
         self._first_grammar: ProcessedRequest | None = None
 
@@ -92,11 +93,6 @@ class EngineClient:
     def live(self) -> int:
         """The number of sequences that are running or waiting."""
         return len(self._samples)
-
-    @property
-    def max_live(self) -> int | None:
-        """The most sequences that may be running or waiting, if there is a limit."""
-        return self._max_live
 
     def process(self, request: Request, streamed: bool) -> ProcessedRequest:
         """Validate and tokenize a request on this thread, and give the workers its payload."""
@@ -167,10 +163,10 @@ class EngineClient:
             own_id, callers_id = processed.scoped_id, request.request_id
             if own_id in seen or own_id in self._groups.cancels or callers_id in self._requests:
                 errors[index] = duplicate(callers_id)
-            elif self._max_live is not None and live + request.samples > self._max_live:
+            elif self.max_live is not None and live + request.samples > self.max_live:
                 message = (
                     f"{live} sequences are running or queued, and max_batch_size and max_queued "
-                    f"allow {self._max_live}; try again later"
+                    f"allow {self.max_live}; try again later"
                 )
                 field = "beam_width" if request.sampling.beams else "n"
                 busy = RequestError("overloaded", None, message)
@@ -254,12 +250,12 @@ class EngineClient:
     def _never_fits(self, field: str, requests: list[ProcessedRequest]) -> RequestError | None:
         """Return the error for a call that even an idle engine has no room for, or None."""
         count = sum(processed.engine_request.samples for processed in requests)
-        if self._max_live is None or count <= self._max_live:
+        if self.max_live is None or count <= self.max_live:
             return None
         asks = f"{len(requests)} prompts ask" if len(requests) > 1 else f"{field} asks"
         message = (
             f"{asks} for {count} sequences at once, and max_batch_size and max_queued allow "
-            f"{self._max_live}; ask for fewer in one call, or raise max_queued"
+            f"{self.max_live}; ask for fewer in one call, or raise max_queued"
         )
         return RequestError("invalid_value", field, message)
 

@@ -219,9 +219,8 @@ class PoolingInputs:
 
     def _text_options(self, given: dict[str, Any], name: str) -> TextOptions:
         longest = self._info.max_model_len
-        kept = integer(-1, 1 << 30)(
-            "truncate_prompt_tokens", given.get("truncate_prompt_tokens", -1)
-        )
+        kept = given.get("truncate_prompt_tokens", -1)
+        kept = integer(-1, 1 << 30)("truncate_prompt_tokens", kept)
         if kept == 0:
             raise invalid("truncate_prompt_tokens", kept, "-1 or above 0")
         side = given.get("truncation_side", "left" if self._packer.cuts_left else "right")

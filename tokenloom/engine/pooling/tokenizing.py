@@ -18,6 +18,7 @@ from tokenloom.engine.errors import ConfigError, RequestError, invalid
 from tokenloom.engine.messages import WorkerInfo
 from tokenloom.engine.models.specs.pooling import PoolingSpec, TokenScoreSpec
 from tokenloom.engine.pooling.scheduler import PackedTexts
+from tokenloom.engine.text.escaping import starts_of
 from tokenloom.engine.text.tokenizer import Tokenizer
 from tokenloom.engine.validation import checked_list, checked_text, token_array
 
@@ -73,8 +74,7 @@ class TextPacker:
         )
         added = self._backend.get_added_tokens_decoder()
         self._special = {id_: token.content for id_, token in added.items() if token.special}
-        long_special = [re.escape(text) for text in self._special.values() if len(text) > 1]
-        self._special_text = re.compile("|".join(long_special) or "(?!)")
+        self._special_starts = starts_of(self._special.values())
         self._sentinel, template = secrets.token_hex(16), tokenizer.template.source or ""
         knows_pairs = all(
             re.search(f"[\"']{role}[\"']", template) for role in ("query", "document")
@@ -169,7 +169,7 @@ class TextPacker:
         turns = ({"system": self._prompt(options)} if options.prompt else {}) | turns
         # A special token in a text is split, so that a document cannot end its own turn.
         escaped = {
-            role: self._special_text.sub(lambda m: m[0][0] + self._sentinel + m[0][1:], text)
+            role: self._special_starts.sub(lambda found: found[0] + self._sentinel, text)
             for role, text in turns.items()
         }
         ids = self._tokenizer.encode(self._render(escaped).split(self._sentinel), False)

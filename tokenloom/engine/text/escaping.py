@@ -35,12 +35,12 @@ class Escaper:
         `placeholders` stand for media. A typed one has no media item, whoever typed it.
         """
         self._sentinel, always = sentinel, special | placeholders
-        self._in_system = any_of(placeholders)
+        self._in_system = starts_of(placeholders)
         # Clients that handle tools by themselves write results in a user's turn.
-        self._in_user = any_of(always | (of_turns - of_replies))
-        self._in_tool = any_of(always | of_turns | of_results | of_replies)
+        self._in_user = starts_of(always | (of_turns - of_replies))
+        self._in_tool = starts_of(always | of_turns | of_results | of_replies)
         # A reply may quote what users and tools wrote, but the model also has tokens of its own.
-        self._in_reply = any_of(placeholders | ((of_turns | of_results) - of_replies))
+        self._in_reply = starts_of(placeholders | ((of_turns | of_results) - of_replies))
 
     def tools(self, tools: Any) -> Any:
         """Return an escaped copy of a request's tools."""
@@ -80,7 +80,7 @@ class Escaper:
                 part["text"] += self._sentinel
 
 
-def any_of(tokens: Collection[str]) -> re.Pattern[str]:
+def starts_of(tokens: Collection[str]) -> re.Pattern[str]:
     """Compile a pattern that finds where any of the tokens starts.
 
     It consumes only one character, so that overlapping tokens are all found.

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from itertools import count
 from typing import Any, NamedTuple
 
-from tokenloom.engine.text.escaping import any_of
+from tokenloom.engine.text.escaping import starts_of
 
 MAX_BYTES = 64 << 20  # about 7 million tokens, with their text
 MIN_SEGMENT = 1024  # characters; shorter turns are kept together
@@ -36,7 +36,7 @@ class TokenCache:
     """
 
     def __init__(self, backend: Any) -> None:
-        self._backend, self._cut = backend, any_of(_tokens_to_cut_at(backend))
+        self._backend, self._cut = backend, starts_of(_tokens_to_cut_at(backend))
         self._entries: OrderedDict[_Key, _Entry] = OrderedDict()
         self._lock, self._numbers, self.bytes = threading.Lock(), count(), 0
 

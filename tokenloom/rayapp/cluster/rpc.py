@@ -40,8 +40,7 @@ async def call(
     try:
         body = msgpack.packb(arguments, default=_as_list)
     except (TypeError, ValueError, OverflowError) as error:
-        reason = ascii(str(error))[1:-1][:200]
-        raise RequestError("invalid_value", None, f"{name}: {reason}") from None
+        raise bad_arguments(name, error) from None
     try:
         headers = {SECRET_HEADER: replica.secret, CALL_HEADER: name}
         async with session.post(replica.url, data=body, headers=headers) as response:
@@ -52,6 +51,11 @@ async def call(
     if "error" in reply:
         raise RequestError(*reply["error"])
     return reply["value"]
+
+
+def bad_arguments(name: str, error: Exception) -> RequestError:
+    """Return the error for a call whose arguments cannot be bound or sent."""
+    return RequestError("invalid_value", None, f"{name}: {ascii(str(error))[1:-1][:200]}")
 
 
 def _socket_with_keepalive(address_info: aiohttp.AddrInfoType) -> socket.socket:

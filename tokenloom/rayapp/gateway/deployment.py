@@ -69,6 +69,7 @@ class Gateway(PoolingMethods):
         await flush_before_exit()
 
     async def generate(self, request: RequestLike | None = None, /, **fields: Any) -> Result:
+        """Run a request on a replica of its model, and on another if that one is lost."""
         arrival = time.monotonic()
 
         def call(handle: DeploymentHandle[Any]) -> Any:
@@ -82,6 +83,7 @@ class Gateway(PoolingMethods):
     async def stream(
         self, request: RequestLike | None = None, /, **fields: Any
     ) -> AsyncIterator[Result]:
+        """Stream a request from a replica of its model. It fails if that one is lost."""
         arrival = time.monotonic()
         async with as_tenant(self.tenants, fields):
             pool, asked = await addressed(self.directory, request, fields)
@@ -123,11 +125,10 @@ async def _whole_answer(
     losses = Losses()
     while True:
         async with pool.lease(fields, arrival, losses=losses) as replica:
+            response = call(pool.handle.options(session_id=replica.info.id))
             try:
-                with _forwarded(
-                    pool, call(pool.handle.options(session_id=replica.info.id))
-                ) as sent:
-                    answer = await sent
+                with _forwarded(pool, response):
+                    answer = await response
                 error = answer.error if isinstance(answer, Result) else None
                 if not (error and error.code in REPLICA_FAULTS):
                     return answer
@@ -138,11 +139,11 @@ async def _whole_answer(
 
 
 @contextmanager
-def _forwarded(pool: ReplicaPool, response: Any) -> Iterator[Any]:
+def _forwarded(pool: ReplicaPool, response: Any) -> Iterator[None]:
     """Cancel a replica's response if the caller leaves or fails."""
     try:
         with pool.translate_errors():
-            yield response
+            yield
     except BaseException:
         response.cancel()
         raise

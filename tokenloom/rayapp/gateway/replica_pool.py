@@ -14,7 +14,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from tokenloom.engine.config import served_names
-from tokenloom.engine.errors import RequestError
+from tokenloom.engine.errors import CANCELLED, RequestError
 from tokenloom.engine.frontend.controls import CONTROL_CALLS, Reach
 from tokenloom.engine.request import checked_id
 from tokenloom.engine.tenants import TENANT, scoped_id, scoped_salt
@@ -197,7 +197,7 @@ class ReplicaPool:
 
     def _cancel_waiting(self, request_id: str) -> bool:
         found = [woken for woken, waiting_id in self._waiting.items() if waiting_id == request_id]
-        self._release(found, RequestError("cancelled", None, "the request was cancelled"))
+        self._release(found, RequestError(*CANCELLED))
         return bool(found)
 
     def _release(self, waiting: list[asyncio.Future[None]], error: Exception | None) -> None:

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import msgpack
 import numpy as np
+from starlette.requests import Request as HttpRequest
 
 from tokenloom.engine.errors import RequestError
 from tokenloom.rayapp.http.serialization import MSGPACK, Json, from_msgpack
@@ -47,6 +48,12 @@ async def run_parser(parse: Callable[[], T], body_bytes: int) -> T:
         return parse()
     threads = _LARGE_BODIES if body_bytes > _LARGE_BYTES else None
     return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, parse)
+
+
+async def json_body(http: HttpRequest) -> Json:
+    """Read a request's JSON body, and decode it as `json_fields` does."""
+    raw = await http.body()
+    return await run_parser(lambda: json_fields(raw), len(raw))
 
 
 def json_fields(raw: bytes, keep_nulls: bool = False) -> Json:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Protocol, TypeAlias, TypeVar
 
 import msgpack
+from starlette.datastructures import Headers
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -223,8 +224,13 @@ class GenerationResponse(Response):
 
 async def prepared(prepare: Prepare[Writer], engine: AsyncLLM, http: HttpRequest) -> Writer:
     """Read a request's JSON body, and call a protocol's `prepare` on it."""
-    raw, client_id = await http.body(), http.headers.get("x-request-id") or None
+    raw, client_id = await http.body(), client_id_in(http.headers)
     return await run_parser(lambda: prepare(engine, json_fields(raw), client_id), len(raw))
+
+
+def client_id_in(headers: Headers) -> str | None:
+    """Return the `client_id` for a request whose body gives none."""
+    return headers.get("x-request-id") or None
 
 
 async def response_on_a_thread(body: Callable[[], Json]) -> Response:

@@ -15,7 +15,7 @@ The first line of a handler's docstring is its summary in the document.
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from msgspec import Meta, Struct
 from starlette.requests import Request as HttpRequest
@@ -62,6 +62,11 @@ class ModelChoice(Body):
 def described_as(annotation: Any) -> Meta:
     """Describe a field by a type that msgspec does not take, such as a union of two list types."""
     return Meta(extra_json_schema=json_schema(annotation))
+
+
+# The types of fields that several protocols' bodies have.
+Prompts = Annotated[Any, described_as(str | list[int] | list[str | list[int]])]
+NoEffect = Annotated[Any, Meta(description="Has no effect.")]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenloom.engine.errors import RequestError
+from tokenloom.engine.errors import CANCELLED, RequestError
 from tokenloom.engine.results import Result
 from tokenloom.rayapp.http.serialization import EVENTS, JSON, Json, listing_in_slices, to_json
 
@@ -27,8 +27,8 @@ class LargeResponse(Response):
         await write(send, bytes(self.body), more=False)
 
 
-def json_response(body: Any, status: int = 200) -> Response:
-    return Response(to_json(body), status, media_type=JSON)
+def json_response(body: Any) -> Response:
+    return Response(to_json(body), media_type=JSON)
 
 
 async def listing_response(head: Json, key: str, items: Iterator[Json], values: int) -> Response:
@@ -70,7 +70,7 @@ def failure_of(result: Result) -> RequestError | None:
     if result.error is None and any(
         output.finish_reason == "cancelled" for output in result.outputs
     ):
-        return RequestError("cancelled", None, "the request was cancelled")
+        return RequestError(*CANCELLED)
     return result.error
 
 

@@ -50,7 +50,7 @@ from tokenloom.rayapp.replica.handle_api import (
 )
 from tokenloom.rayapp.replica.heap import collect_seldom, keep_trimmed
 from tokenloom.rayapp.replica.internal_server import InternalServer
-from tokenloom.rayapp.replica.lifecycle import Drain, Outage, TenantConfig, UserConfig
+from tokenloom.rayapp.replica.lifecycle import Drain, LimitsConfig, Outage, TenantConfig
 from tokenloom.rayapp.replica.watchdog import run_watchdog
 
 _RECORD = "model_record"  # The registry's key for what the first replica read.
@@ -68,10 +68,10 @@ class Replica(PoolingMethods):
         prefill: DeploymentHandle[Any] | None,
     ) -> None:
         """A replica without `http_config` is behind a gateway, which takes Serve's HTTP."""
-        config = await as_deployed(config, ServeState())
+        self._state, self._ready, self._used = ServeState(), False, False
+        config = await as_deployed(config, self._state)
         self.model_name, *self.aliases = served_names(config.config)
         self._config, self.max_model_len = config, config.config.max_model_len
-        self._state, self._ready, self._used = ServeState(), False, False
         self._importer: Importer | None = None
         self._outage: Outage | None = None
         self._answers = AnswerCounts()
@@ -177,7 +177,7 @@ class Replica(PoolingMethods):
         limits = await self._tenant_config.apply(user_config, BatchLimits._fields)
         if self._outage:
             return
-        if limits is not None and await self._user_config.apply(limits or None):
+        if limits is not None and await self._limits_config.apply(limits or None):
             await self._changes.note_user_config(limits or None)
         if not self._ready:
             await self._changes.catch_up()
@@ -219,7 +219,7 @@ class Replica(PoolingMethods):
         updated = await has_updated_weights(registry)
         first: ModelRecord | None = await registry.get(_RECORD)
         self._engine = engine = await self._actors.start(first, updated)
-        self.max_model_len, self._user_config = engine.max_model_len, UserConfig(engine)
+        self.max_model_len, self._limits_config = engine.max_model_len, LimitsConfig(engine)
         engine.client.usage.quotas = self.tenants.quotas
         self._server = InternalServer(self._answer, build_model_app(engine), self._accepting)
         self._drain = Drain(engine, self._state, self._busy)

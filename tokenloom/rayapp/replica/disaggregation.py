@@ -138,14 +138,14 @@ class Importer:
         # The prefill replica shares and caches by tenant too, but only this one charges a quota.
         tenant = processed.tenant and Tenant(processed.tenant.name, processed.tenant.weight)
         response = self._prefill.export.remote(request, self._config.build, changes, tenant)
-        export, abort = asyncio.ensure_future(response), asyncio.create_task(aborted.wait())
-        await asyncio.wait([export, abort], return_when=asyncio.FIRST_COMPLETED)
+        answer, abort = asyncio.ensure_future(response), asyncio.create_task(aborted.wait())
+        await asyncio.wait([answer, abort], return_when=asyncio.FIRST_COMPLETED)
         abort.cancel()
-        if export.done() and not export.cancelled():
-            found: Export | None = export.result()
+        if answer.done() and not answer.cancelled():
+            found: Export | None = answer.result()
             return found
         response.cancel()
-        export.cancel()
+        answer.cancel()
         # The call may have returned already, and left its blocks held.
         request_id = replace(processed, request_id=str(request.request_id)).scoped_id
         self._spawn(self._prefill_replicas.each("cancel", {"request_id": request_id}))

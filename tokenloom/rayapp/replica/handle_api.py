@@ -16,6 +16,7 @@ from tokenloom.engine.messages import Floats
 from tokenloom.engine.request import Request, RequestLike, python_request
 from tokenloom.engine.results import Output, Result
 from tokenloom.engine.tenants import TENANT
+from tokenloom.rayapp.cluster.rpc import bad_arguments
 from tokenloom.rayapp.http.directory import Directory, Model
 from tokenloom.rayapp.tenants.settings import Tenants
 
@@ -89,8 +90,7 @@ def _method(name: str) -> Callable[..., Any]:
         try:
             bound = inspect.signature(CONTROL_CALLS[name].method).bind(self, *arguments, **keywords)
         except TypeError as error:
-            reason = ascii(str(error))[1:-1][:200]
-            raise RequestError("invalid_value", None, f"{name}: {reason}") from None
+            raise bad_arguments(name, error) from None
         try:
             return await self.directory.control(name, model, dict([*bound.arguments.items()][1:]))
         except RequestError as error:

@@ -67,8 +67,8 @@ class TenantConfig:
         return rest
 
 
-class UserConfig:
-    """Applies Serve's `user_config` as the engine's live limits."""
+class LimitsConfig:
+    """Applies the rest of Serve's `user_config`, as the engine's live limits."""
 
     def __init__(self, engine: AsyncLLM) -> None:
         self._engine, self._serving = engine, False

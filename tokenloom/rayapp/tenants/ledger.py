@@ -24,31 +24,31 @@ class Ledger:
     """Has a token bucket for each tenant, which holds a minute's tokens and fills evenly."""
 
     def __init__(self) -> None:
-        self._leases = defaultdict[str, dict[str, float]](dict)  # their ends, by tenant and ticket
+        self._leases = defaultdict[str, dict[str, float]](dict)  # their ends, by tenant and id
         # By tenant: the tokens used, as of when, and under which tokens_per_minute.
         self._buckets: dict[str, tuple[float, float, int]] = {}
         self._renewed = time.monotonic()
 
-    def open(self, tenant: Tenant, ticket: str) -> Refusal | None:
+    def open(self, tenant: Tenant, lease: str) -> Refusal | None:
         """Count a request as open, unless the tenant has too many or has no token left."""
         if tenant.tokens_per_minute and (refusal := self._shortage(tenant, 1)):
             return refusal
         if tenant.max_open_requests:
             if len(leases := self._leases[tenant.name]) >= tenant.max_open_requests:
                 return "max_open_requests", 1
-            leases[ticket] = time.monotonic() + LEASE_SECONDS
+            leases[lease] = time.monotonic() + LEASE_SECONDS
         return None
 
-    def close(self, name: str, ticket: str) -> None:
-        self._leases[name].pop(ticket, None)
+    def close(self, name: str, lease: str) -> None:
+        self._leases[name].pop(lease, None)
 
-    def renew(self, tickets: dict[str, str]) -> None:
-        """Extend the leases of these tickets, given with their tenants. Drop expired ones."""
+    def renew(self, renewed: dict[str, str]) -> None:
+        """Extend these leases, given with their tenants' names. Drop the expired ones."""
         self._renewed = now = time.monotonic()
-        for ticket, name in tickets.items():
-            self._leases[name][ticket] = now + LEASE_SECONDS
+        for lease, name in renewed.items():
+            self._leases[name][lease] = now + LEASE_SECONDS
         for name, leases in self._leases.items():
-            self._leases[name] = {ticket: end for ticket, end in leases.items() if end > now}
+            self._leases[name] = {lease: end for lease, end in leases.items() if end > now}
 
     def take(self, tenant: Tenant, tokens: int) -> Refusal | None:
         """Charge tokens if the bucket has them, or if the request is already under way."""

@@ -27,7 +27,7 @@ class Quotas:
     def __init__(self) -> None:
         self.find_ledger: Callable[[], Any] | None = None  # It blocks, and returns a Ray actor.
         self._own, self._shared = Ledger(), None
-        self._tickets: dict[str, str] = {}  # those of open requests, with their tenants' names
+        self._leases: dict[str, str] = {}  # the tenant's name, by the id of each open request
         self._renewing: asyncio.Task[None] | None = None
         self._tried = asyncio.Event()
 
@@ -43,21 +43,21 @@ class Quotas:
         if tenant is None or not tenant.has_quota:
             yield
             return
-        ticket = secrets.token_hex(8)
+        lease = secrets.token_hex(8)
         try:
-            refusal = await self._ask("open", tenant, ticket)
+            refusal = await self._ask("open", tenant, lease)
             if refusal and refusal[0] == "max_open_requests":
                 await asyncio.sleep(_CLOSING_SECONDS)
-                refusal = await self._ask("open", tenant, ticket)
+                refusal = await self._ask("open", tenant, lease)
             if refusal:
                 raise _error(tenant, *refusal)
             if tenant.max_open_requests:
-                self._tickets[ticket] = tenant.name
+                self._leases[lease] = tenant.name
             yield
         finally:  # Even a request that was cancelled while it asked may have been counted.
             if tenant.max_open_requests:
-                self._tickets.pop(ticket, None)
-                self._tell("close", tenant.name, ticket)
+                self._leases.pop(lease, None)
+                self._tell("close", tenant.name, lease)
 
     async def take(self, tenant: Tenant, tokens: int) -> None:
         if tokens > (limit := tenant.tokens_per_minute or 0) and not tenant.admitted:
@@ -91,13 +91,12 @@ class Quotas:
 
     async def _renew(self) -> None:
         while True:
-            self._own.renew(self._tickets)
+            self._own.renew(self._leases)
             try:
                 if self.find_ledger:
-                    self._shared = shared = self._shared or await asyncio.to_thread(
-                        self.find_ledger
-                    )
-                    await asyncio.wait_for(shared.renew.remote(self._tickets), _ANSWER_SECONDS)
+                    shared = self._shared or await asyncio.to_thread(self.find_ledger)
+                    self._shared = shared
+                    await asyncio.wait_for(shared.renew.remote(self._leases), _ANSWER_SECONDS)
             except Exception as error:
                 self._lose(error)
             self._tried.set()

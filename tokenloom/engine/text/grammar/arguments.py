@@ -140,9 +140,8 @@ class ArgumentsGrammar:
         left, needs_left = self._some_of(members[: len(members) // 2])
         right, needs_right = self._some_of(members[len(members) // 2 :])
         body = f'{left} ("," {right}){"" if needs_right else "?"}'
-        return self._lark.rule(
-            body if needs_left else f"{body} | {right}"
-        ), needs_left or needs_right
+        rule = self._lark.rule(body if needs_left else f"{body} | {right}")
+        return rule, needs_left or needs_right
 
     def _gemma_items(self, schema: Schema) -> str:
         first, rest = schema.get("prefixItems", []), schema.get("items", True)

@@ -44,9 +44,8 @@ def _calls_or_answer(lark: LarkWriter, tools: ToolUse, has_answer: bool) -> str:
     if form.opening:
         opening = form.opening.removeprefix(trigger)
         # Tokenizers differ in whether a space follows a marker.
-        calls = (
-            '" "? ' if opening.startswith(" ") else ""
-        ) + f"{lark.literal(opening.lstrip(' '))} {calls}"
+        space = '" "? ' if opening.startswith(" ") else ""
+        calls = f"{space}{lark.literal(opening.lstrip(' '))} {calls}"
         whole = f"{lark.literal(trigger)} {calls}"
     else:
         whole = f"{lark.literal(trigger)}? {calls}" if lark.is_special(trigger) else calls

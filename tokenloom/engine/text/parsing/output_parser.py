@@ -331,9 +331,8 @@ class OutputParser:
         self._call_complete |= closed and self._call_kept
         end = cursor.position
         while (yield from cursor.accept(",")):
-            has_key = (yield from cursor.accept('"id"', '"type"')) and (
-                yield from cursor.accept(":")
-            )
+            key = yield from cursor.accept('"id"', '"type"')
+            has_key = key and (yield from cursor.accept(":"))
             if not (has_key and (yield from cursor.peek('"')) and (yield from self._parse_value())):
                 cursor.rewind(end)
                 return

@@ -16,9 +16,16 @@ from tokenloom.engine.frontend.input_processor import validate_request
 from tokenloom.engine.request import Request, Trait, as_request, fields_with
 from tokenloom.engine.results import Result, plain
 from tokenloom.engine.validation import boolean, checked_object
-from tokenloom.rayapp.http.bodies import json_fields, msgpack_fields, required, run_parser
+from tokenloom.rayapp.http.bodies import (
+    json_body,
+    json_fields,
+    msgpack_fields,
+    required,
+    run_parser,
+)
 from tokenloom.rayapp.http.directory import check_model
 from tokenloom.rayapp.http.errors import OPENAI_ERRORS
+from tokenloom.rayapp.http.generation import client_id_in
 from tokenloom.rayapp.http.routing import Body, ModelChoice, ModelRoutes, Shape
 from tokenloom.rayapp.http.serialization import (
     EVENTS,
@@ -73,7 +80,7 @@ class NativeResponse(Response):
         self._engine = engine
         self._msgpack = wants_msgpack(headers.get("accept", ""), sent_msgpack)
         self._stream = boolean("stream", body.pop("stream", False))
-        self._request = as_request(body, {"client_id": headers.get("x-request-id") or None})
+        self._request = as_request(body, {"client_id": client_id_in(headers)})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response: Response
@@ -200,8 +207,7 @@ async def tokenizer_info(engine: AsyncLLM, http: HttpRequest) -> Response:
 
 async def _tokenizer_body(engine: AsyncLLM, http: HttpRequest, kind: type[Body]) -> Json:
     """Read a JSON body, check its `model`, and refuse fields that `kind` does not declare."""
-    raw = await http.body()
-    body = await run_parser(lambda: json_fields(raw), len(raw))
+    body = await json_body(http)
     check_model(body, engine)
     body.pop("lora", None)  # An adapter uses its model's tokenizer.
     return checked_object("body", body, kind.field_names())

@@ -12,16 +12,23 @@ from tokenloom.engine.errors import RequestError, invalid, quoted
 from tokenloom.engine.frontend.async_llm import AsyncLLM
 from tokenloom.engine.pooling.inputs import OPTIONS, PoolingCall, PoolingInputs, sigmoid
 from tokenloom.engine.validation import boolean, checked_list, checked_object, checked_text, integer
-from tokenloom.rayapp.http.bodies import json_fields, required, run_parser
+from tokenloom.rayapp.http.bodies import json_body, required, run_parser
 from tokenloom.rayapp.http.directory import check_model
 from tokenloom.rayapp.http.generation import new_id
-from tokenloom.rayapp.http.routing import Body, ModelChoice, ModelRoutes, Shape, described_as
+from tokenloom.rayapp.http.routing import (
+    Body,
+    ModelChoice,
+    ModelRoutes,
+    NoEffect,
+    Prompts,
+    Shape,
+    described_as,
+)
 from tokenloom.rayapp.http.serialization import MAX_JSON_ARRAY_BYTES, Json
 from tokenloom.rayapp.http.streaming import listing_response
 
 MAX_DOCUMENTS = 10_000  # the same as Cohere's limit
 _MAX_RANK_FIELDS = 64
-_NO_EFFECT = Meta(description="Has no effect.")
 # vLLM has had each of these names for the two sides of a pair.
 _SIDES = ("queries", "documents"), ("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2")
 Texts = Annotated[Any, described_as(str | list[str])]
@@ -38,9 +45,9 @@ class PoolingBody(ModelChoice, kw_only=True):
     use_activation: bool | None = None
     priority: int | None = None
     timeout: float | None = None
-    user: Annotated[Any, _NO_EFFECT] = None
-    request_id: Annotated[Any, _NO_EFFECT] = None
-    cache_salt: Annotated[Any, _NO_EFFECT] = None
+    user: NoEffect = None
+    request_id: NoEffect = None
+    cache_salt: NoEffect = None
 
 
 class PairsBody(PoolingBody, kw_only=True):
@@ -79,7 +86,7 @@ class ScoreRequest(PairsBody, kw_only=True):
 class ClassifyRequest(PoolingBody, kw_only=True):
     """Text or token ids to classify, or a list of up to 10,000 such inputs."""
 
-    input: Annotated[Any, described_as(str | list[int] | list[str | list[int]])]
+    input: Prompts
     add_special_tokens: bool | None = None
 
 
@@ -189,7 +196,7 @@ async def rerank(engine: AsyncLLM, http: HttpRequest) -> Response:
     head = {
         "id": new_id("rerank-"),
         "model": engine.model_name,
-        "usage": usage(call),
+        "usage": usage(call.tokens),
         "meta": {"tokens": {"input_tokens": call.tokens}},
     }
     size = len(await http.body()) if echoes else len(order)
@@ -209,7 +216,8 @@ async def score(engine: AsyncLLM, http: HttpRequest) -> Response:
         raise invalid("encoding_format", body["encoding_format"], "'float'")
     try:
         call = inputs.score(body[sides[0]], body[sides[1]], _pair_options(inputs, body), sides[1])
-        check_count(call, sides[1], MAX_DOCUMENTS * (1 if inputs.spec.labels else 2))
+        most = MAX_DOCUMENTS * (1 if inputs.spec.labels else 2)  # An embedder runs the queries too.
+        check_count(sides[1], call.count, call.width, most)
         scores = (await engine.pool(call)).tolist()
     except RequestError as error:
         field = sides[0] if error.field == "query" else error.field
@@ -223,7 +231,7 @@ async def classify(engine: AsyncLLM, http: HttpRequest) -> Response:
     """Give the probability of each label, for one input or several."""
     inputs, body = await _read(engine, http, ClassifyRequest, "classify")
     call = inputs.classify(required(body, "input"), options_of("classify", body), "input")
-    check_count(call, "input", MAX_DOCUMENTS)
+    check_count("input", call.count, call.width, MAX_DOCUMENTS)
     rows, labels = np.atleast_2d(await engine.pool(call)), inputs.spec.labels
     data = (
         {"index": at, "label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(row)}
@@ -237,22 +245,22 @@ def options_of(call: str, body: Json) -> Json:
     return {name: body[name] for name in OPTIONS[call] if name in body}
 
 
-def check_count(call: PoolingCall, field: str, most: int) -> None:
-    """Refuse more inputs than the route takes, or than fit in one JSON answer."""
-    if call.count > (limit := min(most, MAX_JSON_ARRAY_BYTES // (4 * call.width))):
-        message = f"{field} has {call.count} entries, and the limit is {limit}; send it in parts"
+def check_count(field: str, count: int, width: int, most: int) -> None:
+    """Refuse over `most` inputs, or more than fit in one JSON answer at `width` numbers each."""
+    if count > (limit := min(most, MAX_JSON_ARRAY_BYTES // (4 * width))):
+        message = f"{field} has {count} entries, and the limit is {limit}; send it in parts"
         raise RequestError("invalid_value", field, message)
 
 
-def usage(call: PoolingCall) -> Json:
-    return {"prompt_tokens": call.tokens, "total_tokens": call.tokens}
+def usage(tokens: int) -> Json:
+    """Return the fields of `PoolingUsage`."""
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
 async def _read(
     engine: AsyncLLM, http: HttpRequest, kind: type[Body], call: str
 ) -> tuple[PoolingInputs, Json]:
-    raw = await http.body()
-    body = await run_parser(lambda: json_fields(raw), len(raw))
+    body = await json_body(http)
     check_model(body, engine)
     body = checked_object("body", body, kind.field_names())
     return engine.input_processor.pooling_for(call), body
@@ -262,10 +270,8 @@ def _pair_options(inputs: PoolingInputs, body: Json) -> Json:
     if (count := len(inputs.spec.labels)) > 1:
         message = f"a score needs a model with one label, and this one has {count}: use /classify"
         raise RequestError("unsupported", "model", message)
-    if (
-        "instruction" in body
-        and body.setdefault("prompt", body["instruction"]) != body["instruction"]
-    ):
+    instruction = body.get("instruction")
+    if instruction is not None and body.setdefault("prompt", instruction) != instruction:
         raise RequestError("conflict", "instruction", "give instruction or prompt, and not both")
     # To vLLM, a limit of 0 on either text is no limit.
     unset = [name for name in body if name.startswith("max_tokens_per") and body[name] == 0]
@@ -274,19 +280,21 @@ def _pair_options(inputs: PoolingInputs, body: Json) -> Json:
 
 def _document_text(document: Any, at: int, names: list[str]) -> Any:
     """Return what is ranked of a document: itself, its one field, or a line for each of several."""
+    if isinstance(document, str):
+        return document
     if not isinstance(document, dict):
-        return document if isinstance(document, str) else _bad_document(at, document, "text")
+        raise _bad_document(at, document, "text")
     for name in names:
         if not isinstance(document.get(name), str):
-            _bad_document(at, document, f"text, or an object with text in {quoted(name)}")
+            raise _bad_document(at, document, f"text, or an object with text in {quoted(name)}")
     if len(names) == 1:
         return document[names[0]]
     return "\n".join(f"{name}: {document[name]}" for name in dict.fromkeys(names))
 
 
-def _bad_document(at: int, document: Any, expected: str) -> None:
+def _bad_document(at: int, document: Any, expected: str) -> RequestError:
     message = invalid(f"documents[{at}]", document, expected).message
-    raise RequestError("invalid_value", "documents", message)
+    return RequestError("invalid_value", "documents", message)
 
 
 def _head(prefix: str, engine: AsyncLLM, call: PoolingCall) -> Json:
@@ -295,5 +303,5 @@ def _head(prefix: str, engine: AsyncLLM, call: PoolingCall) -> Json:
         "object": "list",
         "created": int(time.time()),
         "model": engine.model_name,
-        "usage": usage(call),
+        "usage": usage(call.tokens),
     }

@@ -6,10 +6,9 @@ The latter runs a request with `pooling` for each input.
 import asyncio
 import base64
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
-from msgspec import Meta
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -21,13 +20,18 @@ from tokenloom.engine.pooling.inputs import OPTIONS
 from tokenloom.engine.request import Request, Trait, fields_with
 from tokenloom.engine.results import Result
 from tokenloom.engine.validation import boolean, checked_object, integer
-from tokenloom.rayapp.http.bodies import json_fields, required, run_parser
+from tokenloom.rayapp.http.bodies import json_body, required
 from tokenloom.rayapp.http.directory import FrontEnd, check_model
-from tokenloom.rayapp.http.generation import prompt_tokens, response_model, response_on_a_thread
+from tokenloom.rayapp.http.generation import (
+    client_id_in,
+    prompt_tokens,
+    response_model,
+    response_on_a_thread,
+)
 from tokenloom.rayapp.http.protocols.openai.requests import check_no_request_id, check_repeated
-from tokenloom.rayapp.http.protocols.scoring import check_count, options_of, usage
-from tokenloom.rayapp.http.routing import ModelChoice, ModelRoutes, Shape, described_as
-from tokenloom.rayapp.http.serialization import MAX_JSON_ARRAY_BYTES, Json
+from tokenloom.rayapp.http.protocols.scoring import PoolingUsage, check_count, options_of, usage
+from tokenloom.rayapp.http.routing import ModelChoice, ModelRoutes, NoEffect, Prompts, Shape
+from tokenloom.rayapp.http.serialization import Json
 from tokenloom.rayapp.http.streaming import listing_response, whole_results
 
 MAX_INPUTS = 2048  # the same as OpenAI's limit
@@ -41,14 +45,14 @@ class EmbeddingRequest(ModelChoice, kw_only=True):
     """Text or token ids to embed, or a list of up to 2,048 such inputs."""
 
     request_fields = fields_with(Trait.EMBEDDINGS)
-    input: Annotated[Any, described_as(str | list[int] | list[str | list[int]])]
+    input: Prompts
     encoding_format: Encoding | None = None
     dimensions: int | None = None
     normalize: bool | None = None
     prompt: str | None = None
     prompt_name: str | None = None
     truncation_side: Literal["left", "right"] | None = None
-    user: Annotated[Any, Meta(description="Has no effect.")] = None
+    user: NoEffect = None
 
 
 class Embedding(Shape):
@@ -59,20 +63,13 @@ class Embedding(Shape):
     embedding: list[float] | str
 
 
-class EmbeddingUsage(Shape):
-    """The count of tokens in all inputs."""
-
-    prompt_tokens: int
-    total_tokens: int
-
-
 class Embeddings(Shape):
     """A vector for each input."""
 
     object: Literal["list"]
     data: list[Embedding]
     model: str
-    usage: EmbeddingUsage
+    usage: PoolingUsage
 
 
 class EmbeddingWriter:
@@ -93,8 +90,7 @@ class EmbeddingWriter:
             for at, result in enumerate(results)
         ]
         tokens = sum(prompt_tokens(result.aux) for result in results)
-        counts = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return {"object": "list", "data": data, "model": self._model, "usage": counts}
+        return {"object": "list", "data": data, "model": self._model, "usage": usage(tokens)}
 
     def translate_error(self, error: RequestError) -> RequestError:
         field, message = error.field, error.message
@@ -114,11 +110,10 @@ class EmbeddingWriter:
 @routes.post("/v1/embeddings", EmbeddingRequest, Embeddings, example={"input": ["Moth", "Lamp"]})
 async def create_embeddings(engine: AsyncLLM, http: HttpRequest) -> Response:
     """Embed one input or several."""
-    raw, client_id = await http.body(), http.headers.get("x-request-id") or None
-    body = await run_parser(lambda: json_fields(raw), len(raw))
+    body = await json_body(http)
     if engine.input_processor.pooling:
         return await _from_an_embedder(engine, body)
-    writer = await asyncio.to_thread(prepare_embeddings, engine, body, client_id)
+    writer = await asyncio.to_thread(prepare_embeddings, engine, body, client_id_in(http.headers))
     try:
         async with engine.run_all(writer.requests(), streamed=False) as results:
             whole = await whole_results(results)
@@ -140,11 +135,10 @@ async def _from_an_embedder(engine: AsyncLLM, body: Json) -> Response:
     encode: Any = as_base64 if _encoding(body) == "base64" else np.ndarray.tolist
     if (given := required(body, "input")) == []:
         raise invalid("input", given, "text or token ids, and not empty")
-    check_count(
-        call := inputs.embed(given, options_of("embed", body), "input"), "input", MAX_INPUTS
-    )
+    call = inputs.embed(given, options_of("embed", body), "input")
+    check_count("input", call.count, call.width, MAX_INPUTS)
     rows = np.atleast_2d(await engine.pool(call))
-    head = {"object": "list", "model": engine.model_name, "usage": usage(call)}
+    head = {"object": "list", "model": engine.model_name, "usage": usage(call.tokens)}
     data = (
         {"object": "embedding", "index": at, "embedding": encode(row)}
         for at, row in enumerate(rows)
@@ -165,7 +159,8 @@ def as_base64(vector: np.ndarray) -> str:
 
 def prepare_embeddings(engine: FrontEnd, body: Json, client_id: str | None) -> EmbeddingWriter:
     """Validate a body, and apply the checkpoint's sentence-transformers settings to it."""
-    width = engine.input_processor.info.hidden_size
+    processor = engine.input_processor
+    width, context = processor.info.hidden_size, processor.info.max_model_len
     check_model(body, engine)
     body = checked_object("body", body, EmbeddingRequest.field_names())
     encoding = _encoding(body)
@@ -173,9 +168,7 @@ def prepare_embeddings(engine: FrontEnd, body: Json, client_id: str | None) -> E
         message = f"{name} applies only to an embedder: start the model with task='embed'"
         raise RequestError("unsupported", name, message)
     # A body that names its pooling asks for plain hidden states, whatever the checkpoint says.
-    defaults = (
-        EmbeddingDefaults() if "pooling" in body else engine.input_processor.embedding_defaults
-    )
+    defaults = EmbeddingDefaults() if "pooling" in body else processor.embedding_defaults
     if defaults.refusal:
         message = f"{defaults.refusal}; for plain hidden states, give pooling as 'last' or 'mean'"
         raise RequestError("unsupported", "pooling", message)
@@ -186,16 +179,10 @@ def prepare_embeddings(engine: FrontEnd, body: Json, client_id: str | None) -> E
     implied = {"pooling": defaults.pooling, "client_id": client_id}
     fields = vars(validate_request(Request(**implied | given)))
     # The context is the limit unless the checkpoint has a lower one.
-    max_length = defaults.max_length
-    max_length = (
-        max_length
-        if max_length and max_length < engine.input_processor.info.max_model_len
-        else None
-    )
+    max_length = defaults.max_length if (defaults.max_length or context) < context else None
     if max_length and fields.get("truncate_prompt_tokens") == -1:
         fields["truncate_prompt_tokens"] = max_length
-    limit = min(MAX_INPUTS, MAX_JSON_ARRAY_BYTES // (4 * dimensions))
-    inputs = _inputs(required(body, "input"), limit)
+    inputs = _inputs(required(body, "input"), dimensions)
     requests = [Request(**defaults.input_fields(one), **fields) for one in inputs]
     if len(requests) > 1:
         check_no_request_id(given, "inputs")
@@ -208,14 +195,11 @@ def prepare_embeddings(engine: FrontEnd, body: Json, client_id: str | None) -> E
 
 def _check_lengths(engine: FrontEnd, requests: list[Request], max_length: int) -> None:
     """Refuse an input past the checkpoint's limit, whose end sentence-transformers would drop."""
+    tokenize = engine.input_processor.prompts.tokenize
     for position, request in enumerate(requests):
-        is_ids = isinstance(request.prompt, list)
+        prompt = request.prompt
         try:
-            count = len(
-                (request.prompt or ())
-                if is_ids
-                else engine.input_processor.prompts.tokenize(validate_request(request))
-            )
+            count = len(prompt if isinstance(prompt, list) else tokenize(validate_request(request)))
         except RequestError as error:
             raise RequestError(error.code, "input", f"input[{position}]: {error}") from None
         if count > max_length:
@@ -226,13 +210,11 @@ def _check_lengths(engine: FrontEnd, requests: list[Request], max_length: int) -
             raise RequestError("context_length_exceeded", "input", message)
 
 
-def _inputs(given: Any, limit: int) -> list[Any]:
+def _inputs(given: Any, dimensions: int) -> list[Any]:
     """Return the inputs as a list, whether the body has one or several."""
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
     inputs: list[Any] = given if several else [given]
-    if len(inputs) > limit:
-        message = f"input has {len(inputs)} entries, and the limit is {limit}; send it in parts"
-        raise RequestError("invalid_value", "input", message)
+    check_count("input", len(inputs), dimensions, MAX_INPUTS)
     for position, one in enumerate(inputs):
         if not (isinstance(one, str | list) and one):
             name = f"input[{position}]" if several else "input"

@@ -14,7 +14,7 @@ from tokenloom.engine.request import MAX_LOGPROBS, MAX_SAMPLES, Trait, as_reques
 from tokenloom.engine.validation import INT64_MAX, boolean, checked_object, integer, json_size
 from tokenloom.rayapp.http.bodies import required
 from tokenloom.rayapp.http.generation import ApiRequest
-from tokenloom.rayapp.http.routing import ModelChoice, Shape, described_as
+from tokenloom.rayapp.http.routing import ModelChoice, NoEffect, Prompts, Shape
 from tokenloom.rayapp.http.serialization import Json
 
 MAX_CHOICES = 2048  # for a list of prompts: its length times n
@@ -42,7 +42,7 @@ _NATIVE_ONLY: dict[str, tuple[Any, ...]] = {"returns": ([],), "pad_id": (), "poo
 
 _IgnoredFields: Any = defstruct(
     "_IgnoredFields",
-    [(name, Annotated[Any, Meta(description="Has no effect.")], None) for name in _NO_EFFECT]
+    [(name, NoEffect, None) for name in _NO_EFFECT]
     + [
         (name, Annotated[Any, Meta(extra_json_schema={"enum": [*neutral, None]})], None)
         for name, neutral in (_UNSUPPORTED | _NATIVE_ONLY).items()
@@ -83,7 +83,7 @@ class _SharedFields(_IgnoredFields):  # type: ignore[misc]
 class CompletionRequest(_SharedFields, kw_only=True):  # type: ignore[call-arg]
     """A prompt as text or token ids, or a list of prompts."""
 
-    prompt: Annotated[Any, described_as(str | list[int] | list[str | list[int]])]
+    prompt: Prompts
 
 
 class ChatRequest(_SharedFields, kw_only=True):  # type: ignore[call-arg]

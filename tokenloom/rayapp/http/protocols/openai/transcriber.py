@@ -201,13 +201,9 @@ class Transcriber:
         self, parts: list[Part], request_for: Callable[[Part], Request], streamed: bool
     ) -> AsyncGenerator[tuple[int, Result], None]:
         """Run a request for each part, a few at a time, and yield each result with its index."""
-        # Even an idle server would refuse more than this many.
-        most = self._engine.input_processor.most_live
-        count = (
-            min(_MAX_PARALLEL_PARTS, most // self._call.request.beam_width or 1)
-            if most
-            else _MAX_PARALLEL_PARTS
-        )
+        count = _MAX_PARALLEL_PARTS
+        if most := self._engine.client.max_live:  # Even an idle server would refuse more.
+            count = min(count, most // self._call.request.beam_width or 1)
         for first in range(0, len(parts), count):
             requests = [request_for(part) for part in parts[first : first + count]]
             async with self._engine.run_all(requests, streamed) as results:

@@ -15,12 +15,13 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from tokenloom.engine.errors import RequestError
+from tokenloom.engine.errors import CANCELLED, RequestError
 from tokenloom.engine.frontend.async_llm import WAITED, AsyncLLM
 from tokenloom.engine.frontend.input_processor import RequestGroups
 from tokenloom.engine.multimodal.whisper import TICK_SECONDS, WhisperProcessor
 from tokenloom.rayapp.http.directory import check_model
 from tokenloom.rayapp.http.errors import OPENAI_ERRORS
+from tokenloom.rayapp.http.generation import client_id_in
 from tokenloom.rayapp.http.protocols.openai.completion_writers import token_entry
 from tokenloom.rayapp.http.protocols.openai.transcriber import Part, Transcriber
 from tokenloom.rayapp.http.protocols.openai.transcription_form import (
@@ -66,9 +67,8 @@ async def create_transcription(engine: AsyncLLM, http: HttpRequest) -> Response:
         check_model({}, engine)  # A tenant that may not use the model is not told its name.
         message = f"the model {engine.model_name!r} does not take audio"
         raise RequestError("unsupported", "model", message)
-    client_id = headers.get("x-request-id") or None
     fields = await form_fields(raw, headers)
-    call = await asyncio.to_thread(parse_transcription, fields, engine, client_id)
+    call = await asyncio.to_thread(parse_transcription, fields, engine, client_id_in(headers))
     return _TranscriptionResponse(engine, speech, call, arrival)
 
 
@@ -202,7 +202,7 @@ async def _as_one_request(
         if not deadline.expired():
             raise
     if cancelled:
-        raise RequestError("cancelled", None, "the request was cancelled")
+        raise RequestError(*CANCELLED)
     if deadline.expired():
         raise RequestError(
             "timeout", "timeout", f"the request's timeout of {timeout:g} s has passed"

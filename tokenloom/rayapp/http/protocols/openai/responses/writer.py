@@ -109,9 +109,8 @@ class ResponsesWriter(BlockWriter):
                 self._text_event(block, "done", text=block.text),
                 self._in_item(block, "response.content_part.done", part=_part(block)),
             ]
-        self._items.append(
-            item := self._item(block, "incomplete" if block.cut_short else "completed")
-        )
+        item = self._item(block, "incomplete" if block.cut_short else "completed")
+        self._items.append(item)
         done = self._event("response.output_item.done", output_index=block.index, item=item)
         return [*events, done]
 
