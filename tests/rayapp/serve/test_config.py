@@ -369,6 +369,15 @@ def test_no_rate_is_summed():
     assert both["kv"]["hit_rate"] == both["cross_kv"]["hit_rate"] == 0.5
 
 
+def test_a_tenant_that_is_named_like_a_statistic_is_summed():
+    one = {"weights_version": 0, "tenants": {"requests": {"bounds": 1, "hit_rate": 2}}}
+    assert sum_stats({"a": one, "b": one})["tenants"] == {"requests": {"bounds": 2, "hit_rate": 4}}
+
+
+def test_a_gateway_leaves_an_adapters_path_that_is_not_text_for_the_replica_to_refuse(deployments):
+    assert len(deployments(M | {"gateway": True, "loras": {"a": {"path": "/a"}}})) == 2
+
+
 def test_fp8_is_emulated_only_for_those_who_ask_for_a_cpu(tiny):
     given = {"model": tiny("qwen3"), "quantization": "fp8"}
     asked, left = (AppConfig.of(given | {"device": device}).models[0] for device in ("cpu", "auto"))

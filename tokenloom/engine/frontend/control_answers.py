@@ -12,6 +12,8 @@ from tokenloom.parallel.shards import vocabulary_rows
 _NOT_SUMMED = frozenset(
     {"block_size", "snapshot_size_blocks", "bounds", "max_model_len", "start_seconds"}
 )
+# These are counts by the names of tenants and models, which may be those of any statistic.
+_COUNTS_BY_NAME = "tenants", "tenant_http", "http"
 
 
 def answers_by_replica(answers: dict[str, Any]) -> dict[str, Any]:
@@ -42,6 +44,8 @@ def _sum(name: str, values: list[Any]) -> Any:
         return first
     if isinstance(first, dict):
         keys = dict.fromkeys(key for value in values for key in value)
+        if name in _COUNTS_BY_NAME:
+            return {key: _sum(name, [value.get(key) for value in values]) for key in keys}
         total = {key: _sum(key, [value.get(key) for value in values]) for key in keys}
         if "hit_rate" in total:  # A rate is computed from the summed counts.
             reused, missed = total["reused_blocks"], total["missed_blocks"]

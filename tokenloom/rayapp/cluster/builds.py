@@ -52,7 +52,7 @@ def _file_stamps(model: DeploymentConfig) -> list[tuple[str, int, int]]:
     stamps = []
     for name in filter(None, (*names, *(config.loras or {}).values())):
         with suppress(OSError, ValueError, RuntimeError):  # It is a name, a URL or a template.
-            path = Path(name).expanduser()
+            path = Path(str(name)).expanduser()  # A replica refuses a path that is not text.
             for file in sorted(path.iterdir()) if path.is_dir() else [path]:
                 if file == path or file.name.endswith(MODEL_SUFFIXES):
                     stamps.append((str(file), file.stat().st_size, file.stat().st_mtime_ns))
