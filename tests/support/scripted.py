@@ -35,6 +35,7 @@ from tokenloom.rayapp.http.app import build_http_app
 
 END, VOCAB, CONTEXT, WIDTH = 1, 272, 2048, 8
 FAULT = -2  # In a script, this ends the sample as a replica that stops does.
+INCOMPLETE = -3  # And this one as a replica whose weights are not whole does.
 GRAMMARS = []  # by the number of their preparation
 HI = [{"role": "user", "content": "Hi"}]
 MINUTES = {
@@ -212,9 +213,9 @@ class Scheduler:
         for token in self._script(job)[earlier:room]:
             if token is None:
                 await asyncio.Event().wait()
-            if token == FAULT:
+            if code := {FAULT: "engine_stopped", INCOMPLETE: "weights_incomplete"}.get(token):
                 del self.live[key]
-                return self._report(key, tokens, "error", error=("engine_stopped", "it stops"))
+                return self._report(key, tokens, "error", error=(code, "it stops"))
             if token == -1:
                 reason = "error"
                 break

@@ -15,8 +15,9 @@ NOT_FINITE = (
 ALL_BANNED = "all_tokens_banned", "the request's bans and constraints together leave no token"
 ASLEEP = "sleeping", None, "the engine is asleep; send the request again after wake_up"
 CANCELLED = "cancelled", None, "the request was cancelled"
+NO_WEIGHTS = "weights_incomplete"  # A request with this error code has not run at all.
 # The codes of errors that come from the replica, and not the request, so that another may take it.
-REPLICA_FAULTS = "engine_stopped", "weights_incomplete"
+REPLICA_FAULTS = "engine_stopped", NO_WEIGHTS
 _AFTER_A_KEY = re.compile(r"((?:key|token)[:= ]).+", re.IGNORECASE | re.DOTALL)
 
 
@@ -44,9 +45,9 @@ class RequestError(Exception):
 class _ShortRepr(reprlib.Repr):
     """A `Repr` that cuts a large value before formatting it, so that quoting is always quick."""
 
-    def __init__(self) -> None:
+    def __init__(self, maxstring: int) -> None:
         super().__init__()
-        self.maxlevel = 3
+        self.maxlevel, self.maxstring = 3, maxstring
 
     def repr_dict(self, value: dict[Any, Any], level: int) -> str:
         return super().repr_dict(dict(islice(value.items(), self.maxdict + 1)), level)
@@ -67,7 +68,8 @@ def quoted(value: object) -> str:
     """Quote a user's value for a message: short, on one line, and safe to encode."""
     if isinstance(value, int) and value.bit_length() > 128:
         return "a huge number"
-    return _ShortRepr().repr(value)
+    # A name or a path is shown whole, since its middle may be what is wrong with it.
+    return _ShortRepr(100 if isinstance(value, str) else 30).repr(value)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

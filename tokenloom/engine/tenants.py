@@ -31,6 +31,10 @@ class Tenant:
     def has_quota(self) -> bool:
         return bool(self.tokens_per_minute or self.max_open_requests)
 
+    @property
+    def pays_for_input(self) -> bool:
+        return bool(self.tokens_per_minute) and not self.prepaid
+
 
 TENANT = ContextVar[Tenant | None]("tenant", default=None)
 
@@ -61,13 +65,13 @@ class TenantUsage:
 
     async def admit(self, tokens: int) -> None:
         """Charge the current request's input, or raise if its tenant's quota does not allow it."""
-        if self.quotas and (tenant := _paying_for_input()):
+        if self.quotas and (tenant := TENANT.get()) and tenant.pays_for_input:
             await self.quotas.take(tenant, tokens)
             TENANT.set(replace(tenant, admitted=True))
 
-    def refund(self, tokens: int) -> None:
+    def refund(self, tenant: Tenant | None, tokens: int) -> None:
         """Undo `admit`, for a request that did not start after all."""
-        if self.quotas and (tenant := _paying_for_input()):
+        if self.quotas and tenant and tenant.pays_for_input:
             self.quotas.charge(tenant, -tokens)
 
     def on_end(self, tenant: Tenant, prompt: int, cached: int = 0, output: int = 0) -> None:
@@ -81,11 +85,6 @@ class TenantUsage:
         """Return the entry `tenants` of `stats()`, once there is anything in it."""
         counts = {kind: dict(by_tenant) for kind, by_tenant in self._counts.items()}
         return {"tenants": counts} if counts["requests"] else {}
-
-
-def _paying_for_input() -> Tenant | None:
-    tenant = TENANT.get()
-    return tenant if tenant and tenant.tokens_per_minute and not tenant.prepaid else None
 
 
 def tenant_name() -> str:

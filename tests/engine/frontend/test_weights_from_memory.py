@@ -189,6 +189,7 @@ def test_under_torchrun_all_ranks_take_an_update_or_all_refuse_it(tiny, world):
         ({"model.nrom.weight": torch.ones(96)}, "no use for 'nrom.weight'"),
         ({KEYS: torch.ones(16, 96)}, r"the shape \[16, 96\], but config.json implies \[32, 96\]"),
         ({NORM: torch.full([96], torch.nan)}, "NaN or infinite in float32"),
+        ({KEYS: torch.full([32, 96], torch.inf)}, f"'{KEYS}' has values"),
         ({NORM: torch.full([96], -1e39, dtype=torch.float64)}, "NaN or infinite in float32"),
         ({NORM: torch.ones(96, dtype=torch.int32)}, "int32.*give floats"),
         ({KEYS: torch.ones(32, 96).to(torch.float8_e4m3fn)}, "float8_e4m3fn.*give floats"),

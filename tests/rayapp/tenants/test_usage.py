@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.support.models.pooling import reranker
-from tests.support.scripted import END, Scheduler, in_a_loop, model
+from tests.support.scripted import END, INCOMPLETE, Scheduler, in_a_loop, model
 from tests.support.serving.bridged import bridged
 from tests.support.serving.offline_gateway import offline_gateway, store_in_memory, until
 from tokenloom import LLM, Request
@@ -83,6 +83,20 @@ async def test_a_request_that_moves_is_charged_and_counted_once(stream, drains):
     assert gateway.charges.tokens == 40 + 10
     found = counted(*(replica.engine for replica in gateway.replicas))
     assert [found[kind] for kind in ("requests", "prompt_tokens", "output_tokens")] == [1, 40, 10]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("second", "charged"), [([INCOMPLETE], 0), ([70, END], 40 + 2)])
+@in_a_loop
+async def test_a_replica_without_whole_weights_charges_nothing(stream, second, charged):
+    async with metered() as gateway:
+        scripts = iter([[INCOMPLETE], second])
+        for _ in range(2):
+            (await gateway.add_metered(None))._script = lambda job: next(scripts)
+        body = {"prompt": PROMPT, "stream": stream}
+        reply = await gateway.http.post("/v1/completions", json=body, headers=KEY)
+    assert ("weights_incomplete" in reply.text) == (not charged) and "lost" not in reply.text
+    assert gateway.charges.tokens == charged
 
 
 @in_a_loop

@@ -302,7 +302,7 @@ class AsyncLLM:
         try:
             return self.start_requests(requests, listener)
         except RequestError:
-            self.client.usage.refund(tokens)
+            self.client.usage.refund(TENANT.get(), tokens)
             raise
 
     def _check_priority(self, priority: int) -> None:

@@ -290,6 +290,8 @@ class EngineClient:
             del self._requests[state.processed.scoped_id]
             if tenant := state.charged_tenant:
                 self.usage.on_end(tenant, *state.used_tokens())
+            elif state.is_refunded:
+                self.usage.refund(state.processed.tenant, state.used_tokens()[0])
             state.log()
             if state.processed.lease:
                 state.processed.lease.release()

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.engine.errors import ALL_BANNED, REPLICA_FAULTS, RequestError
+from tokenloom.engine.errors import ALL_BANNED, NO_WEIGHTS, REPLICA_FAULTS, RequestError
 from tokenloom.engine.frontend.input_processor import ProcessedRequest
 from tokenloom.engine.frontend.limits import ALTERNATIVE_BYTES, MAX_ANSWER_BYTES, check_answer
 from tokenloom.engine.frontend.request_log import COUNTS, TIMES, LogEntry, held_entry
@@ -209,6 +209,12 @@ class RequestState:
         exported = self.processed.engine_request.kv_transfer == KVTransferRole.EXPORT
         faulted = self.error is not None and self.error.code in REPLICA_FAULTS
         return None if exported or faulted else self.processed.tenant
+
+    @property
+    def is_refunded(self) -> bool:
+        """Whether an ended request never ran for lack of weights, after its input was charged."""
+        exported = self.processed.engine_request.kv_transfer == KVTransferRole.EXPORT
+        return self.error is not None and self.error.code == NO_WEIGHTS and not exported
 
     def used_tokens(self) -> tuple[int, int, int]:
         """Count an ended request's prompt tokens, the cached ones among them, and its output."""

@@ -14,7 +14,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from tokenloom.engine.config import served_names
-from tokenloom.engine.errors import CANCELLED, RequestError
+from tokenloom.engine.errors import CANCELLED, NO_WEIGHTS, RequestError
 from tokenloom.engine.frontend.controls import CONTROL_CALLS, Reach
 from tokenloom.engine.request import checked_id
 from tokenloom.engine.tenants import TENANT, scoped_id, scoped_salt
@@ -47,13 +47,14 @@ class Losses:
     def add(self, replica: ReplicaLoad, error: RequestError, progress: int = 0) -> None:
         """Count a loss, or raise if no other replica should get the request."""
         replica.accepting = False  # until its next report
+        stopped = error.code != NO_WEIGHTS  # Otherwise it has refused the request, at no charge.
         if progress in self._progress or len(self) + 1 == _MAX_LOSSES:
             message = f"{error.message}; this request has lost {len(self) + 1} replicas, and ends"
-            raise RequestError(error.code, None, message)
+            raise RequestError(error.code, None, message if stopped else error.message)
         self._progress.append(progress)
         self._hosts.add(urlsplit(replica.info.url).hostname)
         self.latest = time.monotonic()
-        if tenant := TENANT.get():
+        if stopped and (tenant := TENANT.get()):
             TENANT.set(replace(tenant, prepaid=True))
 
     def is_near(self, replica: ReplicaLoad) -> bool:
