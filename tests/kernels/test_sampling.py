@@ -158,17 +158,20 @@ def test_a_mask_bans_exactly_the_tokens_without_a_bit(kernels):
     assert torch.equal(logits, expected)
 
 
+@pytest.mark.parametrize("layer", [(4, 16, 8), (2, 16, 16), (8, 16, 4)])  # heads, block, dim
 @pytest.mark.parametrize("length", [32, 39])
-def test_a_sequence_takes_over_the_tokens_and_kv_of_its_source(kernels, length):
+def test_a_sequence_takes_over_the_tokens_and_kv_of_its_source(kernels, length, layer):
     history, table = history_for([length] * 4, 50), ints(np.random.permutation(12).reshape(4, 3))
-    kv, tails = torch.randn(2, 2, 12, 3, 16, 8, device=DEVICE), table[:, 2].clone()
+    kv, tails = torch.randn(2, 2, 12, 4, 16, 8, device=DEVICE), table[:, 2].clone()
 
     def pasts():
-        by_position = kv[:, :, table].permute(2, 3, 5, 0, 1, 4, 6).flatten(1, 2)
+        by_position = (
+            kv.view(2, 2, 12, *layer)[:, :, table].permute(2, 3, 5, 0, 1, 4, 6).flatten(1, 2)
+        )
         return history.tokens[:, :length].clone(), by_position[:, :length]
 
     before = pasts()
-    kernels.fork_sequences(ints([3, 1, 0]), ints([1, 1, 1]), history, kv, table)
+    kernels.fork_sequences(ints([3, 1, 0]), ints([1, 1, 1]), history, kv, table, layer[2] == 8)
     for found, old in zip(pasts(), before, strict=True):
         assert torch.equal(found, old[[1, 1, 2, 1]])
     assert torch.equal(table[:, 2], tails)  # each still writes to a block of its own

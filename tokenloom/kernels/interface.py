@@ -182,12 +182,19 @@ class Kernels(Protocol):
         """
 
     def fork_sequences(
-        self, slots: Tensor, sources: Tensor, history: History, kv: Tensor, table: Tensor
+        self,
+        slots: Tensor,
+        sources: Tensor,
+        history: History,
+        kv: Tensor,
+        table: Tensor,
+        uniform: bool,
     ) -> None:
         """Give each of `slots` the tokens and KV of its source slot, in one cache group.
 
         Full blocks are shared, and the last block is copied. A slot and its source must have the
-        same length, and a source must not itself be overwritten.
+        same length, and a source must not itself be overwritten. Unless `uniform`, some layers lay
+        their tokens out otherwise than `kv`'s shape says, so no part of that block can be left out.
         """
 
     def cutoffs(self, logits: Tensor, sample_rows: SampleRows, settings: Tensor) -> Tensor:

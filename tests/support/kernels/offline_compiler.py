@@ -270,7 +270,9 @@ def tokens_and_sampling(kernels):
         kernels.sample(logits, sample_rows, history, settings, ints(64, 2), cutoffs)
     searches = BeamSearches(*longs(3, 4, 4), longs(4), longs(4, 2), empty(4))
     kernels.select_beams(empty(16, 8), longs(16, 8), searches, empty(64, 2), rows, rows)
-    kernels.fork_sequences(rows, rows, history, half(32, 2, 8, 8, 64, 128), ints(64, 64))
+    for uniform in True, False:
+        kv = half(32, 2, 8, 8, 64, 128)
+        kernels.fork_sequences(rows, rows, history, kv, ints(64, 64), uniform)
     kernels.propose_ngrams(rows, rows, history, 3, VOCAB)
     kernels.start_drafts(ints(3, 16), history, rows, half(64, 4096), ints(4, 64))
     kernels.accept_drafts(ints(16, 5), rows, history)

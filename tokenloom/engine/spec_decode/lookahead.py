@@ -54,6 +54,8 @@ class LookaheadDrafter(Drafter):
     def __init__(self, context: WorkerContext, sampler: Sampler, largest: Lookahead) -> None:
         if any(context.spec.windows):
             raise ConfigError("lookahead cannot go with a sliding window; ngram speculation can")
+        if not context.kv.is_uniform:
+            raise ConfigError("lookahead needs one head size in all layers; use ngram speculation")
         self._context, self._sampler, self._history = context, sampler, context.history
         slots, zeros = context.limits.max_batch_size, self._history.lengths.new_zeros
         self._shapes = [largest] * slots

@@ -70,6 +70,8 @@ class PagedKVCache:
         stand_in = 0, attention(spec, *share)[0], self._dtype
         self._cell_bytes, placements = _place(layers + drafted or [stand_in], limits.block_size)
         self._first, self._planes = placements[0], 1 + max(one.plane for one in placements)
+        # Whether a token lies at the same place in every layer's head, and so in `memory`'s.
+        self.is_uniform = len({one.spec.head_dim * one.dtype.itemsize for one in placements}) == 1
         own, self._draft = placements[: len(layers)], placements[len(layers) :][: len(drafted)]
         self._own = [placement for placement in own if not placement.spec.cross]
         self._cross = [placement for placement in own if placement.spec.cross]

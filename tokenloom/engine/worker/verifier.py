@@ -142,10 +142,12 @@ class Verifier:
         slots: Tensor | None,
         sources: Tensor | None,
     ) -> None:
-        recurrence, state = self._recurrence, self._kv.state
+        recurrence, state, kv = self._recurrence, self._kv.state, self._kv
         if slots is not None and sources is not None:
-            for table in self._kv.tables[: len(self._kv.windows)]:
-                self._kernels.fork_sequences(slots, sources, self._history, self._kv.memory, table)
+            for table in kv.tables[: len(kv.windows)]:
+                self._kernels.fork_sequences(
+                    slots, sources, self._history, kv.memory, table, kv.is_uniform
+                )
             if recurrence and state:
                 recurrence.fork(state.states, slots, sources)
         self._kernels.accept_drafts(sequences, tokens, self._history)

@@ -40,7 +40,7 @@ def embed(ids: Tensor, weight: Tensor, first: int, vocab_size: int, out: Tensor)
 
 
 def fork_sequences(
-    slots: Tensor, sources: Tensor, history: History, kv: Tensor, table: Tensor
+    slots: Tensor, sources: Tensor, history: History, kv: Tensor, table: Tensor, uniform: bool
 ) -> None:
     """Implement `Kernels.fork_sequences`."""
     moves = slots != sources

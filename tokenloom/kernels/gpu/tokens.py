@@ -88,7 +88,13 @@ def _embed(
 
 
 def fork_sequences(
-    gpu: Gpu, slots: Tensor, sources: Tensor, history: History, kv: Tensor, table: Tensor
+    gpu: Gpu,
+    slots: Tensor,
+    sources: Tensor,
+    history: History,
+    kv: Tensor,
+    table: Tensor,
+    uniform: bool,
 ) -> None:
     """Implement `Kernels.fork_sequences`."""
     layers, _, blocks, heads, block_size, dim = kv.shape
@@ -96,7 +102,7 @@ def fork_sequences(
         _fork_sequences, (len(slots), 1 + 2 * layers),
         slots, sources, history.tokens, history.lengths, kv, table, blocks,
         HISTORY=history.tokens.stride(0), TABLE=table.stride(0), HEADS=heads, BLOCK=block_size,
-        DIM=dim, TILE=4096,
+        DIM=dim, UNIFORM=uniform, TILE=4096,
     )  # fmt: skip
 
 
@@ -106,7 +112,7 @@ def fork_sequences(
 def _fork_sequences(
     slots, sources, history, lengths, kv, table, blocks,
     HISTORY: tl.constexpr, TABLE: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
-    DIM: tl.constexpr, TILE: tl.constexpr,
+    DIM: tl.constexpr, UNIFORM: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Fork one sequence. Bound by copying its last, partly filled KV block.
 
@@ -125,12 +131,11 @@ def _fork_sequences(
         first = (plane - 1).to(tl.int64) * blocks
         target_block = first + tl.load(table + slot * TABLE + length // BLOCK)
         source_block = first + tl.load(table + source * TABLE + length // BLOCK)
+        tokens = length % BLOCK if UNIFORM else tl.where(length % BLOCK > 0, BLOCK, 0)
         for head in range(HEADS):
             cells = kv + head * (BLOCK * DIM)
             size: tl.constexpr = HEADS * BLOCK * DIM
-            _copy(
-                cells + target_block * size, cells + source_block * size, length % BLOCK * DIM, TILE
-            )
+            _copy(cells + target_block * size, cells + source_block * size, tokens * DIM, TILE)
 
 
 @triton.jit

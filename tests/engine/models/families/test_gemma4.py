@@ -12,7 +12,7 @@ from tests.engine.models import test_against_transformers as every_family
 from tests.support.checkpoints import edit_json
 from tests.support.kernels.triton_kernels import triton_kernels
 from tests.support.models import adapters, fp8, gemma, quantized
-from tests.support.oracle import assert_greedy_matches, random_ids, reference
+from tests.support.oracle import assert_greedy_matches, random_ids, reference, reference_logprobs
 from tests.support.thread_world import parallel_llm
 from tokenloom import LLM, Config, ConfigError
 from tokenloom.engine.models.checkpoint import Checkpoint
@@ -71,10 +71,19 @@ def test_with_a_draft_model(folder, name, draft):
     assert name != draft or result.aux.accepted_tokens == result.aux.drafted_tokens
 
 
+def checked_beams(llm, prompt):
+    """Each beam's log-probabilities are those of its own tokens, so each fork took the right KV."""
+    result = llm.generate(prompt, beam_width=3, n=3, max_tokens=6, ignore_eos=True, logprobs=0)
+    for output in result.outputs:
+        expected = reference_logprobs(reference(llm.config.model), prompt, output.token_ids)
+        assert output.logprobs == pytest.approx(expected[range(6), output.token_ids], abs=1e-3)
+    return result
+
+
 @pytest.mark.parametrize("name", ["moe", "small"])
 def test_beams(folder, name):
     with LLM(folder(name), **SMALL | {"kv_cache_tokens": 512}) as llm:
-        result = llm.generate(PROMPT, beam_width=3, n=3, max_tokens=6, ignore_eos=True)
+        result = checked_beams(llm, PROMPT)
     options = {"num_beams": 3, "num_return_sequences": 3, "eos_token_id": None}
     expected = reference(folder(name)).generate(torch.tensor([PROMPT]), max_new_tokens=6, **options)
     assert [output.token_ids for output in result.outputs] == expected[:, -6:].tolist()
@@ -90,6 +99,7 @@ def test_on_the_triton_kernels_in_the_interpreter(folder, monkeypatch, name):
     with LLM(folder(name), **SMALL) as llm:
         checked(llm, [PROMPT[:24], PROMPT[:3]], 2)
         checked(llm, [PROMPT[:1]], 2)
+        checked_beams(llm, PROMPT[:6])
 
 
 @pytest.mark.gpu
