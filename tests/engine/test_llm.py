@@ -305,6 +305,13 @@ def test_nothing_is_compiled_while_serving(tiny, monkeypatch):
                 llm.generate(
                     [shared + random_ids(i % 40, i) for i in range(count)], max_tokens=3, **fields
                 )
+        for fields in (
+            {"beam_width": 2}, {"beam_width": 16, "ignore_eos": True}, {"n": 3, "min_p": 0.1},
+            {"structured_outputs": {"regex": "[a-z]+"}}, {"prompt_logprobs": 2, "seed": 1},
+            {"logit_bias": {5: 1.0}, "min_tokens": 2, "top_p": 0.5},
+        ):  # fmt: skip
+            for count in 1, 3:
+                llm.generate([shared[:50]] * count, max_tokens=3, **fields)
     assert compiled == []
 
 

@@ -54,3 +54,15 @@ def test_the_cases_launch_every_kernel():
     for case in CASES.values():
         case(kernels_for_card(90, lambda kernel, *_: launched.add(kernel.fn.__name__)))
     assert launched == kernels
+
+
+def test_kernels_name_only_their_own_arguments_as_unspecialized():
+    """Triton ignores any other name, and would then compile a variant while serving."""
+    launched = {}
+    for case in CASES.values():
+        case(kernels_for_card(90, lambda kernel, *_: launched.setdefault(kernel.fn, kernel)))
+    for function, kernel in launched.items():
+        options = getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter's, or the JIT's
+        names = [*(options.get("do_not_specialize") or ())]
+        names += options.get("do_not_specialize_on_alignment") or ()
+        assert set(names) <= set(kernel.arg_names), function.__name__

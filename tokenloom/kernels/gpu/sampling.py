@@ -332,7 +332,7 @@ def select_beams(
     return found
 
 
-@triton.jit(do_not_specialize=["widest", "depth", "most_ends"])
+@triton.jit(do_not_specialize=["max_width", "depth", "max_ends"])
 def _select_beams(
     values, ids, members, rows, slots, widths, ends, diversity, beam_state, tokens, sources, found,
     max_width, depth, max_ends, LANES: tl.constexpr, ENDS: tl.constexpr,
