@@ -213,3 +213,11 @@ def test_what_cannot_be_served_is_refused_by_name(folder, tmp_path, entries, set
     edit_json(tmp_path / "config.json", **entries)
     with pytest.raises(ConfigError, match=says):
         Checkpoint.open(Config(tmp_path, **settings))
+
+
+def test_lookahead_refuses_layers_that_differ_in_head_size(folder, tmp_path):
+    shutil.copytree(folder("dense"), tmp_path, dirs_exist_ok=True)
+    layers = {"layer_types": ["full_attention"] * 4, "per_layer_config": {"1": {"head_dim": 32}}}
+    edit_json(tmp_path / "config.json", **layers)
+    with pytest.raises(ConfigError, match="lookahead needs one head size"):
+        LLM(tmp_path, load_format="dummy", speculation={"method": "lookahead"}, **SMALL)
