@@ -127,11 +127,16 @@ def test_what_a_user_types_stays_text(llm):
     assert BYTES.decode(ids, skip_special_tokens=True) == f"user: {typed}assistant:"
 
 
-def test_files_saved_on_windows_read_like_clean_ones(llm, tiny, tmp_path):
+def test_files_saved_on_windows_read_like_clean_ones(llm, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     folder = shutil.copytree(tiny("llama"), tmp_path / "model")
     (tmp_path / "chat.jinja").write_text(TEMPLATE.replace("%}{%", "%}\n{%") + "\n")
     for path in tmp_path / "chat.jinja", *folder.glob("*.json"), *folder.glob("*.jinja"):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    for settings_ in {}, {"chat_template": tmp_path / "chat.jinja"}:
+    for settings_ in (
+        {},
+        {"chat_template": tmp_path / "chat.jinja"},
+        {"chat_template": "~/chat.jinja"},
+    ):
         with LLM(folder, kv_cache_tokens=64, **settings_) as other:
             assert prompt_of(other, messages=HELLO) == prompt_of(llm, messages=HELLO)

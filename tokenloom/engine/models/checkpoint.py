@@ -120,7 +120,7 @@ class Checkpoint:
             for path in folder.glob(pattern)
             if path.is_file()
         }
-        if (template := self.config.chat_template) and os.path.isfile(template):
+        if os.path.isfile(template := os.path.expanduser(self.config.chat_template or "")):
             files["chat_template"] = Path(template)
         return dict(sorted(files.items()))
 

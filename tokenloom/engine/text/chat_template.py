@@ -221,9 +221,9 @@ def _load_source(setting: str | None, hf_tokenizer: Any) -> str | None:
     if setting is None:
         own = hf_tokenizer.chat_template
         return own.get("default") if isinstance(own, dict) else own or None
-    if os.path.isfile(setting):
+    if os.path.isfile(path := os.path.expanduser(setting)):
         try:
-            setting = Path(setting).read_text(encoding="utf-8-sig")
+            setting = Path(path).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             message = f"cannot read the chat template {setting} as UTF-8: {error}"
             raise ConfigError(message) from None
