@@ -128,8 +128,11 @@ def target_states(target: nn.Module, ids: Tensor) -> tuple[Tensor, Tensor]:
     return kept[..., : 3 * size], kept[..., 3 * size :]
 
 
-def train(target: nn.Module, answers: list[Result], seconds: float) -> Head:
-    """Train a head for that long. Its vocabulary is the tokens that the answers use most."""
+def train(target: nn.Module, answers: list[Result], seconds: float, most_steps: int) -> Head:
+    """Train a head for `most_steps`, or if that is 0 for `seconds`.
+
+    Its vocabulary is the tokens that the answers use most.
+    """
     ids, answered = padded(answers)
     states, final = target_states(target, ids)
     config = LlamaConfig(**target.config.to_dict() | {"num_hidden_layers": 1})
@@ -149,7 +152,11 @@ def train(target: nn.Module, answers: list[Result], seconds: float) -> Head:
     gpu, batch = DEVICE.type == "cuda", 32 if DEVICE.type == "cuda" else 4
     optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=gpu)
     steps, started = 0, time.monotonic()
-    while (done := (time.monotonic() - started) / seconds) < 1 or not steps:
+
+    def progress() -> float:
+        return steps / most_steps if most_steps else (time.monotonic() - started) / seconds
+
+    while (done := progress()) < 1 or not steps:
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * max(
             min(done / WARM_UP_SHARE, 1 - done), 0
         )
@@ -232,7 +239,7 @@ def main(options: argparse.Namespace) -> None:
             requests = [chat(prompt, seed=seed) for seed, prompt in enumerate(training)]
             answers = llm.generate(requests, max_tokens=tokens, temperature=0.5)
     if not weights.exists():
-        head = train(target, answers, options.seconds)
+        head = train(target, answers, options.seconds, options.steps)
         head.config.save_pretrained(folder)
         torch.save(head.cpu().state_dict(), weights)
     head = Head(LlamaConfig.from_pretrained(folder))
@@ -269,6 +276,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--held-out", type=int, default=12, help="prompts to measure on")
     parser.add_argument("--tokens", type=int, default=192, help="the most in an answer")
     parser.add_argument("--seconds", type=float, default=15, help="of training")
+    parser.add_argument("--steps", type=int, default=0, help="of training, in place of --seconds")
     parser.add_argument("--adaptive", action="store_true", help="also measure adaptive drafts")
     return parser.parse_args(arguments)
 

@@ -299,7 +299,7 @@ def test_dummy_weights_include_the_head(tiny, tmp_path, method):
 def test_the_engine_accepts_as_many_drafts_as_the_heads_trainer(tmp_path, capsys):
     with mock.patch.object(sys, "path", [str(Path(__file__).parents[3] / "benchmarks"), *sys.path]):
         import train_eagle3
-    sizes = "--prompts", "24", "--held-out", "2", "--tokens", "20", "--seconds", "10"
+    sizes = "--prompts", "24", "--held-out", "2", "--tokens", "20", "--steps", "60"
     train_eagle3.main(train_eagle3.parse([str(tmp_path), *sizes]))
     _, *rows = map(json.loads, capsys.readouterr().out.splitlines())
     assert all(row["accepted_by_engine"] == row["accepted_by_trainer"] for row in rows)
