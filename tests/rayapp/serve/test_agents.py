@@ -7,6 +7,7 @@ need the `agents` extra.
 import asyncio
 import json
 import os
+from importlib.util import find_spec
 
 import anthropic
 import openai
@@ -63,6 +64,11 @@ def set_timer(url, monkeypatch):
 
     yield set_timer
     assert calls == [7]
+
+
+def needs(package):
+    """Skip before the fixtures are made, since `set_timer` fails if it is never called."""
+    return pytest.mark.skipif(not find_spec(package), reason=f"{package} is not installed")
 
 
 def asked():
@@ -135,8 +141,9 @@ def test_a_page_of_an_allowed_origin_can_list_the_models(url):
 
 
 @pytest.mark.slow
+@needs("agents")
 def test_the_openai_agents_sdk_at_its_defaults(set_timer):
-    agents = pytest.importorskip("agents")
+    import agents
 
     async def run():
         agent = agents.Agent("Helper", model=NAME, tools=[agents.function_tool(set_timer)])
@@ -150,8 +157,9 @@ def test_the_openai_agents_sdk_at_its_defaults(set_timer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("provider", ["openai-chat", "openai-responses", "anthropic"])
+@needs("pydantic_ai")
 def test_pydantic_ai(set_timer, provider):
-    pydantic_ai = pytest.importorskip("pydantic_ai")
+    import pydantic_ai
 
     async def run():
         agent = pydantic_ai.Agent(f"{provider}:{NAME}", tools=[set_timer])
@@ -166,8 +174,8 @@ def test_pydantic_ai(set_timer, provider):
     ("provider", "options"),
     [("openai", {}), ("openai", {"use_responses_api": True}), ("anthropic", {})],
 )
+@needs("langchain")
 def test_langchain_runs_a_loop_and_recognises_an_overflow(set_timer, provider, options):
-    pytest.importorskip("langchain")
     from langchain.agents import create_agent
     from langchain.chat_models import init_chat_model
     from langchain_core.exceptions import ContextOverflowError
@@ -181,8 +189,9 @@ def test_langchain_runs_a_loop_and_recognises_an_overflow(set_timer, provider, o
 
 @pytest.mark.slow
 @pytest.mark.parametrize("provider", ["openai", "hosted_vllm", "openai/responses", "anthropic"])
+@needs("litellm")
 def test_litellm_runs_a_loop_and_recognises_an_overflow(url, set_timer, provider):
-    litellm = pytest.importorskip("litellm")
+    import litellm
 
     def turn(messages):
         base = url if provider == "anthropic" else f"{url}/v1"
