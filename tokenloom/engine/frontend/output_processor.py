@@ -201,20 +201,23 @@ class RequestState:
         return sample.take_text()
 
     @property
+    def _is_export(self) -> bool:
+        """Whether this is a prefill replica's part of a request that another replica answers."""
+        return self.processed.engine_request.kv_transfer == KVTransferRole.EXPORT
+
+    @property
     def charged_tenant(self) -> Tenant | None:
         """The tenant whose usage an ended request adds to, unless another replica counts it.
 
         That is the decode replica for a prefill replica's work, and the next one after a fault.
         """
-        exported = self.processed.engine_request.kv_transfer == KVTransferRole.EXPORT
         faulted = self.error is not None and self.error.code in REPLICA_FAULTS
-        return None if exported or faulted else self.processed.tenant
+        return None if self._is_export or faulted else self.processed.tenant
 
     @property
     def is_refunded(self) -> bool:
         """Whether an ended request never ran for lack of weights, after its input was charged."""
-        exported = self.processed.engine_request.kv_transfer == KVTransferRole.EXPORT
-        return self.error is not None and self.error.code == NO_WEIGHTS and not exported
+        return self.error is not None and self.error.code == NO_WEIGHTS and not self._is_export
 
     def used_tokens(self) -> tuple[int, int, int]:
         """Count an ended request's prompt tokens, the cached ones among them, and its output."""
@@ -243,8 +246,7 @@ class RequestState:
             "finish_reasons": [sample.finish_reason for sample in samples],
             "error_code": self.error and self.error.code,
         }
-        exported = processed.engine_request.kv_transfer == KVTransferRole.EXPORT
-        if (tenant := processed.tenant) and not exported:
+        if (tenant := processed.tenant) and not self._is_export:
             own_id = processed.engine_request.request_id.removeprefix(f"{tenant.name}/")
             line |= {"request_id": own_id, "tenant": tenant.name}
         entry.add_request(processed.request, line | {name: aux[name] for name in COUNTS + TIMES})

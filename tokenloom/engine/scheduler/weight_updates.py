@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tokenloom.engine.errors import ConfigError, RequestError
+from tokenloom.engine.errors import NO_WEIGHTS, ConfigError, RequestError
 from tokenloom.engine.messages import EngineRequest
 from tokenloom.engine.models.files.weight_files import FileRecord, WeightFile, combine, hold, verify
 from tokenloom.engine.scheduler.scheduler import Scheduler
@@ -74,7 +74,7 @@ class WeightUpdates:
     def refuse(self, request: EngineRequest) -> None:
         """Fail a request that has just been added, because tensors are missing."""
         for sequence in list(self._state.sequences_of(request)):
-            self._state.finish(sequence, "error", ("weights_incomplete", self._what_is_missing()))
+            self._state.finish(sequence, "error", (NO_WEIGHTS, self._what_is_missing()))
 
     def discard(self) -> None:
         """Count all weights as lost, until updates have replaced every one."""
