@@ -263,7 +263,7 @@ def main() -> None:
     } | options.settings  # fmt: skip
     with tempfile.TemporaryDirectory() as folder:
         # A mixture's random embeddings are so large that they would hide what the layers add.
-        plain_embeddings = patch.object(dummy, "_ROUTING_DEVIATION", 0.02)
+        plain_embeddings = patch.object(dummy, "ROUTING_DEVIATION", dummy.DEVIATION)
         with patch.object(worker, "kernels_for", tracer.kernels_for), plain_embeddings:
             llm = LLM(**model_source(options.model, Path(folder)), **settings)
         started, text = time.monotonic(), llm.generate(TEXT, max_tokens=1).prompt_token_ids

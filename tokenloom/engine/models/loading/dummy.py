@@ -17,13 +17,13 @@ from tokenloom.kernels.cpu import packed
 from tokenloom.kernels.data import Encoding, PackedMatrix
 
 logger = logging.getLogger(__name__)
-_DEVIATION = 0.02
+DEVIATION = 0.02
 # With embeddings this large, a token's id decides its experts. That spreads a batch evenly over
 # them, which is a decode step's slowest case.
-_ROUTING_DEVIATION = 100.0
+ROUTING_DEVIATION = 100.0
 # The scales that give uniformly random codes about the same deviation.
 _SCALES = {Encoding.INT4: 2.0**-8, Encoding.INT8: 2.0**-12, Encoding.E2M1: 2.0**-7}
-_E8M0_SCALE = 127 - 7
+E8M0_SCALE = 127 - 7
 
 
 class DummyWeights:
@@ -80,19 +80,19 @@ class DummyWeights:
             _fill_codes(target, generator)
         elif not isinstance(target, Tensor):
             values = torch.empty(*map(len, part.ranges), device=generator.device)
-            method.load(target, values.normal_(0, _DEVIATION, generator=generator))
+            method.load(target, values.normal_(0, DEVIATION, generator=generator))
         elif part.name == self._shrunken_norm:
-            target.fill_(1 / (_ROUTING_DEVIATION * self._spec.hidden_size))
+            target.fill_(1 / (ROUTING_DEVIATION * self._spec.hidden_size))
         elif target.dim() == 1:
             target.fill_(0 if part.name.endswith("bias") else 1 + part.offset)
         else:
             routes = self._spec.moe_modules and part.name == f"{self._spec.embedding.name}.weight"
-            target.normal_(0, _ROUTING_DEVIATION if routes else _DEVIATION, generator=generator)
+            target.normal_(0, ROUTING_DEVIATION if routes else DEVIATION, generator=generator)
 
 
 def _fill_codes(target: PackedMatrix, generator: torch.Generator) -> None:
     device, codes = generator.device, 1 << target.encoding.bits
-    scale = _E8M0_SCALE if target.scales.dtype == torch.uint8 else _SCALES[target.encoding]
+    scale = E8M0_SCALE if target.scales.dtype == torch.uint8 else _SCALES[target.encoding]
     order = None
     if target.order is not None:
         order = torch.randperm(target.inputs, generator=torch.Generator().manual_seed(0))
