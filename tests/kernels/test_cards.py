@@ -46,21 +46,24 @@ def test_every_kernel_compiles_and_fits_the_card(capability, case):
     check(capability, case)
 
 
-def test_the_cases_launch_every_kernel():
+@pytest.fixture(scope="module")
+def launched():
+    """The kernels that the cases launch, by their functions."""
+    kernels = {}
+    for case in CASES.values():
+        case(kernels_for_card(90, lambda kernel, *_: kernels.setdefault(kernel.fn, kernel)))
+    return kernels
+
+
+def test_the_cases_launch_every_kernel(launched):
     paths = Path(gpu.__file__).parent.rglob("*.py")
     sources = "".join(path.read_text() for path in paths if path.name != "device.py")
     kernels = set(re.findall(r"(?:gpu\.launch|\bchain)\(\s*(?:\w+\.)?(\w+),", sources))
-    launched = set()
-    for case in CASES.values():
-        case(kernels_for_card(90, lambda kernel, *_: launched.add(kernel.fn.__name__)))
-    assert launched == kernels
+    assert {function.__name__ for function in launched} == kernels
 
 
-def test_kernels_name_only_their_own_arguments_as_unspecialized():
+def test_kernels_name_only_their_own_arguments_as_unspecialized(launched):
     """Triton ignores any other name, and would then compile a variant while serving."""
-    launched = {}
-    for case in CASES.values():
-        case(kernels_for_card(90, lambda kernel, *_: launched.setdefault(kernel.fn, kernel)))
     for function, kernel in launched.items():
         options = getattr(kernel, "kwargs", None) or vars(kernel)  # the interpreter's, or the JIT's
         names = [*(options.get("do_not_specialize") or ())]
